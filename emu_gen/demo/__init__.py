@@ -1,0 +1,1 @@
+"""The bundled demo model, and how it is trained and scored."""

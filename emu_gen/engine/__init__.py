@@ -1,0 +1,1 @@
+"""Sampling many requests at once, one forward pass a step."""

@@ -1,0 +1,33 @@
+"""Every error that emu-gen raises on purpose."""
+
+
+class EmuError(Exception):
+    """The base of all our errors. The command line exits with 1."""
+
+
+class InputError(EmuError):
+    """The caller's input is at fault. The command line exits with 2."""
+
+
+class CheckpointError(InputError):
+    """A model, VQ network or vocabulary is missing, damaged or of another kind."""
+
+
+class StreamError(InputError):
+    """A token stream breaks the grammar. `position` counts tokens from 0, `row` rows from 1."""
+
+    def __init__(self, cause: str, position: int, row: int | None = None) -> None:
+        super().__init__(cause, position, row)
+        self.cause, self.position, self.row = cause, position, row
+
+    def __str__(self) -> str:
+        row = "" if self.row is None else f", row {self.row}"
+        return f"token {self.position}{row}: {self.cause}"
+
+
+class DoesNotFitError(InputError):
+    """The checks before loading show that the memory or the disk is too small."""
+
+
+class OutOfMemoryError(EmuError):
+    """Memory ran out while working."""

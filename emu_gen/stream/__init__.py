@@ -1,0 +1,1 @@
+"""The token language, in plain Python."""

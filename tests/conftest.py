@@ -1,0 +1,41 @@
+import os
+import shutil
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.checkpoints import REAL_VOCABULARY, read_data, tiny_manifest, write_checkpoint
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def real_vocabulary():
+    """The path of BAAI's text table, which is not ours to ship."""
+    if not REAL_VOCABULARY.exists():
+        if os.environ.get("CI") and REAL_VOCABULARY.parents[1].exists():
+            pytest.fail(f"{REAL_VOCABULARY} is missing")
+        pytest.skip("needs the real emu3.tiktoken")
+    return REAL_VOCABULARY
+
+
+@pytest.fixture(scope="session")
+def small(tmp_path_factory):
+    """The checkpoint behind `parts.json` and `runs.json`, with the real text table if at hand."""
+    folder = write_checkpoint(read_data("small.json"), tmp_path_factory.mktemp("small"), 151_643)
+    if REAL_VOCABULARY.exists():
+        shutil.copyfile(REAL_VOCABULARY, folder / "emu3.tiktoken")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Noise weights with 300 text ids and 512 codes. Copy the folder before changing it."""
+    return write_checkpoint(tiny_manifest(), tmp_path_factory.mktemp("tiny"), 300)
