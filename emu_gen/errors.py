@@ -9,6 +9,18 @@ class InputError(EmuError):
     """The caller's input is at fault. The command line exits with 2."""
 
 
+class OptionError(InputError):
+    """One option has a bad value. `option` is its name in Python, such as `top_k`."""
+
+    def __init__(self, option: str, cause: str) -> None:
+        super().__init__(option, cause)
+        self.option, self.cause = option, cause
+
+    def __str__(self) -> str:
+        dashes = "-" if len(self.option) == 1 else "--"
+        return f"{dashes}{self.option.replace('_', '-')}: {self.cause}"
+
+
 class CheckpointError(InputError):
     """A model, VQ network or vocabulary is missing, damaged or of another kind."""
 

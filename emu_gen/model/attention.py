@@ -1,0 +1,70 @@
+"""Plain attention over the cache: the CPU's path, and what the GPU kernel is checked against."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from emu_gen.model.cache import LayerCache
+
+INT8_BLOCK = 256  # slots that are widened at a time
+
+
+class Span(NamedTuple):
+    """Rows of a pass that are the next tokens of one sequence."""
+
+    row: int  # the first of them
+    rows: int
+    start: int  # the sequence's first slot
+    cached: int  # its tokens before these
+
+
+def attend(spans: Sequence[Span], queries: Tensor, cache: LayerCache) -> Tensor:
+    """queries [tokens, heads, head_size] -> [tokens, heads * head_size]. Padding rows get zeros."""
+    grouped = queries.unflatten(1, (cache.keys.shape[0], -1))  # [tokens, kv_heads, group, size]
+    result = grouped.new_zeros(grouped.shape)
+    one = _attend_float if cache.key_scales is None else _attend_int8
+    for span in spans:
+        rows = slice(span.row, span.row + span.rows)
+        result[rows] = one(grouped[rows].permute(1, 2, 0, 3), cache, span).permute(2, 0, 1, 3)
+    return result.flatten(1)
+
+
+def _visible(span: Span, first: int, last: int, device: torch.device) -> Tensor:
+    """[rows, last - first]: which of those positions each row may see."""
+    mask = torch.ones(span.rows, last - first, dtype=torch.bool, device=device)
+    return mask.tril(span.cached - first)
+
+
+def _attend_float(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
+    """q and the result are [kv_heads, group, rows, head_size]."""
+    length = span.cached + span.rows
+    keys, values = (part[:, None, span.start : span.start + length] for part in cache[:2])
+    if span.rows == 1:  # the heads of a group stand in as rows, and read the keys once
+        return scaled_dot_product_attention(q.transpose(1, 2), keys, values).transpose(1, 2)
+    keys, values = (part.expand(-1, q.shape[1], -1, -1) for part in (keys, values))  # no copy
+    return scaled_dot_product_attention(q, keys, values, _visible(span, 0, length, q.device))
+
+
+def _attend_int8(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
+    """A running softmax over blocks, so that no full-precision copy of the cache exists."""
+    assert cache.key_scales is not None and cache.value_scales is not None
+    flat = q.flatten(1, 2).float() * q.shape[-1] ** -0.5  # [kv_heads, group * rows, head_size]
+    peak = flat.new_full((*flat.shape[:2], 1), -torch.inf)
+    total, result = torch.zeros_like(peak), torch.zeros_like(flat)
+    length = span.cached + span.rows
+    for first in range(0, length, INT8_BLOCK):
+        last = min(first + INT8_BLOCK, length)
+        slots = slice(span.start + first, span.start + last)
+        scores = flat @ cache.keys[:, slots].float().mT * cache.key_scales[:, None, slots]
+        if last > span.cached + 1:
+            hidden = ~_visible(span, first, last, q.device)
+            scores.unflatten(1, q.shape[1:3]).masked_fill_(hidden, -torch.inf)
+        old_peak, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
+        weights, decay = (scores - peak).exp(), (old_peak - peak).exp()
+        total = total * decay + weights.sum(-1, keepdim=True)
+        weights *= cache.value_scales[:, None, slots]
+        result = result * decay + weights @ cache.values[:, slots].float()
+    return (result / total).to(q.dtype).unflatten(1, q.shape[1:3])

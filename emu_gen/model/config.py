@@ -1,0 +1,61 @@
+"""The shape of the language model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+HEAD_ROWS = 128  # each head is padded to a multiple of this, which every matmul kernel accepts
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    codebook_size: int  # the codes are the last ids
+    width: int
+    feed_forward: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    rope_theta: float = 1e6
+    eps: float = 1e-6
+    max_positions: int = 32_768
+
+    @classmethod
+    def from_dict(cls, config: Mapping[str, Any], codebook_size: int) -> "ModelConfig":
+        """From a `config.json`. Raises KeyError for a missing key."""
+        rope = config.get("rope_parameters") or config  # transformers 5 saves it in there
+        return cls(
+            vocab_size=config["vocab_size"],
+            codebook_size=codebook_size,
+            width=config["hidden_size"],
+            feed_forward=config["intermediate_size"],
+            layers=config["num_hidden_layers"],
+            heads=config["num_attention_heads"],
+            kv_heads=config["num_key_value_heads"],
+            head_size=config["head_dim"],
+            rope_theta=float(rope["rope_theta"]),
+            eps=config["rms_norm_eps"],
+            max_positions=config["max_position_embeddings"],
+        )
+
+    @property
+    def first_code(self) -> int:
+        return self.vocab_size - self.codebook_size
+
+    def layer_shapes(self) -> dict[str, tuple[int, int]]:
+        """[outputs, inputs] of a layer's matrices, with q, k, v and gate, up fused in that order."""
+        return {
+            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.width),
+            "out": (self.width, self.heads * self.head_size),
+            "gate_up": (2 * self.feed_forward, self.width),
+            "down": (self.width, self.feed_forward),
+        }
+
+    def head_shapes(self) -> dict[str, tuple[int, int]]:
+        """The head in two parts, so that a pass reads only the one it samples from."""
+        rows = {"text_head": self.first_code, "code_head": self.codebook_size}
+        return {name: (n + -n % HEAD_ROWS, self.width) for name, n in rows.items()}
+
+
+EMU35 = ModelConfig(282_926, 131_072, 5120, 25_600, 64, 64, 8, 128)

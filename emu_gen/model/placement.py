@@ -1,0 +1,63 @@
+"""Where the model runs and in which precision, with every default resolved."""
+
+from dataclasses import dataclass
+
+import torch
+
+from emu_gen.errors import OptionError
+from emu_gen.options import ModelOptions
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype  # of activations, norms, and weights that are not quantised
+    quantize: str | None = None
+    kv_cache: str | None = None
+    compile: bool = False
+    max_autotune: bool = False
+    offload: bool = False  # the embedding table and the idle VQ wait in host memory
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+
+def place(options: ModelOptions) -> Placement:
+    device = choose_device(options.device)
+    on_gpu = device.type == "cuda"
+    if options.dtype:
+        dtype = getattr(torch, options.dtype)
+    elif on_gpu:
+        dtype = torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.half
+    else:
+        dtype = torch.float32
+    if options.max_autotune and options.compile is False:
+        raise OptionError("max_autotune", "tunes compiled code, and compiling is switched off")
+    compiles = on_gpu or bool(options.max_autotune) if options.compile is None else options.compile
+    return Placement(
+        device,
+        dtype,
+        options.quantize,
+        options.kv_cache,
+        compiles,
+        bool(options.max_autotune),
+        on_gpu and bool(options.offload),
+    )
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, colon, number = name.partition(":")
+    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+        raise OptionError("device", f"must be cpu, cuda or cuda:N, not {name!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "no GPU is visible" if torch.version.cuda else "this torch is built without CUDA"
+        raise OptionError("device", f"{cause}. Use --device cpu.")
+    index = int(number) if colon else torch.cuda.current_device()
+    if index >= torch.cuda.device_count():
+        raise OptionError("device", f"no {name}: there are {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)

@@ -1,0 +1,134 @@
+"""Qwen3's network over packed tokens: the rows of all sequences in a pass, one after another."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from emu_gen.model.cache import Cache, LayerCache
+from emu_gen.model.config import ModelConfig
+from emu_gen.model.linear import Dense, Linear
+
+# queries [tokens, heads, head_size] and a layer's cache -> [tokens, heads * head_size]
+Attend = Callable[[Tensor, LayerCache], Tensor]
+
+
+def _empty(*shape: int) -> Tensor:
+    return torch.empty(shape, device="meta")
+
+
+class RMSNorm(nn.Module):
+    weight: Tensor
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+        self.register_buffer("weight", _empty(size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """x [tokens, heads, head_size]; cos and sin [tokens, 1, head_size], sin's first half negated."""
+    swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
+    return (x * cos + swapped * sin).to(x.dtype)
+
+
+class Layer(nn.Module):
+    """Attention runs between the two halves, so that they depend on no sequence's length.
+
+    The residual stream travels as `x` and the `update` still to be added. That puts each sum
+    beside the norm that follows it, where the compiler fuses the two.
+    """
+
+    qkv: Linear
+    out: Linear
+    gate_up: Linear
+    down: Linear
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.head_size = config.head_size
+        self.heads = [config.heads, config.kv_heads, config.kv_heads]
+        self.attention_norm = RMSNorm(config.width, config.eps)
+        self.q_norm = RMSNorm(config.head_size, config.eps)
+        self.k_norm = RMSNorm(config.head_size, config.eps)
+        self.feed_forward_norm = RMSNorm(config.width, config.eps)
+        for name, shape in config.layer_shapes().items():
+            self.add_module(name, Dense(_empty(*shape)))
+
+    def before_attention(
+        self, x: Tensor, update: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: LayerCache
+    ) -> tuple[Tensor, Tensor]:
+        """Caches the keys and values. Returns x and the queries [tokens, heads, head_size]."""
+        x = x + update
+        qkv = self.qkv(self.attention_norm(x)).contiguous().unflatten(1, (-1, self.head_size))
+        q, k, v = qkv.split(self.heads, dim=1)
+        cache.write(slots, rotate(self.k_norm(k), cos, sin), v)
+        return x, rotate(self.q_norm(q), cos, sin)
+
+    def after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
+        x = x + self.out(attended)
+        gate, up = self.gate_up(self.feed_forward_norm(x)).chunk(2, dim=1)
+        return x, self.down(nn.functional.silu(gate) * up).contiguous()
+
+
+class Halves(NamedTuple):
+    """The code that runs a layer. It takes the layer as an argument, so one compile serves all."""
+
+    before: Callable[..., tuple[Tensor, Tensor]] = Layer.before_attention
+    after: Callable[..., tuple[Tensor, Tensor]] = Layer.after_attention
+
+
+EAGER = Halves()
+
+
+class Transformer(nn.Module):
+    """Built on the meta device. The loader assigns every tensor and swaps in each `Linear`."""
+
+    embedding: Tensor  # [vocab_size, width], on the device or in host memory
+    text_head: Linear
+    code_head: Linear
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.register_buffer("embedding", _empty(config.vocab_size, config.width))
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
+        self.norm = RMSNorm(config.width, config.eps)
+        for name, shape in config.head_shapes().items():
+            self.add_module(name, Dense(_empty(*shape)))
+        exponents = torch.arange(0, config.head_size, 2, device="cpu").float() / config.head_size
+        self._frequencies = 1.0 / config.rope_theta**exponents
+
+    def forward(
+        self,
+        x: Tensor,
+        positions: Tensor,
+        slots: Tensor,
+        cache: Cache,
+        attend: Attend,
+        halves: Halves = EAGER,
+    ) -> Tensor:
+        """Embedded tokens x [tokens, width] -> hidden states [tokens, width], in float32."""
+        self._frequencies = self._frequencies.to(x.device)
+        angles = positions[:, None, None].float() * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        update = torch.zeros_like(x)
+        for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
+            x, queries = halves.before(layer, x, update, cos, sin, slots, layer_cache)
+            x, update = halves.after(layer, x, attend(queries, layer_cache))
+        # Guidance multiplies the difference of two of these, so they are not rounded again.
+        x, norm = x.float() + update.float(), self.norm
+        return nn.functional.rms_norm(x, norm.weight.shape, norm.weight.float(), norm.eps)
+
+    def text_logits(self, hidden: Tensor) -> Tensor:
+        """[rows, width] -> [rows, first_code]: the text ids and the special ones."""
+        return self.text_head.logits(hidden)[:, : self.config.first_code]
+
+    def code_logits(self, hidden: Tensor) -> Tensor:
+        """[rows, width] -> [rows, codebook_size]."""
+        return self.code_head.logits(hidden)[:, : self.config.codebook_size]

@@ -1,0 +1,137 @@
+"""Option values, read from typed values or from text. A reader raises ValueError with the cause."""
+
+import difflib
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from emu_gen.errors import InputError, OptionError
+
+Reader = Callable[[Any], Any]
+
+
+def whole(low: int, high: int | None = None) -> Reader:
+    wanted = f"from {low} to {high}" if high is not None else f"of {low} or more"
+
+    def read(value: Any) -> int:
+        if isinstance(value, str) and (
+            found := re.fullmatch(r"\s*([+-]?\d{1,30})([.,]0{0,2})?\s*", value)
+        ):
+            value = int(found[1])  # spreadsheets save 7 as 7.0
+        elif isinstance(value, float) and value.is_integer():
+            value = int(value)
+        is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+        if not is_whole or value < low or (high is not None and value > high):
+            raise ValueError(f"must be a whole number {wanted}, not {value!r}")
+        return int(value)
+
+    return read
+
+
+def real(low: float, high: float, *, above: bool = False) -> Reader:
+    wanted = f"above {low:g} and at most {high:g}" if above else f"from {low:g} to {high:g}"
+
+    def read(value: Any) -> float:
+        number = _to_float(value)
+        if not low <= number <= high or (above and number == low):
+            raise ValueError(f"must be a number {wanted}, not {value!r}")
+        return number
+
+    return read
+
+
+def _to_float(value: Any) -> float:
+    """NaN for anything that is no number, which fails every range check."""
+    try:
+        if isinstance(value, str):
+            return float(value.replace(",", "."))  # a decimal comma
+        return math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def one_of(choices: Collection[str]) -> Reader:
+    def read(value: Any) -> str:
+        name = str(value).strip().lower()
+        if name not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}, not {value!r}")
+        return name
+
+    return read
+
+
+def switch(value: Any) -> bool:
+    name = str(value).strip().lower()
+    if name not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError(f"must be true or false, not {value!r}")
+    return name in ("true", "yes", "on", "1")
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"must be text, not {value!r}")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError("holds bytes that are not UTF-8 text") from None
+    return value
+
+
+def path(value: str | os.PathLike[str]) -> Path:
+    # Path.expanduser raises on a name such as `~draft.png`, which is an ordinary file.
+    return Path(os.path.expanduser(value))  # noqa: PTH111
+
+
+def size(value: Any) -> tuple[int, int]:
+    """Pixels, width first."""
+    sides = re.split(r"[xX×*]", value) if isinstance(value, str) else value
+    try:
+        width, height = (whole(1, 10**9)(side) for side in sides)
+    except (TypeError, ValueError):
+        raise ValueError(f"must be WIDTHxHEIGHT, such as 1024x768, not {value!r}") from None
+    return width, height
+
+
+def area(value: Any) -> int:
+    """Pixels in all, also as `1024x1024` or `1024^2`."""
+    if isinstance(value, str):
+        if squared := re.fullmatch(r"\s*(\d{1,9})\s*(²|\^2|\*\*2)\s*", value):
+            value = int(squared[1]) ** 2
+        elif re.search(r"[xX×*]", value):
+            value = math.prod(size(value))
+    return int(whole(1, 10**18)(value))
+
+
+def aspect(value: Any) -> float | str:
+    """Width / height, or "auto"."""
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    parts = re.split(r"[:/xX×*：]", value) if isinstance(value, str) else [value]
+    width, height, *rest = [_to_float(part) for part in parts] + [1.0]
+    if len(rest) > 1 or not (width > 0 and height > 0 and 1e-6 < width / height < 1e6):
+        raise ValueError(f"must be WIDTH:HEIGHT, such as 16:9, a number, or auto, not {value!r}")
+    return width / height
+
+
+def read_fields(target: object, readers: Mapping[str, Reader]) -> None:
+    """Replaces each field of a frozen dataclass that is set by its checked value."""
+    for name, read in readers.items():
+        if (value := getattr(target, name)) is not None:
+            try:
+                object.__setattr__(target, name, read(value))
+            except ValueError as error:
+                raise OptionError(name, str(error)) from None
+
+
+def option_name(key: object, known: Collection[str]) -> str:
+    """The name in `known` that `key` spells, as in `Top-K` for `top_k`."""
+    name = re.sub(r"[-\s]+", "_", str(key).strip().lstrip("-").lower())
+    if name in known:
+        return name
+    close = difflib.get_close_matches(name, list(known), n=1)
+    remedy = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(known)}."
+    raise InputError(f"unknown option {key!r}. {remedy}")
