@@ -1,9 +1,26 @@
 """Matrix products. Quantising swaps `Dense` for another `Linear`."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 
+from emu_gen.errors import OptionError
+from emu_gen.model.lowbit.formats import Parts, format_of, quantize, stored_shapes
+from emu_gen.model.lowbit.products import DEQUANTISING, Product, fast_product
 from emu_gen.model.placement import Placement
+
+__all__ = [
+    "Dense",
+    "Linear",
+    "LowBit",
+    "check_scheme",
+    "linear_bytes",
+    "linear_from_stored",
+    "make_linear",
+    "quantize",
+    "stored_shapes",
+]
 
 
 class Linear(nn.Module):
@@ -36,6 +53,58 @@ class Dense(Linear):
         return self(x).float()
 
 
+class LowBit(Linear):
+    """A quantised matrix, in the layout that its product reads."""
+
+    weight: Tensor
+    scale: Tensor
+
+    def __init__(self, parts: Parts, product: Product, dtype: torch.dtype) -> None:
+        super().__init__()
+        weight, scale = product.arrange(parts)
+        self.register_buffer("weight", weight)
+        self.register_buffer("scale", scale)
+        self.multiply, self.dtype = product.multiply, dtype
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.multiply(x, self.weight, self.scale, x.dtype)
+
+    def logits(self, x: Tensor) -> Tensor:
+        return self.multiply(x.to(self.dtype), self.weight, self.scale, torch.float32)
+
+
 def make_linear(weight: Tensor, placement: Placement, *, head: bool = False) -> Linear:
     """From an unquantised `weight` [outputs, inputs] on any device."""
-    return Dense(weight.to(placement.device, placement.dtype))
+    if placement.quantize is None:
+        return Dense(weight.to(placement.device, placement.dtype))
+    parts = quantize(weight, placement.quantize, head=head, device=placement.device)
+    return linear_from_stored(parts, placement.quantize, placement, head=head)
+
+
+def linear_from_stored(
+    parts: Parts, scheme: str, placement: Placement, *, head: bool = False
+) -> Linear:
+    """From what `quantize` returned, or a slice of it, on any device."""
+    parts = {name: part.to(placement.device).contiguous() for name, part in parts.items()}
+    product = fast_product(format_of(scheme, head), placement.device) or DEQUANTISING
+    return LowBit(parts, product, placement.dtype)
+
+
+def linear_bytes(shape: tuple[int, ...], placement: Placement, head: bool = False) -> int:
+    """What the `Linear` for a matrix of this shape holds on the device."""
+    if placement.quantize is None:
+        return math.prod(shape) * placement.dtype.itemsize
+    parts = stored_shapes(shape, placement.quantize, head).values()
+    return sum(math.prod(size) * dtype.itemsize for size, dtype in parts)
+
+
+def check_scheme(scheme: str | None, device: torch.device) -> None:
+    """Refuse a scheme that the device has no arithmetic for."""
+    if scheme == "fp8" and device.type == "cuda":
+        major, minor = torch.cuda.get_device_capability(device)
+        if (major, minor) < (8, 9):
+            raise OptionError(
+                "quantize",
+                f"fp8 needs an Ada card or newer (sm_89), and {torch.cuda.get_device_name(device)} "
+                f"is sm_{major}{minor}. It can run int8 and int4.",
+            )

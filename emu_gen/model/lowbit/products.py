@@ -1,0 +1,99 @@
+"""The ways to multiply by a quantised matrix, and the layout that each keeps in memory."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from emu_gen.model.lowbit.formats import (
+    FP8,
+    Parts,
+    dequantize,
+    int4_levels,
+    matrix_shape,
+    row_chunks,
+)
+
+
+class Product(NamedTuple):
+    name: str
+    # Stored parts -> the resident weight and scale, which take the same number of bytes.
+    arrange: Callable[[Parts], tuple[Tensor, Tensor]]
+    # x [rows, inputs], weight, scale, the result's dtype -> [rows, outputs]
+    multiply: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+
+
+def fast_product(format_: str, device: torch.device) -> Product | None:
+    if device.type == "cpu":
+        return {"int8": CPU_INT8, "int4": CPU_INT4}.get(format_)
+    return SCALED_MM if format_ == "fp8" else None
+
+
+def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x [rows, inputs] -> fp8 values and a float32 scale [rows, 1]: no row affects another."""
+    x = x.float()
+    scale = (x.abs().amax(1, keepdim=True) * (1 / 448)).clamp(min=1e-30)
+    return (x / scale).clamp(-448, 448).to(FP8), scale
+
+
+def plain_product(x: Tensor, parts: Parts) -> Tensor:
+    """What every fast path must compute, in float32, from a few dequantised rows at a time."""
+    shape = matrix_shape(parts)
+    if parts["weight"].dtype == FP8:
+        values, scale = round_to_fp8(x)
+        x = values.float() * scale
+    x = x.float()
+    return torch.cat([x @ dequantize(parts, rows).T for rows in row_chunks(shape, x.device)], 1)
+
+
+def _as_stored(parts: Parts) -> tuple[Tensor, Tensor]:
+    if "zero" in parts:
+        return parts["weight"], torch.stack([parts["scale"], parts["zero"]])
+    return parts["weight"], parts["scale"]
+
+
+@torch.library.custom_op("emu_gen::dequantising_matmul", mutates_args=())
+def _dequantising(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    scales = {"scale": scale[0], "zero": scale[1]} if scale.ndim == 3 else {"scale": scale}
+    return plain_product(x, {"weight": weight, **scales}).to(dtype)
+
+
+@_dequantising.register_fake
+def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
+
+
+def _scaled_mm(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    values, row_scale = round_to_fp8(x)
+    one = row_scale.new_ones(())
+    wide = torch.float32 if dtype == torch.float32 else torch.bfloat16  # float16 would overflow
+    product = torch._scaled_mm(values.contiguous(), weight.T, one, one, out_dtype=wide)
+    return (product * row_scale * scale.T).to(dtype)
+
+
+def _arrange_cpu_int8(parts: Parts) -> tuple[Tensor, Tensor]:
+    # The kernel's vector loads crash on the unaligned addresses that a mapped file can have.
+    return parts["weight"].clone(), parts["scale"].flatten().clone()
+
+
+def _cpu_int8(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # Both CPU kernels are vectorised for bfloat16 activations only. They sum in float32.
+    return torch._weight_int8pack_mm(x.bfloat16().contiguous(), weight, scale).to(dtype)
+
+
+def _arrange_cpu_int4(parts: Parts) -> tuple[Tensor, Tensor]:
+    weight = torch._convert_weight_to_int4pack_for_cpu(int4_levels(parts["weight"]).int(), 1)
+    return weight, torch.stack([parts["scale"].T, parts["zero"].T], dim=-1)
+
+
+def _cpu_int4(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    group = 2 * weight.shape[1] // scale.shape[0]
+    x = x.bfloat16().contiguous()
+    return torch._weight_int4pack_mm_for_cpu(x, weight, group, scale).to(dtype)
+
+
+DEQUANTISING = Product("dequantising", _as_stored, _dequantising)
+SCALED_MM = Product("torch._scaled_mm", _as_stored, _scaled_mm)
+CPU_INT8 = Product("PyTorch's int8 kernel", _arrange_cpu_int8, _cpu_int8)
+CPU_INT4 = Product("PyTorch's int4 kernel", _arrange_cpu_int4, _cpu_int4)
