@@ -1,0 +1,147 @@
+"""How a picture was made, and the two texts in which a picture says so."""
+
+import base64
+import json
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from emu_gen import __version__
+from emu_gen.errors import InputError
+from emu_gen.sizes import MAX_SIDE, Grid
+from emu_gen.stream.parser import ImageSegment
+
+VERSION = 1  # raised only where an older release would misread the JSON; new keys are ignored
+_CODE_BYTES = 3  # so that three references at 1024² fit the 64 KiB of a JPEG's EXIF block
+
+
+@dataclass(frozen=True)
+class Settings:
+    request: dict[str, Any]  # Request.options(), with the defaults filled in
+    model: dict[str, Any]  # name, vq (the fingerprint), dtype, quantize, kv_cache
+    grid: Grid
+    codes: tuple[int, ...]  # empty when read from a JPEG or WebP
+    references: tuple[ImageSegment, ...] = ()
+    index: int = 0  # which picture of its answer this is
+
+
+class NewerFormatError(InputError):
+    """The settings are whole, but a later release wrote them."""
+
+
+def to_json(settings: Settings, seal: str | None) -> str:
+    """ASCII. `seal` ties the codes to the pixels; without one, the codes are left out."""
+    record = {
+        "version": VERSION,
+        "software": f"emu-gen {__version__}",
+        "request": settings.request,
+        "model": _public(settings.model),
+        "index": settings.index,
+        "grid": list(settings.grid),
+        "references": [
+            {"grid": list(r.grid), "codes": _pack(r.codes)} for r in settings.references
+        ],
+    }
+    if seal and settings.codes:
+        record |= {"codes": _pack(settings.codes), "sha256": seal}
+    return json.dumps(record, separators=(",", ":"))
+
+
+def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
+    """The settings and their seal."""
+    try:
+        record = json.loads(text)
+        if (version := _whole(record["version"], 1)) > VERSION:
+            raise NewerFormatError(
+                f"{name} holds settings of format version {version}, and this release reads up "
+                f"to version {VERSION}. Upgrade emu-gen."
+            )
+        request, model, grid = record["request"], record["model"], _grid(record["grid"])
+        if not isinstance(request, dict) or not isinstance(model, dict):
+            raise TypeError
+        if any(re.fullmatch(r"[-\s]*images?\s*", key, re.IGNORECASE) for key in request):
+            raise ValueError  # we never store a path, and a replay must not open one
+        codes = _image(record).codes if "codes" in record else ()
+        references = tuple(_image(reference) for reference in record["references"])
+        settings = Settings(request, model, grid, codes, references, _whole(record["index"], 0))
+        return settings, record.get("sha256")
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise InputError(
+            f"{name} holds damaged settings. It can still be used as a plain reference."
+        ) from None
+
+
+def to_parameters(settings: Settings, size: tuple[int, int]) -> str:
+    """AUTOMATIC1111's layout: the prompt, the negative prompt, and one line of `Key: value`.
+
+    Its readers want three pairs or more, and many find that line by its leading `Steps:`.
+    """
+    request = settings.request
+    pairs = {
+        "Steps": settings.grid.codes,
+        "Sampler": "Autoregressive",
+        "CFG scale": request.get("guidance"),
+        "Seed": request.get("seed"),
+        "Size": f"{size[0]}x{size[1]}",
+        "Model": _public(settings.model).get("name"),
+        "Task": request.get("task"),
+        "Top-k": request.get("top_k"),
+        "Top-p": request.get("top_p"),
+        "Temperature": request.get("temperature"),
+        "Version": f"emu-gen {__version__}",
+    }
+    lines = [_disarm(request.get("prompt", ""))]
+    if negative := request.get("negative_prompt"):
+        lines.append(f"Negative prompt: {_disarm(negative)}")
+    lines.append(", ".join(f"{k}: {_quote(v)}" for k, v in pairs.items() if v is not None))
+    return "\n".join(lines)
+
+
+def _disarm(prompt: str) -> str:
+    """That layout has no escapes, so an invisible word joiner hides a line that looks like ours."""
+    lines = prompt.replace("\0", " ").split("\n")  # PNG text cannot hold a NUL
+    keys = ("Negative prompt:", "Steps:")
+    return "\n".join(f"\u2060{line}" if line.lstrip().startswith(keys) else line for line in lines)
+
+
+def _quote(value: Any) -> str:
+    text = f"{value:g}" if isinstance(value, float) else str(value)
+    return json.dumps(text, ensure_ascii=False) if re.search(r'[,:"\n]', text) else text
+
+
+def _public(model: dict[str, Any]) -> dict[str, Any]:
+    """A model in a folder is named by the folder alone: a path gives away the user's name."""
+    name = str(model.get("name", ""))
+    if not name or (re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not os.path.lexists(name)):
+        return model
+    folder = re.split(r"[/\\]", name.rstrip("/\\"))[-1]
+    return model | {"name": folder.encode(errors="replace").decode()}
+
+
+def _pack(codes: tuple[int, ...]) -> str:
+    raw = b"".join(int(code).to_bytes(_CODE_BYTES, "little") for code in codes)
+    return base64.b64encode(raw).decode()
+
+
+def _image(record: Any) -> ImageSegment:
+    grid, raw = _grid(record["grid"]), base64.b64decode(record["codes"], validate=True)
+    if len(raw) != grid.codes * _CODE_BYTES:
+        raise ValueError
+    starts = range(0, len(raw), _CODE_BYTES)
+    return ImageSegment(
+        grid, tuple(int.from_bytes(raw[at : at + _CODE_BYTES], "little") for at in starts)
+    )
+
+
+def _grid(sides: Any) -> Grid:
+    grid = Grid(*(_whole(side, 1) for side in sides))
+    if max(grid) > MAX_SIDE:
+        raise ValueError
+    return grid
+
+
+def _whole(value: Any, low: int) -> int:
+    if type(value) is not int or value < low:
+        raise ValueError
+    return value
