@@ -1,0 +1,137 @@
+"""From --model, --vq and --tokenizer to where the files are. Loads no torch."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+
+from emu_gen import values
+from emu_gen.checkpoint import identify, vq
+from emu_gen.checkpoint.source import Source
+from emu_gen.errors import CheckpointError
+from emu_gen.options import ModelOptions
+from emu_gen.stream.tokenizer import VOCABULARY_FILE, Tokenizer
+from emu_gen.stream.vocabulary import SPECIAL_TOKENS, Vocabulary
+from emu_gen.tasks import DEFAULT_VQ, GENERAL_MODEL, IMAGE_MODEL
+
+DEMO = "demo"
+DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
+RELEASED = (IMAGE_MODEL, GENERAL_MODEL, DEFAULT_VQ)
+
+_HUB_ID = re.compile(r"\w[\w-]{0,95}/\w([\w.-]{0,94}\w)?", re.ASCII)
+_HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)")
+_FILE_ENDINGS = (".safetensors", ".ckpt", ".gguf", ".tiktoken", ".json", ".yaml", ".bin")
+# `models/emu` from the wrong working directory is a path, though it has the form of a hub id.
+_FOLDER_NAMES = ("model", "models", "checkpoint", "checkpoints", "ckpt", "weights", "outputs")
+
+
+def is_hub_id(name: str) -> bool:
+    """What may be a path, mistyped or not, is never sent to the hub."""
+    if os.path.lexists(name):
+        return False
+    if name in RELEASED:
+        return True
+    if not _HUB_ID.fullmatch(name) or name.lower().endswith(_FILE_ENDINGS):
+        return False
+    owner = name.partition("/")[0]
+    return owner not in _FOLDER_NAMES and not os.path.lexists(owner)
+
+
+def open_source(name: str, option: str) -> Source:
+    if name == DEMO:
+        return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FOLDER, DEMO)
+    if is_hub_id(name):
+        from emu_gen.checkpoint.hub import open_repository
+
+        return open_repository(name)
+    path = values.path(name)
+    if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        return Source(path)
+    raise CheckpointError(f"--{option}: {name} {_why_no_folder(name, path)}")
+
+
+def _why_no_folder(name: str, path: Path) -> str:
+    if os.path.isfile(path):  # noqa: PTH113
+        is_gguf = Source(path.parent).read_start(path.name, 4) == b"GGUF"
+        if is_gguf or path.suffix.lower() == ".gguf":
+            return f"is {identify.GGUF}"
+        return f"is a file. Give the folder that holds the whole network, such as {path.parent}."
+    if page := _HUB_PAGE.match(name):
+        return f"is an address. Give the hub id, {page[1]}."
+    try:
+        known = {one.name: str(one) for one in path.parent.iterdir()}
+    except (OSError, ValueError):
+        known = {}
+    known = {one.partition("/")[2]: one for one in RELEASED} | known | {DEMO: DEMO}
+    if close := difflib.get_close_matches(path.name, known, n=1, cutoff=0.75):
+        return f"does not exist. Did you mean {known[close[0]]}?"
+    return "does not exist. Give a folder, or a hub id in the form OWNER/NAME."
+
+
+def vq_source(options: ModelOptions, model: Source | None) -> Source:
+    if options.vq is not None:
+        source = open_source(options.vq, "vq")
+        return source.inner("vq") or source  # a whole model stands for its VQ network
+    return (model and model.inner("vq")) or open_source(DEFAULT_VQ, "vq")
+
+
+def vocabulary_file(options: ModelOptions, model: Source | None) -> Path:
+    """`--tokenizer` is the file itself, or a folder or hub id that has it."""
+    if options.tokenizer is None:
+        source = model
+    elif options.tokenizer != DEMO and os.path.isfile(values.path(options.tokenizer)):  # noqa: PTH113
+        return values.path(options.tokenizer)
+    else:
+        source = open_source(options.tokenizer, "tokenizer")
+    assert source is not None
+    if VOCABULARY_FILE not in source.files:
+        raise CheckpointError(
+            f"{source.where()} has no vocabulary, {VOCABULARY_FILE}. Give --tokenizer a folder or "
+            f"hub id that has it, such as {IMAGE_MODEL}."
+        )
+    return source.fetch([VOCABULARY_FILE]) / VOCABULARY_FILE
+
+
+def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary]:
+    """The ids of a stream. Uses the network only where an option names a hub id."""
+    model = None if options.model is None else open_source(options.model, "model")
+    config = {} if model is None else identify.read_model_config(model)
+    if model is None and options.tokenizer is None:
+        path = _cached_vocabulary()
+    else:
+        path = vocabulary_file(options, model)
+    tokenizer = None if path is None else Tokenizer.from_file(path)
+    text_size = Vocabulary.text_size if tokenizer is None else tokenizer.size
+
+    codes = Vocabulary.codebook_size
+    beside = None if path is None else Source(path.parent).inner("vq")
+    if options.vq is not None and not is_hub_id(options.vq):
+        codes = vq.read_config(vq_source(options, model)).codebook_size
+    elif model is not None and type(config.get("vocab_size")) is int:
+        codes = config["vocab_size"] - text_size - SPECIAL_TOKENS
+        if codes < 1:
+            raise CheckpointError(
+                f"{path} has {text_size:,} text ids, too many for {model.where()}. Use the "
+                "model's own vocabulary."
+            )
+    elif beside is not None and options.tokenizer is not None:
+        codes = vq.read_config(beside).codebook_size
+    if tokenizer is None:
+        return None, Vocabulary(codebook_size=codes)
+    return tokenizer, tokenizer.vocabulary(codes)
+
+
+def _cached_vocabulary() -> Path | None:
+    from emu_gen.checkpoint.hub import cached_file
+
+    return cached_file(IMAGE_MODEL, VOCABULARY_FILE) or cached_file(GENERAL_MODEL, VOCABULARY_FILE)
+
+
+def find_vq(options: ModelOptions) -> Path:
+    """The VQ network's folder, downloaded if need be. The model's weights are not touched."""
+    model = None
+    if options.vq is None and options.model is not None:
+        model = open_source(options.model, "model")
+        if model.inner("vq") is None:
+            identify.read_model_config(model)  # BAAI's VQ network goes with Emu3.5 alone
+    return vq.fetch(vq_source(options, model))

@@ -1,0 +1,188 @@
+"""Every check that configs and headers allow, before a weight is read or downloaded."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from emu_gen.checkpoint import identify, layout, locate, vq
+from emu_gen.checkpoint.headers import Contents, Entry, read_contents
+from emu_gen.checkpoint.settings import ModelSettings, read_settings
+from emu_gen.checkpoint.source import Source
+from emu_gen.errors import CheckpointError, OptionError
+from emu_gen.model.config import ModelConfig
+from emu_gen.options import ModelOptions
+from emu_gen.stream.tokenizer import Tokenizer
+from emu_gen.stream.vocabulary import Vocabulary
+from emu_gen.tasks import default_model
+from vq_decoder import VQConfig
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    """A model, its vocabulary and its VQ network, found to be whole and to belong together."""
+
+    name: str  # a hub id, "demo" or a folder's base name: never a local path
+    config: ModelConfig
+    tokenizer: Tokenizer
+    vocabulary: Vocabulary
+    vq_config: VQConfig
+    scheme: str | None  # the quantisation that a converted folder is stored in
+    settings: ModelSettings
+    source: Source
+    vq_source: Source
+    vocabulary_file: Path
+    raw_config: Mapping[str, Any] = field(repr=False)  # config.json as it is
+    entries: Mapping[str, Entry] = field(repr=False)
+
+    @property
+    def is_converted(self) -> bool:
+        """Stored under the transformer's own names, whether quantised or not."""
+        return "emu_gen" in self.raw_config
+
+    @property
+    def shards(self) -> list[str]:
+        return sorted({entry.file for entry in self.entries.values()})
+
+    def download_bytes(self) -> int:
+        """What is still to be fetched."""
+        vq_files = self.vq_source.absent(vq.weight_files(self.vq_source))
+        return sum(self.source.absent(self.shards).values()) + sum(vq_files.values())
+
+    def fetch(self) -> Path:
+        """The model's folder on disk. The VQ network comes first: it is the quicker to fail."""
+        if needed := self.download_bytes():
+            from emu_gen.checkpoint.hub import check_cache_space
+
+            check_cache_space(self.name, needed)
+            self.fetch_vq()
+        return self.source.fetch(self.shards)
+
+    def fetch_vq(self) -> Path:
+        return vq.fetch(self.vq_source)
+
+
+class _Problems(list[str]):
+    @contextmanager
+    def gather(self) -> Iterator[None]:
+        try:
+            yield
+        except CheckpointError as error:
+            self.extend(str(error).splitlines())
+
+    def error(self) -> CheckpointError:
+        lines = list(dict.fromkeys(self))
+        if len(lines) == 1:
+            return CheckpointError(lines[0])
+        return CheckpointError("\n- ".join([f"{len(lines)} problems:", *lines]))
+
+
+def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
+    """Raises one CheckpointError that lists every problem. Downloads no weights."""
+    problems = _Problems()
+    source = raw = None
+    with problems.gather():
+        opened = locate.open_source(options.model or default_model(task), "model")
+        # Of a model of another kind, whatever else it lacks is beside the point.
+        source, raw = opened, identify.read_model_config(opened)
+
+    path = tokenizer = vq_source = vq_config = None
+    if source is not None or options.tokenizer is not None:
+        with problems.gather():
+            path = locate.vocabulary_file(options, source)
+            tokenizer = Tokenizer.from_file(path)
+    if source is not None or options.vq is not None:
+        with problems.gather():
+            vq_source = locate.vq_source(options, source)
+            vq_config = vq.read_config(vq_source)
+            problems += vq.find_problems(vq_source, vq_config)
+    if source is None or raw is None:
+        raise problems.error()
+
+    settings, contents = ModelSettings(), Contents()
+    with problems.gather():
+        settings = read_settings(source)
+    with problems.gather():
+        contents = read_contents(source)
+    if contents.unread is not None and (
+        kind := identify.kind_of_tensors([*contents.entries, *contents.unread])
+    ):
+        raise CheckpointError(f"{source.where()} {kind}")
+    vocabulary = None
+    if tokenizer and path and vq_source and vq_config:
+        with problems.gather():
+            vocabulary = _agree(raw, tokenizer.vocabulary(vq_config.codebook_size), path, vq_source)
+    codes = None if vocabulary is None else vocabulary.codebook_size
+    problems += _model_problems(source, raw, contents, codes)
+    scheme = _scheme(raw)
+    if scheme and options.quantize not in (None, scheme):
+        problems.append(
+            f"--quantize {options.quantize}: {source.where()} is stored as {scheme}. Leave the "
+            "option out, or use the released weights."
+        )
+    if problems:
+        raise problems.error()
+    assert tokenizer and path and vocabulary and vq_source and vq_config
+    return Checkpoint(
+        name=source.name,
+        config=ModelConfig.from_dict(raw, vq_config.codebook_size),
+        tokenizer=tokenizer,
+        vocabulary=vocabulary,
+        vq_config=vq_config,
+        scheme=scheme,
+        settings=settings,
+        source=source,
+        vq_source=vq_source,
+        vocabulary_file=path,
+        raw_config=raw,
+        entries=contents.entries,
+    )
+
+
+def _scheme(raw: Mapping[str, Any]) -> str | None:
+    return raw.get("emu_gen", {}).get("quantize")
+
+
+def _model_problems(
+    source: Source, raw: Mapping[str, Any], contents: Contents, codes: int | None
+) -> list[str]:
+    scheme, is_converted = _scheme(raw), "emu_gen" in raw
+    malformed = identify.malformed_keys(raw)
+    where = source.where(identify.CONFIG_FILE)
+    problems = [f"{where}: {one}" for one in malformed + identify.unsupported_keys(raw)]
+    problems += contents.problems
+    if malformed:
+        return problems
+    if not is_converted:  # these tensors do not depend on where the codes begin
+        wanted = layout.released_tensors(ModelConfig.from_dict(raw, 0))
+    else:
+        try:
+            wanted = layout.converted_tensors(ModelConfig.from_dict(raw, codes or 0), scheme)
+        except OptionError as error:
+            return [*problems, f"{where}: {error.cause}"]
+    found = contents.entries
+    if is_converted and codes is None:  # the heads cannot be judged, and the reason is reported
+        wanted = {name: one for name, one in wanted.items() if "_head." not in name}
+        found = {name: one for name, one in found.items() if "_head." not in name}
+    faults = layout.compare(found, wanted, contents.unread)
+    return problems + [f"{source.where()}: {fault}" for fault in faults]
+
+
+def _agree(
+    raw: Mapping[str, Any], vocabulary: Vocabulary, path: Path, vq_source: Source
+) -> Vocabulary:
+    size, image_start = raw.get("vocab_size"), raw.get("boi_token_id")
+    if type(image_start) is int and image_start != vocabulary.image_start:
+        expected = image_start - vocabulary.image_start + vocabulary.text_size
+        raise CheckpointError(
+            f"{path}: the vocabulary has {vocabulary.text_size:,} text ids, and the model has "
+            f"{expected:,}. Download it again, or give the model's own as --tokenizer."
+        )
+    if type(size) is int and size != vocabulary.size:
+        raise CheckpointError(
+            f"{vq_source.where()}: the codebook has {vocabulary.codebook_size:,} codes, and the "
+            f"model's vocabulary has room for {size - vocabulary.first_code:,}. Give the --vq and "
+            "--tokenizer that the model was trained with."
+        )
+    return vocabulary

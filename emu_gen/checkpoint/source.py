@@ -1,0 +1,95 @@
+"""A folder of model files, on disk or on the hub. Loads no torch."""
+
+import json
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from emu_gen.errors import CheckpointError
+
+LFS_POINTER = b"version https://git-lfs"
+LFS_ADVICE = "a Git LFS pointer, not the file. Run `git lfs pull`."
+_JSON_LIMIT = 64 * 2**20
+
+
+class Source:
+    """A folder on disk. `hub.HubSource` does the same for files that are still to be fetched."""
+
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        self.folder = folder
+        self.name = name or folder.resolve().name  # fit to publish: never a local path
+
+    def where(self, file: str = "") -> str:
+        """What a message calls the folder, or a file in it."""
+        return str(self.folder / file)
+
+    @cached_property
+    def files(self) -> dict[str, int]:
+        """The size of each file, by name."""
+        try:
+            return {p.name: p.stat().st_size for p in sorted(self.folder.iterdir()) if p.is_file()}
+        except OSError as error:
+            raise CheckpointError(f"{self.where()} cannot be read: {error.strerror}") from error
+
+    def inner(self, name: str) -> "Source | None":
+        return Source(self.folder / name) if (self.folder / name).is_dir() else None
+
+    def absent(self, files: Collection[str]) -> dict[str, int]:
+        """The size of each of `files` that has to be downloaded."""
+        return {}
+
+    def fetch(self, files: Collection[str]) -> Path:
+        """The folder on disk, once it holds `files`."""
+        return self.folder
+
+    def remedy(self) -> str:
+        """What to do about a file that is missing."""
+        return "Download it again."
+
+    def read_start(self, file: str, count: int) -> bytes:
+        try:
+            with (self.folder / file).open("rb") as stream:
+                return stream.read(count)
+        except OSError as error:
+            raise CheckpointError(f"{self.where(file)} cannot be read: {error.strerror}") from error
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        if self.files[file] > _JSON_LIMIT:
+            raise CheckpointError(f"{self.where(file)} is too large for a config file")
+        self.fetch([file])
+        content = self.read_start(file, self.files[file])
+        if content.startswith(LFS_POINTER):
+            raise CheckpointError(f"{self.where(file)} is {LFS_ADVICE}")
+        try:
+            value = json.loads(content)  # given bytes, it detects UTF-16 and a byte-order mark
+        except (ValueError, RecursionError) as error:
+            raise CheckpointError(
+                f"{self.where(file)} is not valid JSON ({error}). Mend it, or download it again."
+            ) from None
+        if not isinstance(value, dict):
+            raise CheckpointError(f"{self.where(file)} holds no JSON object. Download it again.")
+        return value
+
+
+def check_version(where: str, version: object, newest: int) -> None:
+    """For the formats of our own."""
+    if type(version) is not int or version < 1:
+        raise CheckpointError(f"{where}: format_version must be 1 or more, not {version!r}")
+    if version > newest:
+        raise CheckpointError(
+            f"{where} has the newer format version {version}, and this emu-gen reads up to "
+            f"{newest}. Upgrade emu-gen."
+        )
+
+
+def some(names: Sequence[str], limit: int = 3) -> str:
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
+
+
+def size_text(size: float) -> str:
+    """Bytes, in the binary units that cards are sold in."""
+    if size >= 2**30:
+        return f"{size / 2**30:.1f} GiB"
+    return f"{size / 2**20:.1f} MiB" if size >= 2**17 else f"{size:,.0f} bytes"

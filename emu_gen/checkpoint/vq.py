@@ -1,0 +1,70 @@
+"""The VQ network's files: the config at once, and the weights only when they are needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import vq_decoder
+from emu_gen.checkpoint.source import Source
+from emu_gen.errors import CheckpointError
+from vq_decoder import VQConfig, VQError
+
+# The release holds the network twice. One copy of each is enough.
+_CONFIGS = ("config.json", "config.yaml")
+_WEIGHTS = ("model.safetensors", "model.ckpt")
+
+
+@contextmanager
+def as_our_errors() -> Iterator[None]:
+    try:
+        yield
+    except VQError as error:
+        raise CheckpointError(str(error)) from error
+
+
+def read_config(source: Source) -> VQConfig:
+    names = [name for name in _CONFIGS if name in source.files]
+    if not names:
+        raise CheckpointError(
+            f"{source.where()} has no {' or '.join(_CONFIGS)}, so it is no VQ network, or an "
+            f"unfinished one. {source.remedy()}"
+        )
+    with as_our_errors():
+        try:
+            return vq_decoder.read_config(source.fetch(names[:1]))
+        except VQError:
+            if not source.absent(names):
+                raise
+            return vq_decoder.read_config(source.fetch(names))
+
+
+def weight_files(source: Source) -> list[str]:
+    """The one to use: a copy that is already here, before the better format."""
+    names = [name for name in _WEIGHTS if name in source.files]
+    return sorted(names, key=lambda name: bool(source.absent([name])))[:1]
+
+
+def find_problems(source: Source, config: VQConfig) -> list[str]:
+    from emu_gen.checkpoint import headers, layout
+    from vq_decoder import checkpoint
+
+    files = weight_files(source)
+    if not files:
+        return [f"{source.where()} has no {' or '.join(_WEIGHTS)}. {source.remedy()}"]
+    if not source.absent(files):
+        return checkpoint.find_problems(source.fetch(files))
+    if files != [headers.SINGLE]:
+        return []  # A pickle has no header. It is checked once it is here.
+    wanted: layout.Wanted = {n: (s, None) for n, s in checkpoint.tensor_shapes(config).items()}
+    found = headers.read_header(source, headers.SINGLE)
+    # Which extra tensors do no harm is for the codec to say, when it loads them.
+    found = {name: entry for name, entry in found.items() if name in wanted}
+    return [f"{source.where(files[0])}: {one}" for one in layout.compare(found, wanted, ())]
+
+
+def fetch(source: Source) -> Path:
+    """A folder that `Codec.load` reads."""
+    read_config(source)
+    if not (files := weight_files(source)):
+        raise CheckpointError(f"{source.where()} has no {' or '.join(_WEIGHTS)}. {source.remedy()}")
+    return source.fetch(files)
