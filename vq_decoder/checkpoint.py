@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from vq_decoder.config import VQConfig, VQError, is_lfs_pointer, read_config
-from vq_decoder.model import VQModel
+from vq_decoder.model import VQModel, hollow_model
 
 WEIGHT_FILES = ("model.safetensors", "model.ckpt")
 # The discriminator, the perceptual loss and averaged copies, which training leaves in a file.
@@ -24,7 +24,7 @@ Shapes = dict[str, tuple[int, ...]]
 
 def tensor_shapes(config: VQConfig) -> Shapes:
     """The name and shape of every tensor that a network of this config needs."""
-    return {name: tuple(tensor.shape) for name, tensor in _hollow(config).state_dict().items()}
+    return {name: tuple(tensor.shape) for name, tensor in hollow_model(config).state_dict().items()}
 
 
 def find_problems(folder: str | Path) -> list[str]:
@@ -53,7 +53,7 @@ def load(folder: str | Path, device: str | torch.device = "cpu") -> VQModel:
     folder = Path(folder).expanduser()
     if problems := find_problems(folder):
         raise VQError("\n".join(problems))
-    model = _hollow(read_config(folder))
+    model = hollow_model(read_config(folder))
     path = _weights_file(folder)
     stored = _read_ckpt(path, "cpu") if path.suffix == ".ckpt" else load_file(path)
     # Copied, so that the model does not depend on a mapped file that may be replaced.
@@ -76,11 +76,6 @@ def save(model: VQModel, folder: str | Path) -> None:
         weights.chmod(config.stat().st_mode)  # safetensors writes for the owner alone
         for path in (weights, config):
             path.replace(folder / path.name)
-
-
-def _hollow(config: VQConfig) -> VQModel:
-    with torch.device("meta"):
-        return VQModel(config)
 
 
 def _weights_file(folder: Path) -> Path:

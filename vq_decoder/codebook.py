@@ -11,7 +11,10 @@ SCORES_AT_ONCE = 2**24
 class Codebook(nn.Module):
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
-        self.embedding = nn.Embedding(size, width)
+        self.embedding = nn.Embedding.from_pretrained(torch.empty(size, width), freeze=False)
+        # Drawing normal numbers on the meta device imports the compiler, which takes seconds.
+        if not self.embedding.weight.is_meta:
+            self.embedding.reset_parameters()
 
     @torch.no_grad()
     def search(self, latents: Tensor) -> Tensor:

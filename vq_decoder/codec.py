@@ -1,53 +1,225 @@
-"""Pixels to codes and back, on the fastest path that proves itself."""
+"""Pixels to codes and back, on the fastest route that proves itself."""
 
 import hashlib
+import logging
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from vq_decoder import checkpoint
-from vq_decoder.config import VQConfig
-from vq_decoder.model import VQModel, from_pixels, to_pixels
+from vq_decoder import checkpoint, memory
+from vq_decoder.config import VQConfig, VQError
+from vq_decoder.model import Part, VQModel, from_pixels, random_model, to_pixels
+from vq_decoder.route import Route, inference
+from vq_decoder.trials import Trials, Wishes
+
+log = logging.getLogger("vq_decoder")
+
+_HEADROOM = 1.25  # for fragmentation, and for what the estimate does not see
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class Codec:
-    def __init__(self, model: VQModel, **options: Any) -> None:
+    """A VQ network for inference. It takes over `model`, whose weights it rearranges in place.
+
+    An option left as None suits the device that the weights are on when they are used: `compile`
+    and `half` are on for CUDA, and `low_memory` is chosen for each picture. The first two apply to
+    decoding alone, since rounding in the encoder changes codes.
+    """
+
+    def __init__(
+        self,
+        model: VQModel,
+        compile: bool | None = None,
+        autotune: bool = False,
+        half: bool | None = None,
+        low_memory: bool | None = None,
+    ) -> None:
+        if autotune and compile is False:
+            raise VQError("autotune is a way of compiling, and compile is off; drop one of them")
         self.config = model.config
-        self._model = model.eval().requires_grad_(False)
+        self._model = model.eval().requires_grad_(False).float()
+        self._model.decoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self._compile, self._autotune = autotune or compile, autotune
+        self._half, self._low_memory = half, low_memory
+        self._trials: dict[tuple[bool, str], Trials] = {}
+        self._said: set[str] = set()
 
     @classmethod
-    def load(cls, folder: str | Path, device: Any = "cpu", **options: Any) -> "Codec":
-        return cls(checkpoint.load(folder, device), **options)
+    @torch.inference_mode(False)
+    def load(
+        cls,
+        folder: str | Path,
+        device: str | torch.device = "cpu",
+        compile: bool | None = None,
+        autotune: bool = False,
+        half: bool | None = None,
+        low_memory: bool | None = None,
+    ) -> "Codec":
+        """Read a folder in either released layout."""
+        return cls(checkpoint.load(folder, device), compile, autotune, half, low_memory)
 
     @classmethod
-    def random(cls, config: VQConfig, device: Any = "cpu", **options: Any) -> "Codec":
-        with torch.device(device):
-            return cls(VQModel(config), **options)
+    @torch.inference_mode(False)
+    def random(
+        cls,
+        config: VQConfig,
+        device: str | torch.device = "cpu",
+        compile: bool | None = None,
+        autotune: bool = False,
+        half: bool | None = None,
+        low_memory: bool | None = None,
+    ) -> "Codec":
+        """Seeded noise weights, made on the device, for benchmarks."""
+        return cls(random_model(config, device), compile, autotune, half, low_memory)
 
     @property
     def device(self) -> torch.device:
-        return self._model.quant_conv.weight.device
+        """Where decoding runs."""
+        return self._device(encode=False)
 
     @cached_property
     def fingerprint(self) -> str:
-        table = self._model.quantize.embedding.weight
-        return hashlib.sha256(table.cpu().numpy().tobytes()).hexdigest()[:16]
+        """A hash of the codebook, rounded to float16 so that a copy stored that way matches."""
+        table = self._model.quantize.embedding.weight.cpu().half().numpy()
+        digest = hashlib.sha256(str(table.shape).encode())
+        digest.update(table.data)
+        return digest.hexdigest()[:16]
 
-    def to(self, device: str | torch.device) -> "Codec":
-        self._model.to(device)
+    @torch.inference_mode(False)
+    def to(self, device: str | torch.device, only: Part | None = None) -> "Codec":
+        """Move the weights, or `only` those of one direction. Checks and graphs stay valid."""
+        self._model.part(only).to(device)
         return self
 
     def encode(self, pixels: Tensor) -> Tensor:
-        return self._model.encode(from_pixels(pixels.to(self.device))).cpu()
+        """uint8 [B, H, W, 3] on any device -> int64 [B, rows, columns] on the CPU"""
+        stride = self.config.stride
+        if not _is_tensor(pixels, 4, (torch.uint8,)) or pixels.shape[3] != 3:
+            raise VQError(f"pixels must be a uint8 tensor [B, H, W, 3], not {_describe(pixels)}")
+        _, height, breadth, _ = pixels.shape
+        if height % stride or breadth % stride:
+            raise VQError(
+                f"a picture's sides must be multiples of {stride}, not {breadth}×{height}"
+            )
+        device, table = self._device(encode=True), self._model.quantize
+        codes = []
+        with inference(device, encode=True):
+            for picture in pixels.split(1):
+                # Scaled on the CPU, whose division CUDA's does not match to the last bit.
+                x = from_pixels(picture.cpu()).to(device)
+                latents = self._run(x, height // stride, breadth // stride, encode=True)
+                codes.append(table.search(latents.to(table.embedding.weight.device)).cpu())
+        return torch.cat(codes)
 
     def decode(self, codes: Tensor) -> Tensor:
-        return to_pixels(self._model.decode(codes.to(self.device))).cpu()
+        """Integers [B, rows, columns] on any device -> uint8 [B, H, W, 3] on the CPU"""
+        if not _is_tensor(codes, 3, _INTEGERS):
+            raise VQError(
+                f"codes must be an integer tensor [B, rows, columns], not {_describe(codes)}"
+            )
+        codes, size = codes.cpu().long(), self.config.codebook_size
+        if len(outside := codes[(codes < 0) | (codes >= size)]):
+            raise VQError(f"code {int(outside[0])} is outside the codebook, 0 to {size - 1}")
+        table = self._model.quantize
+        pictures = []
+        with inference(self.device, encode=False):
+            for grid in codes.split(1):
+                x = table(grid.to(table.embedding.weight.device)).to(self.device)
+                pictures.append(to_pixels(self._run(x, *grid.shape[1:], encode=False)).cpu())
+        return torch.cat(pictures)
 
     def warm_up(self, rows: int, columns: int) -> None:
-        """The plain path needs none."""
+        """Do now the checking and compiling that the first picture would otherwise wait for."""
+        if rows < 1 or columns < 1:
+            raise VQError(f"a grid needs a row and a column, not {rows}*{columns}")
+        with inference(self.device, encode=False):
+            _ = self._trials_for(encode=False).fastest
+        if self.device.type != "cpu":  # cuDNN loads and chooses its kernels at each size.
+            self.decode(torch.zeros(1, rows, columns, dtype=torch.int64))
 
     def self_check(self) -> list[tuple[str, bool, str]]:
-        return []
+        """(name, passed, detail) for each fast path, against the plain one.
+
+        A path that failed is listed, and is not in use. One that this machine lacks is left out.
+        """
+        results = []
+        for encode in (True, False):
+            with inference(self._device(encode), encode):
+                trials = self._trials_for(encode, verify=True)
+                _ = trials.fastest, self._low_memory is False or trials.strips_work
+            results += trials.results
+        return results
+
+    def _device(self, encode: bool) -> torch.device:
+        return (self._model.quant_conv if encode else self._model.post_quant_conv).weight.device
+
+    def _trials_for(self, encode: bool, verify: bool = False) -> Trials:
+        kind = self._device(encode).type
+        cuda = kind == "cuda"
+        half = cuda if self._half is None else self._half
+        compile = cuda if self._compile is None else self._compile
+        wishes = Wishes() if encode else Wishes(half, cuda, compile, self._autotune)
+        verify = verify or kind != "cpu" or wishes != Wishes()
+        known = self._trials.get((encode, kind))
+        if known is None or (verify and not known.verify):
+            known = self._trials[encode, kind] = Trials(self._model, encode, wishes, verify)
+        return known
+
+    def _run(self, x: Tensor, rows: int, columns: int, *, encode: bool) -> Tensor:
+        trials = self._trials_for(encode)
+        route = trials.fastest
+        result = self._run_within_memory(route, x, rows, columns, encode)
+        finite = bool(result.isfinite().all())
+        if not finite and route.dtype != torch.float32:
+            self._note("A picture overflowed half precision; such pictures are decoded in float32.")
+            result = self._run_within_memory(trials.exact, x, rows, columns, encode)
+            finite = bool(result.isfinite().all())
+        if not finite:
+            raise VQError("the VQ network gives values that are not numbers; download it again")
+        return result
+
+    def _run_within_memory(
+        self, route: Route, x: Tensor, rows: int, columns: int, encode: bool
+    ) -> Tensor:
+        trials = self._trials_for(encode)
+        short = self._low_memory
+        if short is None:
+            mode = {"encode": encode, "half": route.dtype != torch.float32, "low_memory": False}
+            needed = memory.working_bytes(
+                self.config, rows, columns, **mode, device_type=x.device.type
+            )
+            short = _HEADROOM * needed > memory.free_bytes(x.device)
+            # Past 32-bit indices, PyTorch may leave cuDNN for a conv that needs 9 times the memory.
+            short |= rows * columns * self.config.stride**2 * self.config.widths[0] >= 2**31
+        if not (short and trials.strips_work):
+            try:
+                return route.run(trials.layers, x)
+            except (RuntimeError, MemoryError) as error:
+                if short or self._low_memory is False or not memory.is_out_of_memory(error):
+                    raise
+            # Out here the traceback is gone, and with it the tensors of the failed attempt.
+            torch.cuda.empty_cache()
+            if not trials.strips_work:
+                return route.run(trials.layers, x)
+        if self._low_memory is None:
+            self._note("To save memory the VQ network works in strips, which is slower.")
+        return trials.in_strips(route).run(trials.layers, x)
+
+    def _note(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            log.warning(message)
+
+
+def _is_tensor(value: object, dimensions: int, dtypes: tuple[torch.dtype, ...]) -> bool:
+    if not isinstance(value, Tensor):
+        return False
+    return value.dim() == dimensions and value.dtype in dtypes and value.numel() > 0
+
+
+def _describe(value: object) -> str:
+    if not isinstance(value, Tensor):
+        return type(value).__name__
+    return f"{str(value.dtype).removeprefix('torch.')} {list(value.shape)}"

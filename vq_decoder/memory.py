@@ -1,0 +1,107 @@
+"""How much memory the codec needs, from its config alone, and how much there is."""
+
+import math
+from functools import lru_cache
+from pathlib import Path
+
+import psutil
+import torch
+from torch import nn
+
+from vq_decoder import strips
+from vq_decoder.blocks import Attention, Downsample, Head, Residual, Upsample
+from vq_decoder.codebook import SCORES_AT_ONCE
+from vq_decoder.config import VQConfig
+from vq_decoder.model import Part, hollow_model
+
+_hollow = lru_cache(maxsize=4)(hollow_model)
+# An allowance for cuDNN's and cuBLAS's workspaces, which PyTorch's allocator also holds.
+_CUDA_WORKSPACE = 128 * 2**20
+
+
+def weight_bytes(config: VQConfig, only: Part | None = None) -> int:
+    """The weights, which are float32 in every mode. `only` is as in `Codec.to`."""
+    return 4 * sum(tensor.numel() for tensor in _hollow(config).part(only).parameters())
+
+
+def working_bytes(
+    config: VQConfig,
+    rows: int,
+    columns: int,
+    *,
+    encode: bool,
+    half: bool,
+    low_memory: bool,
+    device_type: str,
+) -> int:
+    """The peak beyond the weights. Pictures run one at a time, so a batch needs no more."""
+    size = 2 if half and not encode else 4
+    on_cpu = device_type == "cpu"
+    pixels = rows * columns * config.stride**2
+    height, breadth = (rows * config.stride, columns * config.stride) if encode else (rows, columns)
+    held = 4 * (3 * pixels if encode else rows * columns * config.embed_dim)
+    peak = 0.0
+    for layer in _hollow(config).layers(encode):
+        strip = strips.strip_rows(layer, breadth, strips.STRIP_VALUES) if low_memory else None
+        values = _live_values(layer, height, breadth, min(strip or height, height))
+        # Weights are copied as they are used: by oneDNN, to channels-last, to half precision.
+        largest = max(tensor.numel() for tensor in layer.parameters())
+        copies = on_cpu * (1 + encode) + (size == 2)
+        if isinstance(layer, Upsample):
+            values += largest * (16 + 4 * on_cpu) / 9
+            height, breadth = 2 * height, 2 * breadth
+        else:
+            values += largest * copies
+        if isinstance(layer, Downsample):
+            height, breadth = height // 2, breadth // 2
+        peak = max(peak, size * values)
+    if encode:
+        scores = min(rows * columns * config.codebook_size, SCORES_AT_ONCE)
+        peak = max(peak, 4 * (scores + rows * columns * config.embed_dim))
+    return math.ceil(held + peak + (0 if on_cpu else _CUDA_WORKSPACE))
+
+
+def _live_values(layer: nn.Module, height: int, breadth: int, strip: int) -> float:
+    """The most activations alive at once, for an input cut into strips of `strip` rows."""
+    first = next(module for module in layer.modules() if isinstance(module, nn.Conv2d))
+    row_in, row_out = first.in_channels * breadth, first.out_channels * breadth
+    match layer:
+        case Attention():  # input, norm, q, k, v and the result
+            halo, kept, temporary = 0, 0.0, 5.0 * row_in
+        case Residual():
+            in_place = layer.nin_shortcut is None
+            halo, kept = 4, (0 if in_place else row_out)
+            temporary = row_out + max(row_in, row_out) + (in_place and strip < height) * row_out
+        case Upsample():
+            halo, kept, temporary = 2, 4 * row_out, 5 * row_out
+        case Downsample():
+            halo, kept, temporary = 2, row_out / 4, row_in + row_out / 4
+        case Head():
+            halo, kept, temporary = 2, row_out, row_in + row_out
+        case _:
+            halo, kept, temporary = 2, row_out, row_out
+    if strip == height:
+        return height * (row_in + temporary)
+    return height * (row_in + kept) + (strip + halo) * temporary
+
+
+def free_bytes(device: torch.device) -> int:
+    """What this process could still allocate on the device."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    free = psutil.virtual_memory().available
+    try:
+        # A container sees the host's memory, and is killed at its own limit with no error to catch.
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+    except (OSError, ValueError):
+        return free
+    return min(free, limit - psutil.Process().memory_info().rss)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU allocator, MPS and cuDNN each say it with a plain RuntimeError."""
+    signs = ("can't allocate memory", "not enough memory", "out of memory", "ALLOC_FAILED")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
