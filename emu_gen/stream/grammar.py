@@ -1,5 +1,6 @@
 """What may come next in an answer. The sampler and the parser both ask here."""
 
+import operator
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -42,7 +43,11 @@ class Grammar:
         self.row = self.column = 0  # rows finished, and codes in the open row
         self._blocks = {v.global_cot_start: v.global_cot_end, v.image_cot_start: v.image_cot_end}
         self._letters = {v.star: "*"} | {token: str(n) for n, token in enumerate(v.digits)}
-        self._text = range(v.text_size)
+        text = range(v.text_size)
+        self._text = {  # by the id that closes the open block
+            None: Allowed(text, (*self._blocks, v.image_start, v.answer_end, v.sequence_end)),
+            **{end: Allowed(text, (end,)) for end in self._blocks.values()},
+        }
         self._codes = Allowed(range(v.first_code, v.size))
 
     def allowed(self) -> Allowed:
@@ -52,9 +57,7 @@ class Grammar:
                 return self._codes
             return Allowed(ids=(v.row_end if self.row + 1 < self.grid.rows else v.image_end,))
         if self.phase is Phase.TEXT:
-            if self.block_end is not None:
-                return Allowed(self._text, (self.block_end,))
-            return Allowed(self._text, (*self._blocks, v.image_start, v.answer_end, v.sequence_end))
+            return self._text[self.block_end]
         if self.phase is Phase.HEADER:
             side = self.header.rpartition("*")[2]
             ids = [token for n, token in enumerate(v.digits) if 0 < int(f"{side}{n}") <= MAX_SIDE]
@@ -65,6 +68,7 @@ class Grammar:
         return Allowed(ids=(v.sequence_end, v.padding))
 
     def push(self, token: int) -> None:
+        token = operator.index(token)  # a range searches item by item for a numpy integer
         if token not in self.allowed():
             raise self._error(self._explain(token))
         v = self.vocabulary
@@ -128,6 +132,8 @@ class Grammar:
             return "a reasoning block is not closed"
         if token in self._blocks.values():
             return "the end of a reasoning block without its start"
+        if token in (v.sequence_start, v.answer_start):
+            return "a part of the prompt. Give only what follows the answer's start, <|extra_100|>"
         return f"the special id {token} has no place in an answer"
 
     def _explain_header(self, token: int) -> str:

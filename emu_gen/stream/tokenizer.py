@@ -1,6 +1,8 @@
 """Text to ids and back, from an `emu3.tiktoken` table."""
 
 import base64
+import itertools
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +19,9 @@ PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# tiktoken's regex engine overflows its stack on about a million white space characters in a row.
+_LONG_RUN = 25_000
+_LONG_BLANK = re.compile(rf"(?<!\s)\s{{{_LONG_RUN},}}")
 
 
 class Tokenizer:
@@ -32,6 +37,13 @@ class Tokenizer:
     def from_file(cls, path: Path) -> "Tokenizer":
         return cls(read_ranks(path))
 
+    @classmethod
+    def of_bytes(cls) -> "Tokenizer":
+        """Emu3.5's first 256 ids, one a byte. They spell any text where no table is at hand."""
+        visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+        order = visible + [byte for byte in range(256) if byte not in visible]
+        return cls({bytes([byte]): rank for rank, byte in enumerate(order)})
+
     @property
     def size(self) -> int:
         return len(self._ranks)
@@ -41,7 +53,12 @@ class Tokenizer:
         return Vocabulary(self.size, codebook_size, digits, self._ranks[b"*"])
 
     def encode(self, text: str) -> list[int]:
-        return self._encoding.encode_ordinary(unicodedata.normalize("NFC", text))
+        text = unicodedata.normalize("NFC", text)
+        cuts = [at for run in _LONG_BLANK.finditer(text) for at in range(*run.span(), _LONG_RUN)]
+        ids: list[int] = []
+        for start, end in itertools.pairwise([0, *cuts, len(text)]):
+            ids += self._encoding.encode_ordinary(text[start:end])
+        return ids
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         """One id may hold part of a character, so text that is streamed is decoded from these."""

@@ -1,0 +1,84 @@
+"""An answer as a folder: its pictures, `segments.json`, and a page that reads in order."""
+
+import json
+import logging
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from emu_gen import files
+from emu_gen.errors import InputError
+from emu_gen.media import story_page
+from emu_gen.media.metadata import Settings, save_picture
+from emu_gen.media.pictures import Source, open_picture
+from emu_gen.stream.parser import TextKind
+
+log = logging.getLogger("emu_gen")
+
+VERSION = 1
+SEGMENTS, PAGE = "segments.json", "index.html"
+_FORMAT = "emu-gen story"
+_REFERENCE_SIDE = 2048  # a copy to look at, so a phone's photo is scaled down
+
+
+class StoryFolder:
+    """The folder is whole after every addition, so a run that is killed keeps what it made.
+
+    Making one checks that the folder can be written. An earlier story in it is replaced, but only
+    from the first addition on.
+    """
+
+    def __init__(self, folder: Path, prompt: str, references: Iterable[Source] = ()) -> None:
+        self.folder = folder
+        self.pictures: list[Path] = []
+        self._unsaved = [_small_copy(reference) for reference in references]
+        self._record: dict[str, Any] = {
+            "format": _FORMAT,
+            "version": VERSION,
+            "prompt": prompt,
+            "references": [],
+            "segments": [],
+            "ended": None,
+        }
+        for name, mark in ((SEGMENTS, _FORMAT), (PAGE, story_page.MARK)):
+            files.check_writable(path := folder / name)
+            if path.is_file() and mark.encode() not in files.read_bytes(path)[:300]:
+                raise InputError(f"{path} is not from emu-gen. Choose another folder.")
+
+    def add_text(self, kind: TextKind, text: str) -> None:
+        if text.strip():
+            self._record["segments"].append({"type": kind, "text": text})
+            self._save()
+
+    def add_picture(self, image: Image.Image, settings: Settings | None = None) -> Path:
+        path = self.folder / f"image-{len(self.pictures) + 1:03d}.png"
+        save_picture(image, path, settings)  # first, so that nothing names a missing file
+        self.pictures.append(path)
+        segment = {"type": "image", "file": path.name, "size": list(image.size)}
+        self._record["segments"].append(segment | ({"grid": settings.grid} if settings else {}))
+        self._save()
+        return path
+
+    def finish(self, ended: str) -> None:
+        """`ended` says why, in a word or a few."""
+        self._record["ended"] = ended
+        self._save()
+        if left := set(self.folder.glob("image-[0-9][0-9][0-9].png")) - set(self.pictures):
+            log.warning("%s and any after it are left from an earlier story.", min(left))
+
+    def _save(self) -> None:
+        for number, picture in enumerate(self._unsaved, 1):
+            save_picture(picture, path := self.folder / f"reference-{number}.png")
+            self._record["references"].append({"file": path.name, "size": list(picture.size)})
+        self._unsaved = []
+        record = json.dumps(self._record, ensure_ascii=False, indent=2)
+        files.write_whole(self.folder / SEGMENTS, f"{record}\n".encode())
+        files.write_whole(self.folder / PAGE, story_page.render(self._record).encode())
+
+
+def _small_copy(source: Source) -> Image.Image:
+    picture = open_picture(source)
+    picture.thumbnail((_REFERENCE_SIDE, _REFERENCE_SIDE))
+    return picture

@@ -1,0 +1,146 @@
+"""Streams in files: a JSON list, separated ids, `.npy`, or the spelled-out form."""
+
+import io
+import json
+import re
+from collections.abc import Sequence
+from decimal import Decimal
+from pathlib import Path
+
+from emu_gen import files
+from emu_gen.errors import InputError, StreamError
+from emu_gen.stream import spelling
+from emu_gen.stream.parser import Parser, Segment
+from emu_gen.stream.tokenizer import Tokenizer
+from emu_gen.stream.vocabulary import Vocabulary
+
+LIMIT = 64 * files.MIB
+SUFFIXES = (".json", ".npy", ".txt")
+
+_FORMS = "Give a JSON list of ids, ids between commas or spaces, .npy, or the spelled-out form."
+_ITEM = re.compile(r'"[^"\n]{0,40}"|[^\s,;]+')
+_NUMBER = re.compile(r"[+-]?\d{1,20}(\.\d{0,30})?([eE][+-]?\d{1,2})?", re.ASCII)
+_THOUSANDS = re.compile(r"^\d{1,3},\d{3}$", re.MULTILINE)
+
+
+def read_segments(
+    data: bytes,
+    name: str,
+    vocabulary: Vocabulary,
+    tokenizer: Tokenizer | None = None,
+    *,
+    partial: bool = False,
+) -> list[Segment]:
+    """The form shows by the content. With `partial`, the stream and the file may be cut off."""
+    if data.startswith(b"\x93NUMPY"):
+        ids = _from_npy(data, name)
+    elif data.startswith((b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"RIFF")):
+        what = "a zip archive, as .pt and .npz files are" if data[:2] == b"PK" else "a picture"
+        raise InputError(f"{name} is {what}, not a token stream. {_FORMS}")
+    elif spelling.is_spelled(text := files.decode_text(data, name).strip()):
+        tokenizer = tokenizer or Tokenizer.of_bytes()
+        ids = spelling.unspell(text, vocabulary, tokenizer)
+    else:
+        ids = _from_text(text, name, partial)
+    if not ids:
+        raise InputError(f"{name} holds no tokens. {_FORMS}")
+    parser = Parser(vocabulary, tokenizer)
+    try:
+        for token in ids:
+            parser.push(token)
+        parser.salvage() if partial else parser.finish()
+    except StreamError as error:
+        raise StreamFileError(name, error, parser.grammar.position == len(ids)) from None
+    return parser.segments
+
+
+class StreamFileError(StreamError):
+    """`cut_off` says that every token was in place, and the stream stopped too soon."""
+
+    def __init__(self, name: str, error: StreamError, cut_off: bool) -> None:
+        super().__init__(error.cause, error.position, error.row)
+        self.args = (name, error, cut_off)
+        self.name, self.cut_off = name, cut_off
+
+    def __str__(self) -> str:
+        can_salvage = self.cut_off and (self.row or 0) > 1
+        remedy = ". `decode --partial` renders the finished rows." if can_salvage else ""
+        return f"{self.name}: {super().__str__()}{remedy}"
+
+
+def write_tokens(
+    path: Path, ids: Sequence[int], vocabulary: Vocabulary, tokenizer: Tokenizer | None = None
+) -> None:
+    """`.npy`, the spelled-out form for `.txt`, and otherwise a bare JSON list."""
+    if path.suffix.lower() == ".npy":
+        import numpy as np
+
+        np.save(out := io.BytesIO(), np.array(ids, dtype=np.int64))
+        data = out.getvalue()
+    elif path.suffix.lower() == ".txt":
+        data = f"{spelling.spell(ids, vocabulary, tokenizer or Tokenizer.of_bytes())}\n".encode()
+    else:
+        data = f"{json.dumps(list(ids))}\n".encode()
+    files.write_whole(path, data)
+
+
+def _from_npy(data: bytes, name: str) -> list[int]:
+    import numpy as np
+
+    try:
+        array = np.load(io.BytesIO(data), allow_pickle=False)
+    except Exception as error:  # a damaged header raises many kinds
+        cause = "holds Python objects" if "pickle" in str(error) else "is damaged or cut off"
+        raise InputError(f"{name} {cause}. Save the ids again, as an integer array.") from None
+    if sum(side > 1 for side in array.shape) > 1:
+        raise InputError(f"{name} has the shape {array.shape}. Save one stream, as one row of ids.")
+    # Half precision cannot hold an id, so whole numbers in it are rounded ones.
+    is_float = array.dtype.kind == "f" and array.dtype.itemsize >= 4
+    if is_float and (np.abs(array) < 2**24).all() and (array == np.rint(array)).all():
+        array = array.astype(np.int64)
+    if array.dtype.kind not in "iu":
+        raise InputError(f"{name} holds {array.dtype} values. Save the ids as an integer array.")
+    return list(array.ravel().tolist())
+
+
+def _from_text(text: str, name: str, partial: bool) -> list[int]:
+    start, end = re.match(r"[\[\s]*", text).end(), len(text.rstrip("] \t\n"))  # type: ignore[union-attr]
+    opened, closed = text.count("[", 0, start), text.count("]", end)  # a batch of one has two
+    if opened and not closed and partial:
+        end = len(text.rstrip("0123456789"))  # the last id may have lost digits
+    elif opened > closed and "]" not in text[start:end]:
+        raise InputError(
+            f"{name} is cut off: the list is not closed. `decode --partial` renders what is there."
+        )
+    elif opened < closed:
+        end = len(text)
+    if not opened and _has_thousands_marks(text):
+        raise InputError(f"{name}: 151,852 could be one id or two. Save it without such commas.")
+    ids = []
+    for found in _ITEM.finditer(text, start, end):
+        item = found[0]
+        token = int(item) if len(item) < 20 and item.isdecimal() else _other_number(item)
+        if token is None:
+            line = text.count("\n", 0, found.start()) + 1
+            if opened and item.endswith("]"):
+                raise InputError(f"{name}, line {line}: more follows the list. Give one stream.")
+            raise InputError(f"{name}, line {line}: {item[:40]!r} is no id. {_FORMS}")
+        ids.append(token)
+    return ids
+
+
+def _has_thousands_marks(text: str) -> bool:
+    """One id a line, as a spreadsheet shows them."""
+    marked = len(_THOUSANDS.findall(text))
+    return marked > 1 and marked == text.count(",")
+
+
+def _other_number(item: str) -> int | None:
+    """Quoted, or a float as pandas and numpy.savetxt write them."""
+    if len(item) > 2 and item[0] == item[-1] == '"':
+        item = item[1:-1].strip()
+    if not _NUMBER.fullmatch(item):
+        return None
+    number = Decimal(item)
+    is_rounded = int(number.as_tuple().exponent) > 0  # a spreadsheet's 1.52E+05 has lost digits
+    return int(number) if number == int(number) and not is_rounded else None
