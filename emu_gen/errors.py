@@ -43,3 +43,14 @@ class DoesNotFitError(InputError):
 
 class OutOfMemoryError(EmuError):
     """Memory ran out while working."""
+
+
+class DecodeError(EmuError):
+    """The VQ step failed. `tokens` is the answer so far, which `emu-gen decode` can render."""
+
+    def __init__(self, message: str, tokens: list[int]) -> None:
+        super().__init__(message, tokens)
+        self.message, self.tokens = message, tokens
+
+    def __str__(self) -> str:
+        return self.message

@@ -1,13 +1,15 @@
 """What is asked for. Every way in builds a `Request`, and it is validated here, once."""
 
 import os
+import secrets
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from emu_gen import values
 from emu_gen.errors import InputError, OptionError
+from emu_gen.sizes import Grid
 from emu_gen.tasks import SINGLE_IMAGE, TASKS
 
 if TYPE_CHECKING:
@@ -17,7 +19,17 @@ MAX_REFERENCES = 3
 MAX_WINDOW = 256
 SEEDS = 2**64
 
-Reference: TypeAlias = "str | Path | bytes | Image"  # a path, a file's content, or a picture
+
+@dataclass(frozen=True)
+class Encoded:
+    """A reference as a picture's settings keep it, so that an edit replays without its files."""
+
+    grid: Grid
+    codes: tuple[int, ...] = field(repr=False)
+    vq: str  # the fingerprint of the network that the codes belong to
+
+
+Reference: TypeAlias = "str | Path | bytes | Image | Encoded"  # bytes are a file's content
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,8 @@ class Request:
 
     Values may be given as text, as on the command line: `size="1920x1080"`, `aspect="16:9"`.
     """
+
+    IMAGE_ONLY: ClassVar = ("size", "aspect", "guidance", "negative_prompt", "max_images")
 
     prompt: str
     _: KW_ONLY
@@ -71,7 +85,7 @@ class Request:
         if self.task in SINGLE_IMAGE and self.max_images not in (None, 1):
             raise OptionError("max_images", f"{self.task} gives one image. For several, use -n.")
         if self.task == "ask":
-            for name in _IMAGE_ONLY:
+            for name in self.IMAGE_ONLY:
                 if getattr(self, name) is not None:
                     raise OptionError(name, "applies to pictures, and ask answers in text only")
 
@@ -83,10 +97,26 @@ class Request:
             known["images"] = _references(known.pop("image")) + _references(known.get("images"))
         return cls(**{"prompt": ""} | known)
 
+    def variant(self, index: int) -> "Request":
+        """Image `index` of several: the same request, with that much added to its seed."""
+        return self if self.seed is None else replace(self, seed=(self.seed + index) % SEEDS)
+
+    def seeded(self) -> "Request":
+        """With a seed drawn if it has none. A short one, since people copy it."""
+        return self if self.seed is not None else replace(self, seed=secrets.randbelow(2**32))
+
     def options(self) -> dict[str, Any]:
         """The options that are set, fit for JSON. References are left out: they are local."""
-        names = [field.name for field in fields(self) if field.name != "images"]
+        names = [one.name for one in fields(self) if one.name != "images"]
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+def overlay(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:
+    """Merges two sets of options. A shape in `winning` replaces one in `base`, however given."""
+    given = {name: value for name, value in winning.items() if value is not None}
+    rivals = {"size": ["aspect"], "aspect": ["size"], "area": ["size"], "image": ["images"]}
+    dropped = {rival for name in given for rival in rivals.get(name, [])}
+    return {name: value for name, value in base.items() if name not in dropped} | given
 
 
 def _references(given: Any) -> tuple[Reference, ...]:
@@ -99,7 +129,9 @@ def _references(given: Any) -> tuple[Reference, ...]:
 def _reference(given: Any) -> Reference:
     if isinstance(given, str | os.PathLike):
         return values.path(given)
-    if isinstance(given, bytes) or hasattr(given, "getbands"):  # Pillow is not imported here
+    if isinstance(given, bytes | Encoded) or hasattr(
+        given, "getbands"
+    ):  # Pillow is not imported here
         return given
     raise OptionError("image", f"must be a path, bytes or a Pillow image, not {type(given)}")
 
@@ -126,5 +158,5 @@ _READERS: dict[str, values.Reader] = {
     "max_images": values.whole(1),
     "window": _window,
 }
-_IMAGE_ONLY = ("size", "aspect", "guidance", "negative_prompt", "max_images")
+
 OPTIONS = ("prompt", "image", "images", *_READERS)

@@ -10,6 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from emu_gen.model.cache import LayerCache
 
 INT8_BLOCK = 256  # slots that are widened at a time
+TILE_ROWS = 64  # query heads, over all its tokens, in one tile of the GPU kernel
 
 
 class Span(NamedTuple):
@@ -19,6 +20,16 @@ class Span(NamedTuple):
     rows: int
     start: int  # the sequence's first slot
     cached: int  # its tokens before these
+
+
+def cut_into_tiles(spans: Sequence[Span], group: int) -> list[Span]:
+    """`group` is the number of query heads that share a key/value head."""
+    most = max(1, TILE_ROWS // group)
+    return [
+        Span(span.row + done, min(most, span.rows - done), span.start, span.cached + done)
+        for span in spans
+        for done in range(0, span.rows, most)
+    ]
 
 
 def attend(spans: Sequence[Span], queries: Tensor, cache: LayerCache) -> Tensor:

@@ -44,7 +44,7 @@ class ModelConfig:
         return self.vocab_size - self.codebook_size
 
     def layer_shapes(self) -> dict[str, tuple[int, int]]:
-        """[outputs, inputs] of a layer's matrices, with q, k, v and gate, up fused in that order."""
+        """[outputs, inputs] of a layer's matrices, with q, k, v and gate, up fused in order."""
         return {
             "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.width),
             "out": (self.width, self.heads * self.head_size),

@@ -31,7 +31,7 @@ class RMSNorm(nn.Module):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x [tokens, heads, head_size]; cos and sin [tokens, 1, head_size], sin's first half negated."""
+    """x [tokens, heads, head_size]; cos, sin [tokens, 1, head_size], sin's first half negated."""
     swapped = x.unflatten(-1, (2, -1)).flip(-2).flatten(-2)
     return (x * cos + swapped * sin).to(x.dtype)
 

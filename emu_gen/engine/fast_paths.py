@@ -1,0 +1,131 @@
+"""Each fast path is compared with the plain one before it is used, and steps aside if it differs.
+
+The checks write to the start of the cache, so they run before any job does.
+"""
+
+import logging
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from emu_gen.engine.forward import Forward
+from emu_gen.engine.graphs import Graphs
+from emu_gen.engine.job import Feed
+from emu_gen.engine.packing import integers
+from emu_gen.model import attention
+from emu_gen.model.attention import Span
+from emu_gen.model.compiled import CompiledLayer
+from emu_gen.model.placement import Placement
+from vq_decoder.compiling import first_line, use_disk_cache
+
+log = logging.getLogger("emu_gen")
+
+KERNEL, COMPILED, GRAPHS = "attention kernel", "compiled layer", "CUDA graphs"
+CHECK_SLOTS = 400
+
+
+class Check(NamedTuple):
+    name: str
+    passed: bool
+    detail: str
+
+
+def wanted(placement: Placement) -> list[str]:
+    return [KERNEL, GRAPHS] * placement.on_gpu + [COMPILED] * placement.compile
+
+
+def switch_on(forward: Forward, names: Collection[str]) -> list[Check]:
+    if not names:
+        return []
+    use_disk_cache()  # Triton's own cache follows it
+    forward.reserve(CHECK_SLOTS)
+    exact = forward.placement.dtype == torch.float32
+    rounds = forward.placement.quantize or forward.placement.kv_cache
+    trials: list[tuple[str, Callable[[Forward], float], float]] = [
+        (KERNEL, _try_kernel, 1e-4 if exact else 0.03),
+        # Fused code keeps more bits, which moves some 8-bit activations to the next level.
+        (COMPILED, _try_compiled, 0.15 if rounds else 1e-4 if exact else 0.05),
+        (GRAPHS, _try_graphs, 1e-4 if exact else 0.01),
+    ]
+    return [_attempt(forward, *trial) for trial in trials if trial[0] in names]
+
+
+def _attempt(forward: Forward, name: str, trial: Callable[[Forward], float], limit: float) -> Check:
+    before = forward.kernel, forward.compiled, forward.graphs
+    try:
+        error = trial(forward)
+        check = Check(name, error <= limit, f"differs from the plain path by {error:.1e}")
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as failure:  # a missing compiler, Triton or driver feature: many classes
+        check = Check(name, False, first_line(failure))
+    if forward.compiled is not None and forward.compiled.failure:
+        check = Check(name, False, forward.compiled.failure)  # and it has said so itself
+    elif not check.passed:
+        log.warning("Not using the %s (%s). Passes will be slower.", name, check.detail)
+    if not check.passed:
+        forward.kernel, forward.compiled, forward.graphs = before
+    return check
+
+
+def _difference(fast: Tensor, plain: Tensor) -> float:
+    """Of the worst row, relative to its size. NaN fails every limit."""
+    fast, plain = fast.float(), plain.float()
+    return float(((fast - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-20)).max())
+
+
+def _try_kernel(forward: Forward) -> float:
+    config, placement, cache = forward.model.config, forward.placement, forward.cache.layers[0]
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(rows: int, heads: int) -> Tensor:
+        values = torch.randn(rows, heads, config.head_size, generator=generator)
+        return values.to(placement.device, placement.dtype)
+
+    slots = torch.arange(CHECK_SLOTS, device=placement.device)
+    cache.write(slots, noise(CHECK_SLOTS, config.kv_heads), noise(CHECK_SLOTS, config.kv_heads))
+    spans = [Span(0, 1, 1, 200), Span(1, 11, 210, 150), Span(12, 9, 380, 0)]
+    tiles = attention.cut_into_tiles(spans, config.heads // config.kv_heads)
+    table = integers([number for tile in tiles for number in tile]).view(-1, 4)
+    queries = noise(21, config.heads)
+    fast = forward.kernel_attention(table.to(placement.device))(queries, cache)
+    forward.kernel = True
+    return _difference(fast, attention.attend(spans, queries, cache))
+
+
+def _probe(forward: Forward, lengths: tuple[int, int]) -> Tensor:
+    config = forward.model.config
+    tokens = [config.first_code + 37 * n % config.codebook_size for n in range(sum(lengths))]
+    feeds = [Feed(tokens[: lengths[0]], 1, 0), Feed(tokens[lengths[0] :], 200, 0)]
+    return forward(feeds)[: len(tokens)].clone()
+
+
+@contextmanager
+def _first_layers(forward: Forward) -> Iterator[None]:
+    """Rounding builds up over 64 layers, and would hide a small fault or pass for one."""
+    layers, caches = forward.model.layers, forward.cache.layers
+    forward.model.layers, forward.cache.layers = layers[:2], caches[:2]
+    try:
+        yield
+    finally:
+        forward.model.layers, forward.cache.layers = layers, caches
+
+
+def _try_compiled(forward: Forward) -> float:
+    # The compiler tunes for the first size that it sees, so this is a usual window's.
+    with _first_layers(forward):
+        plain = _probe(forward, (32, 29))
+        forward.compiled = CompiledLayer(forward.placement.max_autotune)
+        return _difference(_probe(forward, (32, 29)), plain)
+
+
+def _try_graphs(forward: Forward) -> float:
+    if not forward.kernel:
+        raise RuntimeError("they need the attention kernel")
+    plain = _probe(forward, (1, 3))
+    forward.graphs = Graphs(forward.step, forward.placement.device)
+    _probe(forward, (2, 2))  # captured with other lengths than it is replayed with
+    return _difference(_probe(forward, (1, 3)), plain)

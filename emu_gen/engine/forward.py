@@ -1,0 +1,73 @@
+"""The one forward operation: append tokens to each of several cached sequences."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from emu_gen.engine.graphs import Graphs, bucket
+from emu_gen.engine.job import Feed
+from emu_gen.engine.packing import integers, pack, split_table, upload
+from emu_gen.model import attention
+from emu_gen.model.attention import Span
+from emu_gen.model.cache import Cache
+from emu_gen.model.compiled import CompiledLayer
+from emu_gen.model.placement import Placement
+from emu_gen.model.transformer import EAGER, Attend, Transformer
+
+NO_TILE = Span(0, 0, 0, 0)
+
+
+class Forward:
+    """Starts on the plain path. `fast_paths.switch_on` adds each faster one that proves right."""
+
+    def __init__(self, model: Transformer, placement: Placement) -> None:
+        self.model, self.placement = model, placement
+        self.cache = Cache(model.config, placement)
+        self.compiled: CompiledLayer | None = None
+        self.kernel = False  # Triton's attention
+        self.graphs: Graphs | None = None  # needs the kernel, whose lengths live on the device
+        self._multiprocessors = 8  # under the interpreter, any number does
+        if placement.on_gpu:
+            properties = torch.cuda.get_device_properties(placement.device)
+            self._multiprocessors = properties.multi_processor_count
+
+    def reserve(self, slots: int) -> None:
+        if slots > self.cache.slots:
+            if self.graphs is not None:
+                self.graphs.clear()
+            self.cache.grow(slots)
+
+    def __call__(self, feeds: Sequence[Feed]) -> Tensor:
+        """Hidden states [rows, width] in float32: the feeds' tokens in order, then any padding."""
+        packed, config, device = pack(feeds), self.model.config, self.placement.device
+        rows = max(len(packed.tokens), 2 if self.compiled else 1)
+        tiles = []
+        if self.kernel:
+            tiles = attention.cut_into_tiles(packed.spans, config.heads // config.kv_heads)
+        shape = bucket(rows, len(tiles)) if self.graphs is not None else None
+        if shape is not None:
+            rows, tiles = shape[0], tiles + [NO_TILE] * (shape[1] - len(tiles))
+        x = self.embed(packed.tokens + [0] * (rows - len(packed.tokens)))
+        table = upload(integers(packed.table(rows, tiles)), device)
+        if self.graphs is not None and shape is not None:
+            return self.graphs(x, table)
+        return self.step(x, table, packed.spans)
+
+    def embed(self, tokens: Sequence[int]) -> Tensor:
+        embedding = self.model.embedding
+        x = embedding.index_select(0, upload(integers(tokens), embedding.device))
+        return upload(x, self.placement.device).to(self.placement.dtype)
+
+    def step(self, x: Tensor, table: Tensor, spans: Sequence[Span] = ()) -> Tensor:
+        """All that a graph holds. Only plain attention needs `spans`."""
+        tiles, positions, slots = split_table(table, len(x))
+        attend = self.kernel_attention(tiles) if self.kernel else partial(attention.attend, spans)
+        halves = self.compiled.halves if self.compiled else EAGER
+        return self.model(x, positions, slots, self.cache, attend, halves)
+
+    def kernel_attention(self, tiles: Tensor) -> Attend:
+        from emu_gen.model.kernels.attention import attend  # Triton may be missing
+
+        return partial(attend, tiles, self._multiprocessors)

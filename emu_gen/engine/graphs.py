@@ -1,0 +1,70 @@
+"""Passes padded to a few fixed shapes, each replayed from a CUDA graph.
+
+A pass is some 700 kernels, and launching them one by one takes longer than running them.
+"""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+ROW_BUCKETS = (2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+
+Step = Callable[[Tensor, Tensor], Tensor]  # embedded tokens and the table -> hidden states
+
+
+def bucket(rows: int, tiles: int) -> tuple[int, int] | None:
+    """None for a pass so large that launches cost nothing beside it."""
+    if rows > ROW_BUCKETS[-1]:
+        return None
+    return next(size for size in ROW_BUCKETS if size >= rows), 1 << (tiles - 1).bit_length()
+
+
+class Graphs:
+    """Without a GPU it keeps the static buffers and skips the capture, so tests cover the rest."""
+
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self._step, self._device = step, device
+        self._replays: dict[tuple[int, int], tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
+        self._pool: tuple[int, int] | None = None
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def __len__(self) -> int:
+        return len(self._replays)
+
+    def clear(self) -> None:
+        """Graphs hold addresses, so they go when the cache moves."""
+        self._replays.clear()
+        self._pool = None
+
+    def __call__(self, x: Tensor, table: Tensor) -> Tensor:
+        """The result lives in memory that all the graphs share: use it before the next call."""
+        shape = len(x), len(table)
+        if shape not in self._replays:
+            inputs = x.clone(), table.clone()
+            self._replays[shape] = (*inputs, self._capture(*inputs))
+        static_x, static_table, replay = self._replays[shape]
+        static_x.copy_(x)
+        static_table.copy_(table)
+        return replay()
+
+    def _capture(self, x: Tensor, table: Tensor) -> Callable[[], Tensor]:
+        if self._stream is None:
+            return lambda: self._step(x, table)
+        # Compiling and workspaces cannot start inside a capture, so the pass runs once before it.
+        # That is harmless: it caches the very keys that the replay will cache.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            self._step(x, table)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        # A server's other threads may use the card meanwhile.
+        with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):  # type: ignore[arg-type]
+            hidden = self._step(x, table)
+        self._pool = graph.pool()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return hidden
+
+        return replay

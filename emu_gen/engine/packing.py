@@ -1,0 +1,54 @@
+"""The feeds of a pass as rows, one sequence after another, and their way to the device."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from emu_gen.engine.job import Feed
+from emu_gen.model.attention import Span
+from emu_gen.model.cache import SCRATCH
+
+
+class Packed(NamedTuple):
+    tokens: list[int]
+    positions: list[int]
+    slots: list[int]
+    spans: list[Span]
+
+    def table(self, rows: int, tiles: Sequence[Span]) -> list[int]:
+        """Tiles, positions and slots in one list, for one copy. Spare rows go to the scratch."""
+        spare = rows - len(self.tokens)
+        flat = [number for tile in tiles for number in tile]
+        return flat + self.positions + [0] * spare + self.slots + [SCRATCH] * spare
+
+
+def split_table(table: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Tiles [tiles, 4], positions [rows] and slots [rows]."""
+    tiles, positions, slots = table.split([len(table) - 2 * rows, rows, rows])
+    # Compiled code specialises on whether an argument is a view, and on its alignment.
+    return tiles.view(-1, 4), positions, slots.clone()
+
+
+def pack(feeds: Sequence[Feed]) -> Packed:
+    packed = Packed([], [], [], [])
+    for tokens, start, cached in feeds:
+        if tokens:
+            packed.spans.append(Span(len(packed.tokens), len(tokens), start, cached))
+            packed.tokens.extend(tokens)
+            packed.positions.extend(range(cached, cached + len(tokens)))
+            packed.slots.extend(range(start + cached, start + cached + len(tokens)))
+    return packed
+
+
+def integers(numbers: Sequence[int]) -> Tensor:
+    return torch.from_numpy(np.array(numbers, dtype=np.int64))
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, since any other copy to a GPU makes the host wait for it."""
+    if tensor.device == device:
+        return tensor
+    return tensor.pin_memory().to(device, non_blocking=True)

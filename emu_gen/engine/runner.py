@@ -1,0 +1,139 @@
+"""Runs one pass on the device: forward, guidance, heads and sampling, then a single host sync."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from emu_gen.engine import fast_paths
+from emu_gen.engine.forward import Forward
+from emu_gen.engine.job import Draw, Feed, Work
+from emu_gen.engine.packing import integers, upload
+from emu_gen.engine.sampling import Sampling, sample
+from emu_gen.model.placement import Placement
+from emu_gen.model.transformer import Transformer
+from emu_gen.stream.grammar import Allowed
+
+
+class _Row(NamedTuple):
+    conditional: int
+    unconditional: int
+    key: int
+    work: int
+
+
+class _Kind(NamedTuple):
+    """Rows of one kind are sampled together."""
+
+    allowed: Allowed
+    sampling: Sampling
+    guidance: float
+
+
+class Runner:
+    def __init__(
+        self, model: Transformer, placement: Placement, paths: Collection[str] | None = None
+    ) -> None:
+        """`paths` names the fast paths to try, by default all that suit the placement."""
+        self.config, self.placement, self._model = model.config, placement, model
+        self._masks: dict[Allowed, Tensor] = {}
+        with self._working():
+            self.forward = Forward(model, placement)
+            paths = fast_paths.wanted(placement) if paths is None else paths
+            self.checks = fast_paths.switch_on(self.forward, paths)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        # Triton and the graphs launch on the thread's current card, whatever the tensors say.
+        device = (
+            torch.cuda.device(self.placement.device) if self.placement.on_gpu else nullcontext()
+        )
+        with torch.inference_mode(), device:
+            yield
+
+    def reserve(self, slots: int) -> None:
+        with self._working():
+            self.forward.reserve(slots)
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        with self._working():
+            self.forward.cache.copy(source, target, length)
+
+    def warm_up(self, windows: Sequence[int]) -> None:
+        """Captures the graphs that a lone request uses. Only while the cache is empty."""
+        if self.forward.graphs is None:
+            return
+        codes = Allowed(range(self.config.first_code, self.config.vocab_size))
+        for window in windows:
+            self.reserve(2 * window + 1)
+            feeds = [Feed([0] * window, start, 0) for start in (1, 1 + window)]
+            self.run([Work(feeds, Draw([-1], [0], codes, Sampling(64), 2.0))])
+
+    def run(self, works: Sequence[Work]) -> list[list[int]]:
+        """Each work's samples: codes inside an image, ids outside."""
+        samples: list[list[int]] = [[] for _ in works]
+        kinds = _sort_rows(works)
+        with self._working():
+            hidden = self.forward([feed for work in works for feed in work.feeds])
+            if not kinds:
+                hidden[0, 0].item()  # so that the time of a prefill counts as its own
+                return samples
+            drawn = self._sample(hidden, kinds).tolist()
+        for row, token in zip((row for rows in kinds.values() for row in rows), drawn, strict=True):
+            samples[row.work].append(token)
+        return samples
+
+    def _sample(self, hidden: Tensor, kinds: dict[_Kind, list[_Row]]) -> Tensor:
+        sizes = [len(rows) for rows in kinds.values()]
+        numbers = [n for rows in kinds.values() for row in rows for n in row[:3]]
+        tables = upload(integers(numbers), hidden.device).view(-1, 3).split(sizes)
+        guided = {}
+        for kind, table in zip(kinds, tables, strict=True):
+            # The head is linear, so guiding the hidden states is guiding the scores.
+            conditional, unconditional = hidden[table[:, 0]], hidden[table[:, 1]]
+            guided[kind] = unconditional + kind.guidance * (conditional - unconditional)
+        scores = self._scores(guided)
+        return torch.cat(
+            [sample(scores[k], t[:, 2], k.sampling) for k, t in zip(kinds, tables, strict=True)]
+        )
+
+    def _scores(self, guided: dict[_Kind, Tensor]) -> dict[_Kind, Tensor]:
+        """Reads each head once at most."""
+        scores = {}
+        for codes, head in ((True, self._model.code_logits), (False, self._model.text_logits)):
+            kinds = [k for k in guided if (k.allowed.span.start == self.config.first_code) == codes]
+            if kinds:
+                logits = head(torch.cat([guided[kind] for kind in kinds])).contiguous()
+                for kind, part in zip(
+                    kinds, logits.split([len(guided[k]) for k in kinds]), strict=True
+                ):
+                    scores[kind] = part if codes else part + self._mask(kind.allowed)
+        return scores
+
+    def _mask(self, allowed: Allowed) -> Tensor:
+        if allowed not in self._masks:
+            mask = torch.full((self.config.first_code,), -torch.inf)
+            mask[allowed.span.start : allowed.span.stop] = 0
+            mask[list(allowed.ids)] = 0
+            self._masks[allowed] = upload(mask, self.placement.device)
+        return self._masks[allowed]
+
+
+def _sort_rows(works: Sequence[Work]) -> dict[_Kind, list[_Row]]:
+    kinds: dict[_Kind, list[_Row]] = defaultdict(list)
+    row = 0
+    for index, (feeds, draw) in enumerate(works):
+        ends = []
+        for feed in feeds:
+            row += len(feed.tokens)
+            ends.append(row)
+        if draw is not None:
+            # With one branch, it stands in for the other too, and guidance changes nothing.
+            kinds[_Kind(draw.allowed, draw.sampling, draw.guidance)] += (
+                _Row(ends[0] + place, ends[-1] + place, key, index)
+                for place, key in zip(draw.places, draw.keys, strict=True)
+            )
+    return kinds

@@ -1,0 +1,94 @@
+"""Window decoding: the guesses for an image's next codes, and how many to try in a pass."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from emu_gen.sizes import Grid
+
+WINDOWS = (1, 2, 4, 8, 16, 32, 64)
+FILLS = ("reference", "above", "left")
+
+
+class Guesses:
+    """An image's codes: the settled ones, then a guess for each place that a window has reached.
+
+    A new place is filled in whichever way has been right most often in this image.
+    """
+
+    def __init__(self, grid: Grid, reference: Sequence[int], fills: Sequence[str] = FILLS) -> None:
+        self.grid = grid
+        self.codes: list[int] = []
+        self.settled = 0
+        self._reference = reference  # codes on the same grid, or nothing
+        self._fills = [fill for fill in fills if reference or fill != "reference"] or ["left"]
+        self._hits: Counter[str] = Counter()
+
+    def guess(self, place: int) -> int:
+        if place >= len(self.codes):
+            fill = max(self._fills, key=self._hits.__getitem__)
+            while place >= len(self.codes):
+                self.codes.append(self._predict(fill, len(self.codes)))
+        return self.codes[place]
+
+    def _predict(self, fill: str, place: int) -> int:
+        if fill == "reference":
+            return self._reference[place]
+        if fill == "above" and place >= self.grid.columns:
+            return self.codes[place - self.grid.columns]
+        return self.codes[place - 1] if place else 0
+
+    def settle(self, samples: Sequence[int]) -> Sequence[int]:
+        """Returns the samples up to the first that differs from its guess. The rest are guesses."""
+        first, count = self.settled, 1
+        while count < len(samples) and samples[count - 1] == self.codes[first + count - 1]:
+            count += 1
+        self.codes[first : first + len(samples)] = samples
+        self.settled += count
+        for place in range(first, self.settled):
+            self._hits.update(
+                f for f in self._fills if self._predict(f, place) == self.codes[place]
+            )
+        return samples[:count]
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """The time of a pass by its positions, in units of the time to read the weights."""
+
+    arithmetic: float  # of one position, both branches
+
+    def __call__(self, positions: int) -> float:
+        # Reading and arithmetic overlap, the longer one setting the pace. Attention and sampling
+        # overlap with nothing.
+        work = positions * self.arithmetic
+        return math.hypot(1, work) + 0.2 * work
+
+
+class AutoWindow:
+    """Chooses from the cost model and the tokens so far. A clock would make a seed unrepeatable."""
+
+    PRIOR = 0.4  # codes gained a pass for each doubling of the window
+    ALLOWANCE = 0.02  # the share of the serial time that windows may lose in all
+
+    def __init__(self, cost: PassCost, codes: int) -> None:
+        self._cost = cost
+        self._gain = self.PRIOR
+        self._credit = self.ALLOWANCE * codes  # serial passes saved so far, plus the allowance
+
+    def _price(self, window: int, jobs: int) -> float:
+        return self._cost(window * jobs) / self._cost(jobs)
+
+    def choose(self, jobs: int) -> int:
+        """`jobs` share the pass, and its spare arithmetic."""
+        affordable = [w for w in WINDOWS if self._price(w, jobs) - 1 <= max(self._credit, 0)]
+        return max(affordable, key=lambda w: (1 + self._gain * math.log2(w)) / self._price(w, jobs))
+
+    def record(self, window: int, settled: int, jobs: int) -> None:
+        self._credit += settled - self._price(window, jobs)
+        if window == 1:  # another part of the picture may be easier to guess
+            self._gain += 0.02 * (self.PRIOR - self._gain)
+        else:
+            # Slowly, since a narrower window throws the work on its far guesses away.
+            self._gain += 0.1 * ((settled - 1) / math.log2(window) - self._gain)

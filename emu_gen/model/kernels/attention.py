@@ -1,0 +1,145 @@
+"""Attention over the cache in Triton, for prefill, serial passes and windows alike.
+
+A tile is a few tokens of one sequence with all the query heads of one key/value head, so keys are
+read once a tile. Its context is cut into splits, which keeps every multiprocessor busy when there
+are few tiles. Lengths come from a tensor: one captured graph serves any context, and costs only
+the part that is used.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from emu_gen.model.attention import TILE_ROWS
+from emu_gen.model.cache import LayerCache
+
+MAX_SPLITS = 16
+
+
+@triton.jit(do_not_specialize=["slots", "tokens"])
+def attend_split(  # type: ignore[no-untyped-def]
+    queries,  # [tokens, KV_HEADS, GROUP, SIZE]
+    keys,  # [KV_HEADS, slots, SIZE]
+    values,
+    key_scales,  # [KV_HEADS, slots]
+    value_scales,
+    tiles,  # [tiles, 4]: a Span each
+    parts,  # [splits, tokens, KV_HEADS, GROUP, SIZE]
+    log_sums,  # [splits, tokens, KV_HEADS, GROUP]
+    slots,
+    tokens,
+    scale,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    INT8: tl.constexpr,
+):
+    tile, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    row = tl.load(tiles + 4 * tile)
+    count = tl.load(tiles + 4 * tile + 1).to(tl.int32)
+    start = tl.load(tiles + 4 * tile + 2) + head.to(tl.int64) * slots
+    cached = tl.load(tiles + 4 * tile + 3).to(tl.int32)
+
+    token, member = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
+    live = token < count
+    place = ((row + token) * KV_HEADS + head) * GROUP + member
+    lanes = tl.arange(0, SIZE)
+    q = tl.load(queries + place[:, None] * SIZE + lanes, mask=live[:, None], other=0.0)
+
+    length = cached + count
+    share = tl.cdiv(tl.cdiv(length, tl.num_programs(2)), BLOCK) * BLOCK
+    last = tl.minimum((split + 1) * share, length)
+    # Finite, so that a row which sees nothing in this split gives zeros and not NaN.
+    peak = tl.full([ROWS], -1e30, tl.float32)
+    total = tl.zeros([ROWS], tl.float32)
+    result = tl.zeros([ROWS, SIZE], tl.float32)
+    keys += start * SIZE
+    values += start * SIZE
+    for first in range(split * share, last, BLOCK):
+        positions = first + tl.arange(0, BLOCK)
+        used = positions < last
+        offsets = positions[:, None] * SIZE + lanes
+        k = tl.load(keys + offsets, mask=used[:, None], other=0).to(q.dtype)
+        scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+        if INT8:
+            scores *= tl.load(key_scales + start + positions, mask=used, other=0.0)[None, :]
+        visible = used[None, :] & (positions[None, :] <= cached + token[:, None])
+        scores = tl.where(visible, scores, float("-inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_peak[:, None])
+        decay = tl.exp2(peak - new_peak)
+        total = total * decay + tl.sum(weights, 1)
+        peak = new_peak
+        if INT8:
+            weights *= tl.load(value_scales + start + positions, mask=used, other=0.0)[None, :]
+        v = tl.load(values + offsets, mask=used[:, None], other=0).to(q.dtype)
+        result = tl.dot(weights.to(q.dtype), v, result * decay[:, None], input_precision="ieee")
+
+    total = tl.maximum(total, 1e-30)
+    place += split.to(tl.int64) * tokens * (KV_HEADS * GROUP)
+    tl.store(parts + place[:, None] * SIZE + lanes, result / total[:, None], mask=live[:, None])
+    tl.store(log_sums + place, peak + tl.log2(total), mask=live)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def join_splits(  # type: ignore[no-untyped-def]
+    parts,  # [splits, tokens * heads, SIZE]
+    log_sums,  # [splits, tokens * heads]
+    result,  # [tokens * heads, SIZE]
+    splits,
+    SIZE: tl.constexpr,
+    SPLITS: tl.constexpr,
+):
+    place = tl.program_id(0).to(tl.int64)
+    split, lanes = tl.arange(0, SPLITS), tl.arange(0, SIZE)
+    places, used = split.to(tl.int64) * tl.num_programs(0) + place, split < splits
+    logs = tl.load(log_sums + places, mask=used, other=float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs, 0))
+    part = tl.load(parts + places[:, None] * SIZE + lanes, mask=used[:, None], other=0.0)
+    joined = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
+    tl.store(result + place * SIZE + lanes, joined.to(result.dtype.element_ty))
+
+
+def launch_settings(dtype: torch.dtype) -> dict[str, Any]:
+    """Within the 99 KiB of shared memory that the smallest supported cards have."""
+    if dtype == torch.float32:
+        return {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 8, "num_stages": 1}
+    return {"ROWS": TILE_ROWS, "BLOCK": 64, "num_warps": 4, "num_stages": 2}
+
+
+def count_splits(tiles: int, kv_heads: int, multiprocessors: int) -> int:
+    return max(1, min(MAX_SPLITS, 2 * multiprocessors // (tiles * kv_heads)))
+
+
+def attend(tiles: Tensor, multiprocessors: int, queries: Tensor, cache: LayerCache) -> Tensor:
+    """queries [tokens, heads, size] -> [tokens, heads * size]. Padding rows hold anything."""
+    tokens, heads, size = queries.shape
+    kv_heads, slots, _ = cache.keys.shape
+    splits = count_splits(len(tiles), kv_heads, multiprocessors)
+    parts = queries.new_empty((splits, tokens, heads, size), dtype=torch.float32)
+    log_sums = queries.new_empty((splits, tokens, heads), dtype=torch.float32)
+    result = queries.new_empty((tokens, heads * size))
+    attend_split[len(tiles), kv_heads, splits](
+        queries.contiguous(),
+        *cache,
+        tiles,
+        parts,
+        log_sums,
+        slots,
+        tokens,
+        size**-0.5 * 1.4426950408889634,  # log2(e), since exp2 is one instruction
+        KV_HEADS=kv_heads,
+        GROUP=heads // kv_heads,
+        SIZE=size,
+        INT8=cache.key_scales is not None,
+        **launch_settings(queries.dtype),
+    )
+    join_splits[(tokens * heads,)](
+        parts, log_sums, result, splits, SIZE=size, SPLITS=MAX_SPLITS, num_warps=2
+    )
+    return result

@@ -1,0 +1,6 @@
+"""The one door to generation. Every front end goes through `Pipeline`."""
+
+from emu_gen.pipeline.events import Done, Event, Failed, Passage, Picture, Result, Rows, Text
+from emu_gen.pipeline.pipeline import Pipeline
+
+__all__ = ["Done", "Event", "Failed", "Passage", "Picture", "Pipeline", "Result", "Rows", "Text"]

@@ -1,0 +1,85 @@
+"""What a running request reports. `key` says which request; `Done` or `Failed` comes last."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from PIL.Image import Image
+
+from emu_gen.errors import EmuError
+from emu_gen.media.settings import Settings
+from emu_gen.request import Request
+from emu_gen.sizes import Grid
+from emu_gen.stream.parser import Segment, TextKind, TextSegment
+
+
+@dataclass(frozen=True)
+class Result:
+    request: Request  # with the seed and every default filled in
+    images: list[Image]  # each carries its settings in `info`
+    settings: list[Settings] = field(repr=False)  # one a picture
+    segments: list[Segment] = field(repr=False)
+    tokens: list[int] = field(repr=False)
+    passes: int
+    seconds: dict[str, float]  # prefill, sample and decode. Shared passes count in full
+    ended: str  # "complete", "max_images", "max_text_tokens" or "context"
+    notes: list[str]
+
+    @property
+    def text(self) -> list[str]:
+        """The text segments, without the reasoning."""
+        return [
+            s.text or "" for s in self.segments if isinstance(s, TextSegment) and s.kind == "text"
+        ]
+
+
+@dataclass(frozen=True)
+class Text:
+    """The next whole characters of a text or a reasoning block."""
+
+    key: Hashable
+    kind: TextKind
+    text: str
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A text or a reasoning block is complete."""
+
+    key: Hashable
+    kind: TextKind
+    text: str
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Image `index` has begun, or has more rows. `Pipeline.preview` shows them."""
+
+    key: Hashable
+    index: int
+    grid: Grid
+    rows: int
+
+
+@dataclass(frozen=True)
+class Picture:
+    key: Hashable
+    index: int
+    image: Image
+    settings: Settings = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Done:
+    key: Hashable
+    result: Result
+
+
+@dataclass(frozen=True)
+class Failed:
+    key: Hashable
+    error: EmuError
+    tokens: list[int] = field(repr=False)
+
+
+Event: TypeAlias = Text | Passage | Rows | Picture | Done | Failed

@@ -1,0 +1,173 @@
+"""Requests in, events and results out."""
+
+import itertools
+import logging
+import time
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import partial
+
+from PIL.Image import Image
+
+from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.load import load_codec, load_model
+from emu_gen.engine.engine import Engine, is_out_of_memory
+from emu_gen.engine.runner import Runner
+from emu_gen.errors import EmuError, OutOfMemoryError
+from emu_gen.options import ModelOptions
+from emu_gen.pipeline.events import Done, Event, Failed, Result
+from emu_gen.pipeline.painter import Painter
+from emu_gen.pipeline.plan import make_plan
+from emu_gen.pipeline.run import Run
+from emu_gen.pipeline.sizing import Sizing, size_up
+from emu_gen.request import Request
+
+log = logging.getLogger("emu_gen")
+
+
+@contextmanager
+def _advising(doing: str, advice: Callable[[], str]) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise OutOfMemoryError(f"out of memory while {doing}. {advice()}") from None
+
+
+class Pipeline:
+    """A loaded model. One thread drives it: by `generate` and `stream`, or `submit` and `step`."""
+
+    def __init__(self, options: ModelOptions, sizing: Sizing) -> None:
+        """Use `load`."""
+        began = time.perf_counter()
+        self.options, self.batch_size = options, sizing.batch_size
+        self.checkpoint = checkpoint = sizing.checkpoint
+        self.placement = placement = memory.fit(
+            checkpoint, sizing.placement, sizing.demand, options
+        )
+        self._advice = partial(memory.advice, checkpoint, placement, sizing.demand)
+        with _advising("loading", self._advice):
+            runner = Runner(load_model(checkpoint, placement), placement)
+            self.painter = Painter(load_codec(checkpoint, placement), placement)
+            slots = memory.cache_limit(checkpoint, placement, sizing.demand)
+            self.engine = Engine(
+                runner, checkpoint.vocabulary, slots, self.batch_size, self._advice
+            )
+            self.painter.warm_up(sizing.demand.decode_grid)
+            self.engine.warm_up(sizing.slots)
+        self._model = {
+            "name": checkpoint.name,
+            "vq": self.painter.codec.fingerprint,
+            "dtype": str(placement.dtype).removeprefix("torch."),
+            "quantize": placement.quantize,
+            "kv_cache": placement.kv_cache,
+        }
+        self._runs: dict[Hashable, Run] = {}
+        self._keys = itertools.count()
+        self._seconds = {"load": time.perf_counter() - began, "encode": 0.0, "decode": 0.0}
+
+    @classmethod
+    def load(
+        cls, options: ModelOptions | str | None = None, requests: Sequence[Request] = ()
+    ) -> "Pipeline":
+        """`options` may be just the model. `requests`, if known, are checked before the weights
+        load, choose the default model and size the cache. Others can follow."""
+        if not isinstance(options, ModelOptions):
+            options = ModelOptions(model=options)
+        return cls(options, size_up(options, requests))
+
+    @property
+    def active(self) -> int:
+        """Requests that are running or waiting."""
+        return len(self._runs)
+
+    @property
+    def passes(self) -> int:
+        """Sampling passes since loading."""
+        return self.engine.tally.passes
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """Since loading. Encoding references counts as prefill."""
+        own, engine = self._seconds, self.engine.tally.seconds
+        return {
+            "load": own["load"],
+            "prefill": engine["prefill"] + own["encode"],
+            "sample": engine["sample"],
+            "decode": own["decode"],
+        }
+
+    def submit(self, request: Request, key: Hashable = None) -> Hashable:
+        """Queues a request, or raises what is wrong with it. Returns the key of its events."""
+        key = ("request", next(self._keys)) if key is None else key
+        if key in self._runs:
+            raise EmuError(f"the key {key!r} belongs to a request that is still running")
+        plan = make_plan(request, self.checkpoint, self.painter.codec.fingerprint)
+        blank = plan.blank_spec()
+        if (room := self.engine.room(blank)) < blank.room(self.checkpoint.config.max_positions):
+            plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
+        began = time.perf_counter()
+        with _advising("encoding the references", self._advice):
+            images = [self.painter.encode(reference) for reference in plan.references]
+        self._seconds["encode"] += time.perf_counter() - began
+        for note in plan.notes:
+            log.warning("%s", note)
+        job = self.engine.submit(plan.spec(images))
+        self._runs[key] = Run(key, plan, job, images, self.painter, self._model)
+        return key
+
+    def step(self) -> list[Event]:
+        """One pass for all running requests. One that fails gets `Failed`, and the rest go on."""
+        moved = set(self.engine.step())
+        events: list[Event] = []
+        for run in [run for run in self._runs.values() if run.job in moved]:
+            before = run.decode_seconds
+            events += run.events()
+            self._seconds["decode"] += run.decode_seconds - before
+            if run.job.done:
+                self.cancel(run.key)
+        return events
+
+    def cancel(self, key: Hashable) -> list[int]:
+        """Frees the request's cache at once, and returns its tokens so far."""
+        if (run := self._runs.pop(key, None)) is None:
+            return []
+        self.engine.cancel(run.job)
+        return run.job.answer.tokens
+
+    def preview(self, key: Hashable) -> Image | None:
+        """The finished rows of the image that the request is drawing, if there are any."""
+        rows = self._runs[key].rows_so_far() if key in self._runs else None
+        with _advising("decoding a preview", self._advice):
+            return None if rows is None else self.painter.decode(rows)
+
+    def stream(self, requests: Request | Iterable[Request]) -> Generator[Event, None, None]:
+        """Runs the requests together, each keyed by its index. Closing it cancels the rest."""
+        if self._runs:
+            raise EmuError("the pipeline is busy. Finish or close the last stream first.")
+        queue = enumerate([requests] if isinstance(requests, Request) else requests)
+        try:
+            while True:
+                for index, request in itertools.islice(queue, self.batch_size - self.active):
+                    self.submit(request, index)
+                if not self._runs:
+                    return
+                yield from self.step()
+        finally:
+            for key in list(self._runs):
+                self.cancel(key)
+
+    def generate_all(self, requests: Iterable[Request]) -> list[Result]:
+        """In the order of the requests. Raises the first failure."""
+        results = {}
+        with closing(self.stream(requests)) as events:
+            for event in events:
+                if isinstance(event, Failed):
+                    raise event.error
+                if isinstance(event, Done):
+                    results[event.key] = event.result
+        return [results[index] for index in range(len(results))]
+
+    def generate(self, request: Request | str) -> Result:
+        return self.generate_all([Request(request) if isinstance(request, str) else request])[0]

@@ -1,0 +1,117 @@
+"""One request on its way: the engine's tokens go through the parser and come out as events."""
+
+import codecs
+import time
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+from emu_gen.engine.job import Job
+from emu_gen.errors import DecodeError
+from emu_gen.media.metadata import attach
+from emu_gen.media.settings import Settings
+from emu_gen.pipeline.events import Done, Event, Failed, Passage, Picture, Result, Rows, Text
+from emu_gen.pipeline.painter import Painter
+from emu_gen.pipeline.plan import Plan
+from emu_gen.sizes import Grid
+from emu_gen.stream.grammar import Phase
+from emu_gen.stream.parser import ImageSegment, Parser, Segment, TextSegment
+from vq_decoder.compiling import first_line
+
+
+class Run:
+    def __init__(
+        self,
+        key: Hashable,
+        plan: Plan,
+        job: Job,
+        references: list[ImageSegment],
+        painter: Painter,
+        model: dict[str, Any],
+    ) -> None:
+        self.key, self.job = key, job
+        self.decode_seconds = 0.0
+        # Not the plan itself, whose reference pictures would stay in memory while it waits.
+        self._request, self._notes, self._checkpoint = plan.request, plan.notes, plan.checkpoint
+        self._references, self._painter, self._model = tuple(references), painter, model
+        self._parser = Parser(plan.checkpoint.vocabulary, plan.checkpoint.tokenizer)
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+        self._pictures: list[Picture] = []
+        self._rows: Rows | None = None
+
+    def events(self) -> Iterator[Event]:
+        """What happened since the last call."""
+        answer = self.job.answer
+        try:
+            for token in answer.tokens[self._parser.grammar.position :]:
+                yield from self._read(token)
+        except DecodeError as error:
+            self.job.error = error
+        if self.job.error is not None:
+            yield Failed(self.key, self.job.error, answer.tokens)
+        elif answer.ended is not None:
+            yield from self._text(b"", final=True)
+            yield from self._segment(self._parser.finish())
+            yield Done(self.key, self._result(answer.ended))
+        elif self._parser.grammar.phase is Phase.IMAGE:
+            yield from self._progress(len(self._parser.codes) // self._parser.grammar.grid.columns)
+
+    def rows_so_far(self) -> ImageSegment | None:
+        codes, columns = self._parser.codes, self._parser.grammar.grid.columns
+        if not codes or len(codes) < columns:
+            return None
+        grid = Grid(len(codes) // columns, columns)
+        return ImageSegment(grid, tuple(codes[: grid.codes]))
+
+    def _read(self, token: int) -> Iterator[Event]:
+        if self._parser.grammar.phase is Phase.TEXT:
+            is_text = token < self._checkpoint.vocabulary.text_size
+            data = self._checkpoint.tokenizer.to_bytes([token]) if is_text else b""
+            yield from self._text(data, final=not is_text)
+        yield from self._segment(self._parser.push(token))
+
+    def _text(self, data: bytes, final: bool) -> Iterator[Event]:
+        """A token can end in the middle of a character, which then waits for the next."""
+        if text := self._characters.decode(data, final):
+            yield Text(self.key, self._parser.kind, text)
+
+    def _progress(self, rows: int) -> Iterator[Event]:
+        event = Rows(self.key, len(self._pictures), self._parser.grammar.grid, rows)
+        if event != self._rows:
+            self._rows = event
+            yield event
+
+    def _segment(self, segment: Segment | None) -> Iterator[Event]:
+        if isinstance(segment, TextSegment):
+            yield Passage(self.key, segment.kind, segment.text or "")
+        elif segment is not None:
+            yield from self._progress(segment.grid.rows)
+            self._pictures.append(self._paint(segment))
+            yield self._pictures[-1]
+
+    def _paint(self, segment: ImageSegment) -> Picture:
+        began, index = time.perf_counter(), len(self._pictures)
+        try:
+            image = self._painter.decode(segment)
+        except Exception as error:  # whatever the cause, the tokens took far longer and must live
+            message = f"the VQ network could not decode the picture ({first_line(error)})"
+            raise DecodeError(message, self.job.answer.tokens) from error
+        self.decode_seconds += time.perf_counter() - began
+        options = self._request.options()
+        settings = Settings(
+            options, self._model, segment.grid, segment.codes, self._references, index
+        )
+        attach(image, settings)
+        return Picture(self.key, index, image, settings)
+
+    def _result(self, ended: str) -> Result:
+        return Result(
+            self._request,
+            [picture.image for picture in self._pictures],
+            [picture.settings for picture in self._pictures],
+            self._parser.segments,
+            self.job.answer.tokens,
+            self.job.tally.passes,
+            self.job.tally.seconds | {"decode": self.decode_seconds},
+            ended,
+            self._notes,
+        )

@@ -1,0 +1,80 @@
+"""What some requests will ask of the machine, worked out before any weight is read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.preflight import Checkpoint, inspect
+from emu_gen.engine.cost import pass_weights
+from emu_gen.engine.engine import prefill_chunk
+from emu_gen.engine.window import WINDOWS
+from emu_gen.model.placement import Placement, place
+from emu_gen.options import ModelOptions
+from emu_gen.pipeline import references
+from emu_gen.pipeline.plan import make_plan
+from emu_gen.pipeline.references import Unencoded
+from emu_gen.request import Request
+from emu_gen.sizes import Grid
+
+BATCH_SIZE = 8
+WORTH_COMPILING = 100_000_000  # weights. A smaller model is done before the compiler would be
+USUAL_REQUEST = Request("a picture")
+
+
+@dataclass(frozen=True)
+class Sizing:
+    checkpoint: Checkpoint
+    placement: Placement  # as the options have it, before `memory.fit`
+    demand: memory.Demand  # the least that lets each request run alone
+    slots: int  # the cache that would let the first batch run together
+    batch_size: int
+
+
+def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = True) -> Sizing:
+    """Raises for every fault that shows without the weights, the cheapest to find first.
+
+    With `refuse`, a default model that cannot fit is refused without asking the hub.
+    """
+    task = requests[0].task if requests else USUAL_REQUEST.task
+    for reference in requests[0].images if requests else ():
+        references.read(reference)
+    placement = place(options)
+    if refuse:
+        memory.refuse_early(options, task)
+    checkpoint = inspect(options, task)
+    small = pass_weights(checkpoint.config) < WORTH_COMPILING
+    if small and options.compile is None and not options.max_autotune:
+        placement = replace(placement, compile=False)
+    return size_for(checkpoint, placement, requests, options.batch_size or BATCH_SIZE)
+
+
+def size_for(
+    checkpoint: Checkpoint, placement: Placement, requests: Sequence[Request], batch_size: int
+) -> Sizing:
+    least = slots = prompt = window = 0
+    decoded, encoded = [Grid(1, 1)], []
+    for index, request in enumerate(requests or [USUAL_REQUEST]):
+        plan = make_plan(request, checkpoint)
+        spec = plan.blank_spec()
+        least = max(least, sum(spec.slots(spec.rules.fewest_tokens)))
+        prompt = max(prompt, sum(map(len, spec.prompts)))
+        window = max(window, spec.window or WINDOWS[-1])
+        if index < batch_size:
+            slots += sum(spec.slots(spec.room(checkpoint.config.max_positions)))
+        if spec.rules.max_images != 0:
+            decoded.append(spec.rules.grid or _likely_grid(plan.request, checkpoint))
+        encoded += [one.grid for one in plan.references if isinstance(one, Unencoded)]
+    demand = memory.Demand(
+        cache_tokens=least + 1,
+        pass_rows=max(min(prompt, prefill_chunk(placement)), 2 * window),
+        sampled_rows=window,
+        decode_grid=max(decoded, key=lambda grid: grid.codes),
+        encode_grid=max(encoded, key=lambda grid: grid.codes, default=None),
+    )
+    return Sizing(checkpoint, placement, demand, slots, batch_size)
+
+
+def _likely_grid(request: Request, checkpoint: Checkpoint) -> Grid:
+    """Where the model chooses, it keeps near the area that it was trained on for the task."""
+    side = max(1, round((request.area or 0) ** 0.5 / checkpoint.vq_config.stride))
+    return Grid(side, side)

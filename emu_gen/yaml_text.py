@@ -1,0 +1,43 @@
+"""YAML with every value left as the text that was typed, for the option readers to judge.
+
+YAML's own guesses are wrong for us: `16:9` is the number 969, `no` is false and `010` is 8.
+"""
+
+from pathlib import Path
+from typing import Any, ClassVar
+
+import yaml
+
+from emu_gen.errors import InputError
+from emu_gen.files import read_text
+
+_GUESSED = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in _GUESSED]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:  # the library would keep the last in silence
+                    problem = f"{key.value} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                seen.add(key.value)
+        return node
+
+
+def read_yaml(path: Path) -> Any:
+    try:
+        return yaml.load(read_text(path), _Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        line = f", line {mark.line + 1}" if mark else ""
+        cause = getattr(error, "problem", None) or str(error).splitlines()[0]
+        hint = "" if "twice" in cause else " Put text with : # [ { or * in quotes, and use no tabs."
+        raise InputError(f"{path}{line}: not valid YAML: {cause}.{hint}") from None
