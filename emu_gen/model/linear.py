@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from emu_gen.errors import OptionError
+from emu_gen.model.kernels.cpu_matmul import cpu_matmul
 from emu_gen.model.lowbit.formats import Parts, format_of, quantize, stored_shapes
-from emu_gen.model.lowbit.products import DEQUANTISING, Product, fast_product
+from emu_gen.model.lowbit.products import Product
+from emu_gen.model.lowbit.trial import Verdict, choose_product
 from emu_gen.model.placement import Placement
 
 __all__ = [
@@ -19,6 +21,7 @@ __all__ = [
     "linear_from_stored",
     "make_linear",
     "quantize",
+    "self_check",
     "stored_shapes",
 ]
 
@@ -40,9 +43,7 @@ class Dense(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if x.is_cpu and x.dtype == torch.float32:
-            # For a few rows, the CPU's BLAS reads the weights once this way round, and once a
-            # row the other way.
-            return (self.weight @ x.T).T
+            return cpu_matmul(x, self.weight)
         return nn.functional.linear(x, self.weight)
 
     def logits(self, x: Tensor) -> Tensor:
@@ -59,12 +60,14 @@ class LowBit(Linear):
     weight: Tensor
     scale: Tensor
 
-    def __init__(self, parts: Parts, product: Product, dtype: torch.dtype) -> None:
+    def __init__(
+        self, parts: Parts, product: Product, dtype: torch.dtype, verdict: Verdict
+    ) -> None:
         super().__init__()
         weight, scale = product.arrange(parts)
         self.register_buffer("weight", weight)
         self.register_buffer("scale", scale)
-        self.multiply, self.dtype = product.multiply, dtype
+        self.multiply, self.dtype, self.verdict = product.multiply, dtype, verdict
 
     def forward(self, x: Tensor) -> Tensor:
         return self.multiply(x, self.weight, self.scale, x.dtype)
@@ -86,8 +89,8 @@ def linear_from_stored(
 ) -> Linear:
     """From what `quantize` returned, or a slice of it, on any device."""
     parts = {name: part.to(placement.device).contiguous() for name, part in parts.items()}
-    product = fast_product(format_of(scheme, head), placement.device) or DEQUANTISING
-    return LowBit(parts, product, placement.dtype)
+    product, verdict = choose_product(parts, format_of(scheme, head), placement.dtype, head)
+    return LowBit(parts, product, placement.dtype, verdict)
 
 
 def linear_bytes(shape: tuple[int, ...], placement: Placement, head: bool = False) -> int:
@@ -108,3 +111,8 @@ def check_scheme(scheme: str | None, device: torch.device) -> None:
                 f"fp8 needs an Ada card or newer (sm_89), and {torch.cuda.get_device_name(device)} "
                 f"is sm_{major}{minor}. It can run int8 and int4.",
             )
+
+
+def self_check(model: nn.Module) -> list[Verdict]:
+    """(name, passed, detail) for each shape of quantised matrix, from its trial while loading."""
+    return list(dict.fromkeys(m.verdict for m in model.modules() if isinstance(m, LowBit)))

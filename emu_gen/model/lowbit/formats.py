@@ -77,10 +77,7 @@ def quantize(
     }
     for rows in row_chunks(weight.shape, device):
         chunk = weight[rows].to(device).float()
-        if "zero" in parts:
-            made = _to_int4(chunk)
-        else:
-            made = _to_bytes(chunk, parts["weight"].dtype)
+        made = _to_int4(chunk) if "zero" in parts else _to_bytes(chunk, parts["weight"].dtype)
         for name, part in made.items():
             parts[name][rows] = part
     if not parts["scale"].isfinite().all():

@@ -10,6 +10,7 @@ from emu_gen.model.lowbit.formats import (
     FP8,
     Parts,
     dequantize,
+    group_size,
     int4_levels,
     matrix_shape,
     row_chunks,
@@ -27,7 +28,7 @@ class Product(NamedTuple):
 def fast_product(format_: str, device: torch.device) -> Product | None:
     if device.type == "cpu":
         return {"int8": CPU_INT8, "int4": CPU_INT4}.get(format_)
-    return SCALED_MM if format_ == "fp8" else None
+    return SCALED_MM if format_ == "fp8" else TRITON
 
 
 def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,11 +66,49 @@ def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _scaled_mm(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # With one scale a tensor this is cuBLASLt on every card. Scales by row go to other kernels,
+    # which are slower, and broken on some cards. So the scales are applied afterwards, where the
+    # compiler folds them into whatever reads the result.
     values, row_scale = round_to_fp8(x)
     one = row_scale.new_ones(())
     wide = torch.float32 if dtype == torch.float32 else torch.bfloat16  # float16 would overflow
     product = torch._scaled_mm(values.contiguous(), weight.T, one, one, out_dtype=wide)
     return (product * row_scale * scale.T).to(dtype)
+
+
+def _arrange_triton(parts: Parts) -> tuple[Tensor, Tensor]:
+    stored, (outputs, inputs) = parts["weight"], matrix_shape(parts)
+    step, is_int4 = group_size(inputs), "zero" in parts
+    packed = stored.new_empty((inputs // step, outputs, step // (4 if is_int4 else 2), 2))
+    for rows in row_chunks((outputs, inputs), stored.device):
+        # A step becomes [words, 2 bytes], each byte holding one plane or two.
+        if is_int4:
+            planes = int4_levels(stored[rows]).unflatten(1, (len(packed), 2, 2, -1))
+            halves = planes[:, :, :, 0] | planes[:, :, :, 1] << 4
+        else:
+            halves = stored[rows].unflatten(1, (len(packed), 2, -1))
+        packed[:, rows] = halves.permute(1, 0, 3, 2)
+    scale = _pairs(parts).view(torch.int32)[..., 0] if is_int4 else parts["scale"].flatten()
+    return packed.view(torch.int16)[..., 0], scale
+
+
+def _pairs(parts: Parts) -> Tensor:
+    """[groups, outputs, 2]: each scale beside its zero."""
+    return torch.stack([parts["scale"].T, parts["zero"].T], dim=-1).contiguous()
+
+
+# An op of its own, so that choosing tiles by the number of rows is hidden from the compiler.
+@torch.library.custom_op("emu_gen::lowbit_matmul", mutates_args=())
+def _triton(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    from emu_gen.model.kernels.matmul import card_of, matmul
+
+    with torch.cuda.device_of(x):
+        return matmul(x, weight, scale, dtype, card_of(x.device))
+
+
+@_triton.register_fake
+def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[1]), dtype=dtype)
 
 
 def _arrange_cpu_int8(parts: Parts) -> tuple[Tensor, Tensor]:
@@ -84,7 +123,7 @@ def _cpu_int8(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> T
 
 def _arrange_cpu_int4(parts: Parts) -> tuple[Tensor, Tensor]:
     weight = torch._convert_weight_to_int4pack_for_cpu(int4_levels(parts["weight"]).int(), 1)
-    return weight, torch.stack([parts["scale"].T, parts["zero"].T], dim=-1)
+    return weight, _pairs(parts)
 
 
 def _cpu_int4(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -93,7 +132,8 @@ def _cpu_int4(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> T
     return torch._weight_int4pack_mm_for_cpu(x, weight, group, scale).to(dtype)
 
 
-DEQUANTISING = Product("dequantising", _as_stored, _dequantising)
+DEQUANTISING = Product("dequantising on every pass", _as_stored, _dequantising)
 SCALED_MM = Product("torch._scaled_mm", _as_stored, _scaled_mm)
+TRITON = Product("the Triton kernel", _arrange_triton, _triton)
 CPU_INT8 = Product("PyTorch's int8 kernel", _arrange_cpu_int8, _cpu_int8)
 CPU_INT4 = Product("PyTorch's int4 kernel", _arrange_cpu_int4, _cpu_int4)

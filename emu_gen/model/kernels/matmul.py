@@ -1,0 +1,182 @@
+"""Products with int8 and int4 matrices, which are expanded in registers and never in memory.
+
+The kernel computes `weight @ x.T`. That way round the weights are the operand that tensor cores
+take from registers, and the few rows of a decoding pass fill their narrow side.
+
+A matrix is kept as 16-bit words [steps, outputs, words]. A step is one group of inputs, so a block
+reads one unbroken run of memory a step. Word j holds the step's inputs j, j + words, ... from its
+low bits up: shifting and masking a tile of words gives a *plane* of consecutive inputs, already
+where the tensor cores want it.
+"""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Rows a block -> outputs a block, warps, stages of loads in flight. A fixed table, since timing
+# candidates cannot happen in a CUDA graph, and would let one seed give two pictures.
+TILES = {8: (64, 4, 4), 16: (64, 4, 4), 32: (128, 4, 3), 64: (128, 4, 3), 128: (128, 8, 3)}
+
+
+class Card(NamedTuple):
+    processors: int
+    shared_memory: int  # bytes a processor
+
+
+@cache
+def card_of(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
+
+
+class Plan(NamedTuple):
+    rows: int
+    outputs: int
+    warps: int
+    stages: int
+    share: int  # steps a block
+
+
+def plan(x: Tensor, weight: Tensor, card: Card) -> Plan:
+    """The tiles, and a split of the inputs that fills the card with one wave of blocks."""
+    steps, outputs, words = weight.shape
+    most = 16 if x.dtype == torch.float32 else max(TILES)  # float32 has no exact tensor core
+    rows = min(max(triton.next_power_of_2(len(x)), min(TILES)), most)
+    tile_outputs, warps, stages = TILES[rows]
+    stage_bytes = 2 * tile_outputs * words + rows * x.shape[1] // steps * x.element_size()
+    resident = min(max(card.shared_memory // (stages * stage_bytes), 1), 4)
+    tiles = triton.cdiv(len(x), rows) * triton.cdiv(outputs, tile_outputs)
+    # A block needs enough steps to pay for filling its pipeline and writing its partial sums.
+    splits = max(min(resident * card.processors // tiles, steps // max(4, rows // 8)), 1)
+    return Plan(rows, tile_outputs, warps, stages, triton.cdiv(steps, splits))
+
+
+def matmul(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, card: Card) -> Tensor:
+    """x [rows, inputs] -> [rows, outputs], with `weight` and `scale` as `_matmul` describes."""
+    steps, outputs, words = weight.shape
+    rows, step = len(x), x.shape[1] // steps
+    out = x.new_empty((rows, outputs), dtype=dtype)
+    if not rows:
+        return out
+    tile = plan(x, weight, card)
+    splits = triton.cdiv(steps, tile.share)
+    partial = x.new_empty((splits, rows, outputs), dtype=torch.float32) if splits > 1 else out
+    _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), splits](
+        *(x.contiguous(), weight, scale, partial, rows, outputs, steps, tile.share),
+        BITS=16 * words // step,
+        STEP=step,
+        ROWS=tile.rows,
+        OUTPUTS=tile.outputs,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
+    )
+    if splits > 1:
+        _add_splits[(triton.cdiv(out.numel(), 512),)](partial, out, out.numel(), splits, BLOCK=512)
+    return out
+
+
+@triton.constexpr_function
+def _assembly(shift, mask, bits):
+    mask, bits = mask * 0x10001, bits * 0x10001
+    return f"{{ .reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 $0, t, {mask}, {bits}, 0x6A; }}"
+
+
+@triton.jit
+def _field(words, shift: tl.constexpr, mask: tl.constexpr, bits: tl.constexpr, dtype: tl.constexpr):
+    """The 16-bit floats whose bits are `((words >> shift) & mask) ^ bits`.
+
+    Converting integers to floats would take an H100 longer than reading them, so they are placed
+    in the mantissa of a power of two. Left to itself, the compiler does that one word at a time,
+    in four times as many instructions.
+    """
+    code: tl.constexpr = _assembly(shift, mask, bits)
+    fields = tl.inline_asm_elementwise(code, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    return fields.to(dtype, bitcast=True)
+
+
+@triton.jit
+def _int4_plane(words, plane: tl.constexpr, dtype: tl.constexpr):
+    """Levels from -8 to 7."""
+    if dtype == tl.bfloat16:
+        levels = _field(words, 4 * plane, 15, 0x4300, dtype) - (128 + 8)
+    else:
+        levels = _field(words, 4 * plane, 15, 0x6400, tl.float16).to(dtype) - (1024 + 8)
+    return levels
+
+
+@triton.jit
+def _int8_plane(words, plane: tl.constexpr, dtype: tl.constexpr):
+    if dtype == tl.bfloat16:
+        # Seven bits fit the mantissa. The sign bit lands in the exponent, and makes 128 into 256.
+        low = _field(words, 8 * plane, 0x7F, 0x4300, dtype)
+        levels = low - _field(words, 8 * plane, 0x80, 0x4300, dtype)
+    else:
+        levels = _field(words, 8 * plane, 0xFF, 0x6480, tl.float16).to(dtype) - (1024 + 128)
+    return levels
+
+
+@triton.jit(do_not_specialize=["rows", "steps", "share"])
+def _matmul(
+    x,  # [rows, steps * STEP]
+    weight,  # int16 [steps, outputs, STEP * BITS / 16]
+    scale,  # int8: [outputs]. int4: int32 [steps, outputs], a bfloat16 zero above its scale
+    out,  # [splits, rows, outputs]
+    rows,
+    outputs,
+    steps,
+    share,  # steps a split
+    BITS: tl.constexpr,
+    STEP: tl.constexpr,
+    ROWS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+):
+    PLANES: tl.constexpr = 16 // BITS
+    WORDS: tl.constexpr = STEP // PLANES
+    dtype: tl.constexpr = x.dtype.element_ty
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
+    word = tl.arange(0, WORDS)
+    split = tl.program_id(2)
+    first = split * share
+    is_row, is_output = row < rows, output < outputs
+
+    x += (row[None, :].to(tl.int64) * steps + first) * STEP + word[:, None]
+    weight += (first.to(tl.int64) * outputs + output[:, None]) * WORDS + word[None, :]
+    total = tl.zeros((OUTPUTS, ROWS), tl.float32)
+    count = tl.minimum(share, steps - first)
+    tl.assume(count > 0)  # or ptxas waits for each of Hopper's asynchronous products in turn
+    for step in range(count):
+        words = tl.load(weight, is_output[:, None], 0)
+        if BITS == 4:
+            pairs = tl.load(scale + (first + step) * outputs + output, is_output, 0)[:, None]
+            size = (pairs << 16).to(tl.float32, bitcast=True).to(dtype)
+            zero = (pairs & -65536).to(tl.float32, bitcast=True).to(dtype)
+        for plane in tl.static_range(PLANES):
+            if BITS == 4:
+                values = tl.fma(_int4_plane(words, plane, dtype), size, zero)
+            else:
+                values = _int8_plane(words, plane, dtype)
+            inputs = tl.load(x + plane * WORDS, is_row[None, :], 0.0)
+            total = tl.dot(values, inputs, total, input_precision="ieee")
+        x += STEP
+        weight += outputs * WORDS
+    if BITS == 8:
+        total *= tl.load(scale + output, is_output, 0.0).to(tl.float32)[:, None]
+    out += (split * rows + row[None, :]).to(tl.int64) * outputs + output[:, None]
+    tl.store(out, total.to(out.dtype.element_ty), is_output[:, None] & is_row[None, :])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _add_splits(partial, out, size, splits, BLOCK: tl.constexpr):
+    """In a fixed order: atomic additions would round differently from run to run."""
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros((BLOCK,), tl.float32)
+    for first in range(0, splits, 8):
+        for offset in tl.static_range(8):  # unrolled, so that the loads overlap
+            split = first + offset
+            total += tl.load(partial + split * size + index, (index < size) & (split < splits), 0.0)
+    tl.store(out + index, total.to(out.dtype.element_ty), index < size)

@@ -1,0 +1,144 @@
+"""The int8 and int4 kernel: run under the interpreter, and compiled for real cards."""
+
+import re
+import subprocess
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+import torch
+
+from emu_gen.model.config import EMU35
+from emu_gen.model.linear import quantize, stored_shapes
+from emu_gen.model.lowbit.formats import dequantize
+from emu_gen.model.lowbit.products import TRITON, plain_product
+from tests.kernels import ARCHITECTURES, SHARED_MEMORY, compiled_for, interpreted
+
+triton = pytest.importorskip("triton")
+kernel = pytest.importorskip("emu_gen.model.kernels.matmul")
+H100 = kernel.Card(132, 233_472)
+TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
+
+
+@contextmanager
+def interpreted_with_assembly():
+    """Teaches the interpreter the kernel's two PTX instructions, and bfloat16 arithmetic."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def assembly(builder, code, constraints, values, types, is_pure, pack):
+        form = r"{ \.reg \.b32 t; shr\.u32 t, \$1, (\w+); lop3\.b32 \$0, t, (\w+), (\w+), (\w+); }"
+        shift, b, c, table = (np.uint32(int(n, 0)) for n in re.fullmatch(form, code).groups())
+        a = np.ascontiguousarray(values[0].data).view(np.uint32) >> shift  # two words a register
+        out = np.zeros_like(a)
+        for case in range(8):
+            if table >> case & 1:
+                out |= (a if case & 4 else ~a) & (b if case & 2 else ~b) & (c if case & 1 else ~c)
+        return type("Call", (), {"get_result": lambda _: TensorHandle(out.view("i2"), tl.int16)})
+
+    def narrow(values):
+        bits = torch.tensor(values, dtype=torch.float32).bfloat16().view(torch.uint16)
+        return TensorHandle(bits.numpy(), tl.bfloat16)
+
+    def widen(value):
+        if not isinstance(value, TensorHandle) or value.dtype.scalar != tl.bfloat16:
+            return value
+        return TensorHandle((value.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def through_float32(method, rounds=True):
+        def call(builder, *args):
+            result = method(builder, *map(widen, args))
+            return narrow(result.data) if rounds and args[0].dtype.scalar == tl.bfloat16 else result
+
+        return call
+
+    additions = {
+        "create_inline_asm": assembly,
+        "get_bf16": lambda builder, value: narrow([value]),
+        "create_fsub": through_float32(InterpreterBuilder.create_fsub),
+        "create_fma": through_float32(InterpreterBuilder.create_fma),
+        "create_dot": through_float32(InterpreterBuilder.create_dot, rounds=False),
+    }
+    with interpreted() as launched, patch.multiple(InterpreterBuilder, create=True, **additions):
+        yield launched
+
+
+def run(x, parts, dtype=None, card=H100):
+    with interpreted_with_assembly() as launched:
+        return kernel.matmul(x, *TRITON.arrange(parts), dtype or x.dtype, card), launched
+
+
+def on_meta(shape, scheme, rows, dtype=torch.bfloat16):
+    shapes = stored_shapes(shape, scheme)
+    parts = {name: torch.empty(s, dtype=d, device="meta") for name, (s, d) in shapes.items()}
+    with patch("emu_gen.model.lowbit.products.row_chunks", return_value=[]):
+        return torch.empty(rows, shape[1], dtype=dtype, device="meta"), *TRITON.arrange(parts)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("rows", "shape", "dtype", "splits"),
+    [
+        (2, (80, 128 * 13), torch.bfloat16, True),  # the last split is shorter
+        (2, (16, 32 * 37), torch.float16, True),  # more splits than are added at once
+        (19, (144, 192), torch.float32, False),
+        (33, (64, 64), torch.float16, False),
+        (130, (144, 256), torch.bfloat16, False),
+    ],
+)
+def test_gives_the_plain_product_whatever_the_padding(scheme, rows, shape, dtype, splits):
+    torch.manual_seed(0)
+    parts = quantize(torch.randn(shape) * torch.rand(shape[0], 1) + 0.1, scheme)
+    x = torch.randn(rows, shape[1]).to(dtype)
+    x[0] = torch.nan
+    result, launched = run(x, parts)
+    expected = plain_product(x[1:], parts)
+    assert ("_add_splits" in launched) == splits
+    assert result.dtype == dtype
+    assert (result[1:] - expected).abs().max() < TOLERANCES[dtype] * expected.abs().max()
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_every_byte_is_expanded_exactly(scheme, dtype):
+    parts = {n: torch.ones(s, dtype=d) for n, (s, d) in stored_shapes((16, 32), scheme).items()}
+    values = torch.arange(parts["weight"].numel()).to(torch.uint8).view(parts["weight"].dtype)
+    parts["weight"] = values.view(-1, 16).T.contiguous()
+    result, _ = run(torch.eye(32, dtype=dtype), parts, torch.float32)
+    assert torch.equal(result.T, dequantize(parts))
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("rows", [2, 64, 128])
+def test_the_real_shapes_fill_an_h100(scheme, rows):
+    for shape in EMU35.layer_shapes().values():
+        x, weight, _ = on_meta(shape, scheme, rows)
+        plan = kernel.plan(x, weight, H100)
+        blocks = shape[0] // plan.outputs * triton.cdiv(len(weight), plan.share)
+        assert blocks >= (2 if rows == 2 else 0.6) * H100.processors
+
+
+def compile_and_read(architecture, scheme, rows, dtype, tmp_path):
+    card = kernel.Card(132, SHARED_MEMORY[architecture] + 1024)
+    with compiled_for(architecture) as built:
+        kernel.matmul(*on_meta(EMU35.layer_shapes()["down"], scheme, rows, dtype), dtype, card)
+    (tmp_path / "cubin").write_bytes(built[0].asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "cubin"]
+    assert "STACK:0 " in subprocess.check_output(command, text=True), "registers spill"
+    return built[0].asm["ptx"]
+
+
+# The narrowest tile, which serial decoding uses, and the one that needs the most shared memory.
+@pytest.mark.parametrize(("scheme", "rows"), [("int4", 2), ("int8", 128)])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_compiles_to_tensor_cores_and_wide_loads(architecture, scheme, rows, tmp_path):
+    ptx = compile_and_read(architecture, scheme, rows, torch.bfloat16, tmp_path)
+    assert ("wgmma.mma_async" if architecture == 90 and rows > 8 else "mma.sync") in ptx
+    assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
+    assert not re.search(r"cvt\.rn\.\w*f\d+\.[su]\d|\batom\.|\bred\.", ptx)
+
+
+@pytest.mark.parametrize(("scheme", "dtype"), [("int4", torch.float16), ("int8", torch.float16)])
+def test_compiles_in_other_precisions(scheme, dtype, tmp_path):
+    assert "f32.f16.f16" in compile_and_read(89, scheme, 64, dtype, tmp_path)
