@@ -35,7 +35,7 @@ class Painter:
             self.codec.to("cpu", part)
 
     def warm_up(self, grid: Grid) -> None:
-        with self._on_device("decode"):
+        with self._on_device("decoder"):
             self.codec.warm_up(*grid)
 
     def encode(self, reference: ImageSegment | Unencoded) -> ImageSegment:
@@ -44,7 +44,7 @@ class Painter:
         key = reference.digest()
         if key not in self._encoded:
             pixels = to_pixels(reference.picture, reference.grid, self.codec.config.stride)
-            with self._on_device("encode"):
+            with self._on_device("encoder"):
                 codes = self.codec.encode(torch.from_numpy(pixels)[None])
             self._encoded[key] = ImageSegment(reference.grid, tuple(codes.flatten().tolist()))
             if len(self._encoded) > REMEMBERED:
@@ -53,6 +53,6 @@ class Painter:
         return self._encoded[key]
 
     def decode(self, image: ImageSegment) -> Image.Image:
-        with self._on_device("decode"):
+        with self._on_device("decoder"):
             pixels = self.codec.decode(torch.tensor(image.codes).view(1, *image.grid))
         return Image.fromarray(pixels[0].numpy())

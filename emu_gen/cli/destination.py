@@ -1,0 +1,174 @@
+"""Where each answer is written. Making a destination proves that it can be written."""
+
+import json
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL.Image import Image
+
+from emu_gen import files, values
+from emu_gen.cli import arguments
+from emu_gen.errors import OptionError
+from emu_gen.media.metadata import FORMATS, format_for, save_picture
+from emu_gen.media.pictures import Source
+from emu_gen.media.settings import Settings
+from emu_gen.media.story import StoryFolder
+from emu_gen.request import Encoded, Request
+from emu_gen.stream.parser import TextKind, TextSegment
+from emu_gen.tasks import INTERLEAVED
+
+log = logging.getLogger("emu_gen")
+
+OUTPUTS = Path("outputs")
+
+
+class Destination:
+    """As it stands, for an answer that is only printed."""
+
+    path: Path | None = None
+    tokens_path: Path | None = None
+
+    def add_text(self, kind: TextKind, text: str) -> None:
+        pass
+
+    def add_picture(self, image: Image, settings: Settings) -> Path:
+        raise NotImplementedError
+
+    def finish(self, ended: str) -> None:
+        pass
+
+    def save_tokens(self, tokens: Sequence[int], rescue: bool = False) -> Path | None:
+        """With `rescue` they are saved even if nobody asked, beside the output."""
+        path = self.tokens_path
+        if path is None and rescue:
+            path = files.fresh_path(self.path.parent if self.path else OUTPUTS, "tokens", ".json")
+        if path is not None:
+            files.write_whole(path, json.dumps(list(tokens)).encode())
+        return path
+
+
+class _PictureFile(Destination):
+    path: Path
+
+    def __init__(self, path: Path, metadata: bool) -> None:
+        format_for(path)
+        files.check_writable(path)
+        self.path, self._metadata = path, metadata
+
+    def add_picture(self, image: Image, settings: Settings) -> Path:
+        save_picture(image, self.path, settings if self._metadata else None)
+        return self.path
+
+
+class _TextFile(Destination):
+    path: Path
+
+    def __init__(self, path: Path) -> None:
+        files.check_writable(path)
+        self.path, self._text = path, ""
+
+    def add_text(self, kind: TextKind, text: str) -> None:
+        self._text += text if kind == "text" else ""
+
+    def finish(self, ended: str) -> None:
+        files.write_whole(self.path, f"{self._text}\n".encode())
+
+
+class _Story(Destination):
+    def __init__(self, path: Path, request: Request, metadata: bool) -> None:
+        self.path, self._metadata = path, metadata
+        self._folder = StoryFolder(path, request.prompt, _pictures(request))
+
+    def add_text(self, kind: TextKind, text: str) -> None:
+        self._folder.add_text(kind, text)
+
+    def add_picture(self, image: Image, settings: Settings) -> Path:
+        return self._folder.add_picture(image, settings if self._metadata else None)
+
+    def finish(self, ended: str) -> None:
+        self._folder.finish(ended)
+
+
+class _StoryFile(Destination):
+    """BAAI's `.pb`, written again after each picture so that an interrupted run keeps them."""
+
+    path: Path
+
+    def __init__(self, path: Path, request: Request) -> None:
+        files.check_writable(path)
+        self.path, self._request = path, request
+        self._parts: list[TextSegment | Image] = []
+
+    def add_text(self, kind: TextKind, text: str) -> None:
+        self._parts.append(TextSegment(kind, (), text))
+
+    def add_picture(self, image: Image, settings: Settings) -> Path:
+        self._parts.append(image)
+        self.finish("")
+        return self.path
+
+    def finish(self, ended: str) -> None:
+        from emu_gen.media.story_file import write_story
+
+        write_story(self.path, self._request.prompt, _pictures(self._request), self._parts)
+
+
+def _pictures(request: Request) -> list[Source]:
+    return [one for one in request.images if not isinstance(one, Encoded)]
+
+
+def destinations(requests: Sequence[Request], given: Mapping[str, Any]) -> list[Destination]:
+    output = arguments.read(given, "output", _named_path)
+    tokens = arguments.read(given, "save_tokens", _named_path)
+    metadata = arguments.read(given, "metadata", values.switch, True)
+    is_folder = output is not None and (output.is_dir() or str(given["output"]).endswith(os.sep))
+    places = []
+    for index, request in enumerate(requests):
+        number = f"-{index + 1:0{len(str(len(requests)))}d}" if len(requests) > 1 else ""
+        place = _destination(request, output, is_folder, number, metadata)
+        if tokens is not None:
+            place.tokens_path = _numbered(tokens, number)
+            files.check_writable(place.tokens_path)
+            if place.path and place.tokens_path.absolute() == place.path.absolute():
+                raise OptionError("save_tokens", "is the same file as the output")
+        places.append(place)
+    return places
+
+
+def _named_path(value: Any) -> Path:
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"must be a path, not {value!r}")
+    return values.path(value)
+
+
+def _numbered(path: Path, number: str) -> Path:
+    return path.with_name(f"{path.stem}{number}{path.suffix}") if number else path
+
+
+def _destination(
+    request: Request, output: Path | None, is_folder: bool, number: str, metadata: bool
+) -> Destination:
+    """`number` tells the answers of `-n` apart, and is empty for a lone one."""
+    suffix = "" if output is None or is_folder else output.suffix.lower()
+
+    def fresh(suffix: str) -> Path:
+        return files.fresh_path(output or OUTPUTS, request.prompt, number + suffix)
+
+    if output is not None and suffix == ".pb":
+        return _StoryFile(_numbered(output, number), request)
+    if request.task == "ask":
+        if suffix in FORMATS:
+            raise OptionError("output", "ask answers in text. Name a text file.")
+        return (
+            Destination() if output is None else _TextFile(fresh(".txt") if is_folder else output)
+        )
+    if request.task in INTERLEAVED:
+        if suffix in FORMATS:
+            raise OptionError("output", f"{request.task} gives text and pictures. Name a folder.")
+        return _Story(fresh("") if output is None or number else output, request, metadata)
+    if output is not None and suffix and not suffix[1:].isdecimal():  # `v1.2` is a folder
+        return _PictureFile(_numbered(output, number), metadata)
+    return _PictureFile(fresh(".png"), metadata)

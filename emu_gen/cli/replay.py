@@ -1,0 +1,38 @@
+"""`--from PICTURE`: the options that made one of our pictures."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from emu_gen.errors import InputError
+from emu_gen.media.metadata import read_settings
+from emu_gen.request import OPTIONS, Encoded
+
+log = logging.getLogger("emu_gen")
+
+_STORED = set(OPTIONS) - {"image", "images"}  # a picture must never make us open a path
+
+
+def stored_options(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
+    """`given` are the options that will win over these."""
+    settings = read_settings(path)
+    if settings is None:
+        raise InputError(f"{path} holds no emu-gen settings, so there is nothing to replay")
+    if unknown := [name for name in settings.request if name not in _STORED]:
+        raise InputError(f"{path} uses {', '.join(unknown)}, which this release does not know")
+    model, options = settings.model, dict(settings.request)
+    options |= {name: model[name] for name in ("dtype", "quantize", "kv_cache") if model.get(name)}
+    if settings.references:
+        vq = str(model.get("vq"))
+        options["images"] = [Encoded(one.grid, one.codes, vq) for one in settings.references]
+    if "image" in given and options.get("task") == "t2i":
+        del options["task"]  # it becomes an edit
+    if "model" not in given:
+        options["model"] = name = str(model.get("name"))
+        if name != "demo" and "/" not in name:
+            raise InputError(
+                f"{path} was made with a model in a folder named {name}. Give --model."
+            )
+        log.info("%s was made with the model %s.", path, name)
+    return options

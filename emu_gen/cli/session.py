@@ -1,0 +1,169 @@
+"""Runs the requests of one command, and saves and shows each thing as soon as it is made."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Any, TextIO, cast
+
+from tqdm import tqdm
+
+from emu_gen.cli.destination import Destination
+from emu_gen.cli.progress import RowBar
+from emu_gen.errors import EmuError
+from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result, Rows, Text
+from emu_gen.request import Request
+from emu_gen.stream.parser import TextSegment
+from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
+from emu_gen.terminal import printable
+
+log = logging.getLogger("emu_gen")
+
+ENDINGS = {
+    "complete": "the answer is complete",
+    "max_images": "it reached --max-images",
+    "max_text_tokens": "it reached --max-text-tokens",
+    "context": "the context has no room for more",
+}
+
+
+class Session:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        requests: Sequence[Request],
+        places: Sequence[Destination],
+        out: TextIO,
+    ) -> None:
+        """`out` takes the answer's text and the paths."""
+        self._pipeline, self._requests, self._places, self._out = pipeline, requests, places, out
+        self._task = requests[0].task
+        self._single = self._task in SINGLE_IMAGE
+        self._streams = not self._single and len(requests) == 1  # several would interleave
+        self._bar = RowBar(len(requests) if self._single else 0)
+        self._open: set[int] = set()
+        self._images: dict[tuple[int, int], dict[str, Any]] = {}
+        self._texts: dict[int, list[TextSegment]] = {}
+        self._ended: dict[int, str] = {}
+        self._notes: dict[str, None] = {}
+        self._tokens = 0
+        self._line_open = False
+        self._errors: list[EmuError] = []
+
+    def run(self) -> None:
+        """One answer that fails does not stop the others. The first failure is raised after."""
+        pipeline, submitted = self._pipeline, 0
+        try:
+            while submitted < len(self._requests) or pipeline.active:
+                while submitted < len(self._requests) and pipeline.active < pipeline.batch_size:
+                    pipeline.submit(self._requests[submitted], submitted)
+                    self._open.add(submitted)
+                    submitted += 1
+                for event in pipeline.step():
+                    self._handle(cast(int, event.key), event)
+        finally:
+            self._bar.close()
+            self._end_line()
+            self._keep_unfinished()
+        if self._errors:
+            raise self._errors[0]
+        seconds = pipeline.seconds
+        log.info(
+            "%d tokens in %d passes, %.1f s (and %.1f s to load).",
+            *(
+                self._tokens,
+                pipeline.passes,
+                sum(seconds.values()) - seconds["load"],
+                seconds["load"],
+            ),
+        )
+
+    def _keep_unfinished(self) -> None:
+        for index in sorted(self._open):
+            with contextlib.suppress(EmuError):  # the cause of the stop matters more
+                if tokens := self._pipeline.cancel(index):
+                    if path := self._places[index].save_tokens(tokens):
+                        log.info("The tokens so far are in %s: see `decode --partial`.", path)
+                    self._places[index].finish("it was interrupted")
+
+    def _handle(self, index: int, event: Event) -> None:
+        place = self._places[index]
+        if isinstance(event, Rows):
+            self._end_line()
+            self._bar.update((index, event.index), event.rows, event.grid.rows)
+        elif isinstance(event, Text) and self._streams:
+            # Reasoning is kept out of the answer's text.
+            stream = self._out if event.kind == "text" else sys.stderr
+            print(printable(event.text), end="", file=stream, flush=True)
+            self._line_open = event.kind == "text"
+        elif isinstance(event, Passage):
+            place.add_text(event.kind, event.text)
+            if self._single:
+                log.info("The model wrote: %s", event.text)
+            elif self._streams and event.kind != "text":
+                print(file=sys.stderr)
+            self._end_line()
+        elif isinstance(event, Picture):
+            self._save(index, event)
+        elif isinstance(event, Done):
+            self._finish(index, event.result)
+        elif isinstance(event, Failed):
+            self._open.discard(index)
+            if event.tokens and (path := place.save_tokens(event.tokens, rescue=True)):
+                log.warning("The tokens are saved. To render them: emu-gen decode %s", path)
+                place.finish("it failed")
+            self._errors.append(event.error)
+
+    def _end_line(self) -> None:
+        if self._line_open:
+            print(file=self._out, flush=True)
+        self._line_open = False
+
+    def _show(self, line: str) -> None:
+        tqdm.write(printable(line), file=self._out)
+        self._out.flush()
+
+    def _save(self, index: int, picture: Picture) -> None:
+        path = self._places[index].add_picture(picture.image, picture.settings)
+        seed = self._requests[index].seed
+        self._images[index, picture.index] = {
+            "path": str(path),
+            "grid": list(picture.settings.grid),
+            "seed": seed,
+        }
+        if not self._single:
+            self._bar.close()
+        if self._out is not sys.stderr:
+            self._show(str(path))
+
+    def _finish(self, index: int, result: Result) -> None:
+        self._open.discard(index)
+        place = self._places[index]
+        place.save_tokens(result.tokens)
+        place.finish(ENDINGS[result.ended])
+        self._texts[index] = [one for one in result.segments if isinstance(one, TextSegment)]
+        self._ended[index] = result.ended
+        self._notes |= dict.fromkeys(result.notes)
+        self._tokens += len(result.tokens)
+        if result.ended != "complete":
+            log.info("The answer ended because %s.", ENDINGS[result.ended])
+        if self._task in INTERLEAVED:
+            log.info("The whole answer is in %s.", place.path)
+
+    def report(self) -> dict[str, Any]:
+        texts = [one for index in sorted(self._texts) for one in self._texts[index]]
+        report = {
+            "images": [self._images[key] for key in sorted(self._images)],
+            "text": [one.text for one in texts if one.kind == "text"],
+            "reasoning": [one.text for one in texts if one.kind != "text"],
+            "tokens": self._tokens,
+            "passes": self._pipeline.passes,
+            "seconds": {name: round(value, 4) for name, value in self._pipeline.seconds.items()},
+            "seed": self._requests[0].seed,
+            "ended": self._ended[0],
+            "notes": list(self._notes),
+        }
+        if self._task in INTERLEAVED:
+            answers = enumerate(self._places)
+            report["answers"] = [{"path": str(p.path), "ended": self._ended[i]} for i, p in answers]
+        return report
