@@ -117,7 +117,7 @@ def read_header(source: Source, file: str) -> dict[str, Entry]:
     where = source.where(file)
     if file not in source.files:
         raise _BadFile(where, f"missing. {source.remedy()}")
-    size, start = source.files[file], source.read_start(file, _FIRST_READ)
+    size, start = source.size(file), source.read_start(file, _FIRST_READ)
     if start.startswith(LFS_POINTER):
         raise _BadFile(where, LFS_ADVICE)
     if start.startswith(b"GGUF"):

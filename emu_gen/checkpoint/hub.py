@@ -1,6 +1,7 @@
 """Models on the Hugging Face hub, kept in its usual cache. Loads no torch."""
 
 import logging
+import re
 import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -19,11 +20,15 @@ log = logging.getLogger("emu_gen")
 
 _LISTING_TIMEOUT = 15  # seconds, after which the cache stands in
 _SPARE_DISK = 100 * 2**20
+_SHA256 = re.compile(r"[0-9a-f]{64}")
 
 
 class Listed(NamedTuple):
     size: int
     sha256: str | None  # of a large file. It is also the file's name among the cache's blobs
+
+
+Listing = dict[str, Listed | None]  # None: the list did not say, and the file has to be asked for
 
 
 def _storage(repository: str) -> Path:
@@ -33,14 +38,25 @@ def _storage(repository: str) -> Path:
 class HubSource(Source):
     """One commit of a repository, or a folder in it. `folder` is its place in the cache."""
 
-    def __init__(
-        self, repository: str, commit: str, listing: dict[str, Listed], prefix: str = ""
-    ) -> None:
+    def __init__(self, repository: str, commit: str, listing: Listing, prefix: str = "") -> None:
         super().__init__(_storage(repository) / "snapshots" / commit / prefix, repository)
         self._commit, self._listing, self._prefix = commit, listing, prefix
-        inside = {n.removeprefix(prefix): v for n, v in listing.items() if n.startswith(prefix)}
-        self._listed = {name: listed for name, listed in inside.items() if "/" not in name}
-        self.files = {name: listed.size for name, listed in self._listed.items()}
+        inside = [name.removeprefix(prefix) for name in listing if name.startswith(prefix)]
+        self.files = [name for name in inside if "/" not in name]
+
+    def size(self, file: str) -> int:
+        return self._listed(file).size
+
+    def _listed(self, file: str) -> Listed:
+        """Mirrors list no sizes, and the hub hides the checksums of a gated model."""
+        if (listed := self._listing[self._prefix + file]) is None:
+            with _explained(self.name):
+                found = huggingface_hub.get_hf_file_metadata(self._url(file))
+            if found.size is None:
+                raise EmuError(f"{self.where(file)}: the hub gives no size. Check HF_ENDPOINT.")
+            sha256 = found.etag if _SHA256.fullmatch(found.etag or "") else None
+            listed = self._listing[self._prefix + file] = Listed(found.size, sha256)
+        return listed
 
     def where(self, file: str = "") -> str:
         return f"{self.name}/{self._prefix}{file}".rstrip("/")
@@ -54,7 +70,7 @@ class HubSource(Source):
 
     def absent(self, files: Collection[str]) -> dict[str, int]:
         return {
-            file: max(1, self.files[file] - (job.done() if (job := self._job(file)) else 0))
+            file: max(1, self.size(file) - (job.done() if (job := self._job(file)) else 0))
             for file in files
             if self._on_disk(file) is None
         }
@@ -63,7 +79,7 @@ class HubSource(Source):
         if path := self._on_disk(file):
             return Source(path.parent).read_start(path.name, count)
         with _explained(self.name):
-            return download.read_start(self._url(file), min(count, self.files[file]))
+            return download.read_start(self._url(file), min(count, self.size(file)))
 
     def fetch(self, files: Collection[str]) -> Path:
         if absent := self.absent(files):
@@ -77,7 +93,7 @@ class HubSource(Source):
                         self.name,
                         self._prefix + file,
                         revision=self._commit,
-                        force_download=file in absent and self._listed[file].sha256 is None,
+                        force_download=file in absent and self._job(file) is None,
                     )
         return self.folder
 
@@ -85,13 +101,13 @@ class HubSource(Source):
         return huggingface_hub.hf_hub_url(self.name, self._prefix + file, revision=self._commit)
 
     def _job(self, file: str) -> download.Job | None:
-        size, sha256 = self._listed[file]
+        size, sha256 = self._listed(file)
         if sha256 is None:
             return None
         return download.Job(self._url(file), _storage(self.name) / "blobs" / sha256, size, sha256)
 
     def _is_whole(self, file: str, path: Path) -> bool:
-        return path.is_file() and path.stat().st_size == self.files[file]
+        return path.is_file() and path.stat().st_size == self.size(file)
 
     def _on_disk(self, file: str) -> Path | None:
         """A commit that changes only the README finds the weights among the blobs."""
@@ -122,7 +138,7 @@ def open_repository(repository: str) -> Source:
         info = huggingface_hub.HfApi().model_info(
             repository, files_metadata=True, timeout=_LISTING_TIMEOUT
         )
-        if not info.sha or not info.siblings:
+        if not (info.sha and info.sha.isalnum() and info.siblings):
             raise ValueError("it lists no files")
     except (errors.HTTPError, OSError, ValueError, KeyError, TypeError) as error:
         # The last three come from a proxy or a login page that answers in the hub's place.
@@ -133,14 +149,11 @@ def open_repository(repository: str) -> Source:
         if not isinstance(error, errors.OfflineModeIsEnabled):
             log.warning("%s: %s. Using the cached copy.", repository, _cause(error))
         return CachedSource(snapshots[0], repository, _cause(error))
-    listing = {
-        one.rfilename: Listed(one.size or 0, one.lfs.sha256 if one.lfs else None)
-        for one in info.siblings
-    }
-    # Both become paths in the cache.
-    names = [info.sha, *(listed.sha256 for listed in listing.values() if listed.sha256)]
-    if not all(name.isalnum() for name in names):
-        raise CheckpointError(f"{repository}: the hub's list of files is damaged. Try again.")
+    listing: Listing = {}
+    for one in info.siblings:
+        sha256 = one.lfs.sha256 if one.lfs else None
+        is_hidden = sha256 is not None and not _SHA256.fullmatch(sha256)
+        listing[one.rfilename] = None if one.size is None or is_hidden else Listed(one.size, sha256)
     return HubSource(repository, info.sha, listing)
 
 

@@ -1,7 +1,8 @@
 """A folder of model files, on disk or on the hub. Loads no torch."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,13 @@ class Source:
         return str(self.folder / file)
 
     @cached_property
-    def files(self) -> dict[str, int]:
-        """The size of each file, by name."""
-        try:
-            return {p.name: p.stat().st_size for p in sorted(self.folder.iterdir()) if p.is_file()}
-        except OSError as error:
-            raise CheckpointError(f"{self.where()} cannot be read: {error.strerror}") from error
+    def files(self) -> list[str]:
+        with self._reading(""):
+            return sorted(path.name for path in self.folder.iterdir() if path.is_file())
+
+    def size(self, file: str) -> int:
+        with self._reading(file):
+            return (self.folder / file).stat().st_size
 
     def inner(self, name: str) -> "Source | None":
         return Source(self.folder / name) if (self.folder / name).is_dir() else None
@@ -48,17 +50,21 @@ class Source:
         return "Download it again."
 
     def read_start(self, file: str, count: int) -> bytes:
+        with self._reading(file), (self.folder / file).open("rb") as stream:
+            return stream.read(count)
+
+    @contextmanager
+    def _reading(self, file: str) -> Iterator[None]:
         try:
-            with (self.folder / file).open("rb") as stream:
-                return stream.read(count)
+            yield
         except OSError as error:
             raise CheckpointError(f"{self.where(file)} cannot be read: {error.strerror}") from error
 
     def read_json(self, file: str) -> dict[str, Any]:
-        if self.files[file] > _JSON_LIMIT:
+        if (size := self.size(file)) > _JSON_LIMIT:
             raise CheckpointError(f"{self.where(file)} is too large for a config file")
         self.fetch([file])
-        content = self.read_start(file, self.files[file])
+        content = self.read_start(file, size)
         if content.startswith(LFS_POINTER):
             raise CheckpointError(f"{self.where(file)} is {LFS_ADVICE}")
         try:

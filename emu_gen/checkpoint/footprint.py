@@ -1,0 +1,128 @@
+"""How much memory a request takes, from the configs alone."""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from emu_gen.checkpoint import layout
+from emu_gen.model.cache import slot_bytes
+from emu_gen.model.config import ModelConfig
+from emu_gen.model.linear import linear_bytes
+from emu_gen.model.placement import Placement
+from emu_gen.sizes import Grid
+from vq_decoder import VQConfig
+from vq_decoder.memory import weight_bytes, working_bytes
+
+MIB = 2**20
+# Held before anything is loaded: the CUDA context, or Python with torch.
+_START = {"cuda": 420 * MIB, "cpu": 250 * MIB}
+# Added by the first pass: the libraries' code and workspaces.
+_LIBRARIES = {"cuda": 180 * MIB, "cpu": 50 * MIB}
+_COMPILER = 250 * MIB  # in host memory
+_GRAPH_ROWS = 512  # the widest pass that is captured. Its activations stay reserved
+_QUANTISING = {"cuda": 512 * MIB, "cpu": 16 * MIB}  # the temporaries of a few rows
+
+
+class Demand(NamedTuple):
+    cache_tokens: int  # of both guidance branches
+    pass_rows: int  # the most tokens in a pass: the prefill chunk
+    sampled_rows: int  # the most positions sampled in a pass
+    decode_grid: Grid | None
+    encode_grid: Grid | None = None  # the largest reference
+
+
+class Estimate(NamedTuple):
+    """Bytes on the device at the peak. The first four add up to `total`."""
+
+    weights: int
+    cache: int
+    workspace: int  # of a pass or of loading, and the runtime's own
+    vq: int  # its weights, and what its work needs beyond the workspace, which is idle then
+    total: int
+
+
+def start_bytes(device: torch.device) -> int:
+    """The part of an estimate that a process holds before it loads anything."""
+    return _START[device.type]
+
+
+def estimate(
+    config: ModelConfig,
+    vq_config: VQConfig,
+    placement: Placement,
+    demand: Demand,
+    *,
+    low_memory: bool = False,
+) -> Estimate:
+    """`low_memory`: the VQ network works in strips, as it does by itself where memory is short."""
+    kind = placement.device.type
+    weights, loading = _load(config, placement)
+    cache = demand.cache_tokens * slot_bytes(config, placement)
+    runtime = _START[kind] + _LIBRARIES[kind]
+    if placement.compile and not placement.on_gpu:
+        runtime += _COMPILER
+    if placement.on_gpu:
+        runtime += _activations(config, placement, min(_GRAPH_ROWS, 2 * demand.sampled_rows))
+    # A row's scores exist up to three times, and top-k keeps an index beside each.
+    scores = 4 * (4 * demand.sampled_rows * config.codebook_size + 3 * config.first_code)
+    working = max(_activations(config, placement, demand.pass_rows), scores)
+    vq = idle_vq_bytes(vq_config, placement)
+    vq += max(0, _vq_work(vq_config, placement, demand, low_memory) - working)
+    # Loading is over before the cache and the VQ network come.
+    working += max(0, loading - weights - cache - working - vq)
+    workspace = runtime + working
+    return Estimate(weights, cache, workspace, vq, weights + cache + workspace + vq)
+
+
+def idle_vq_bytes(vq_config: VQConfig, placement: Placement) -> int:
+    return 0 if placement.offload else weight_bytes(vq_config)
+
+
+def _load(config: ModelConfig, placement: Placement) -> tuple[int, int]:
+    """What the weights hold in the end, and the peak on the way there."""
+    tensors = [(name, recipe.shape) for name, recipe in layout.recipes(config).items()]
+    sizes = [math.prod(shape) for _, shape in tensors] + [0]
+    held = peak = 0
+    for index, (name, shape) in enumerate(tensors):
+        linear = layout.linear_name(name, shape)
+        size = sizes[index] * placement.dtype.itemsize
+        if linear is not None:
+            size = linear_bytes(shape, placement, layout.is_head(linear))
+        elif name == "embedding" and placement.offload:
+            size = 0
+        held, passing = held + size, 0
+        if quantised := linear is not None and placement.quantize is not None:
+            passing = _QUANTISING[placement.device.type] + size  # it is rearranged for its kernel
+        if not placement.on_gpu:  # this tensor as stored, in 16 bits, and the one read ahead
+            is_kept = placement.dtype == torch.bfloat16 and not quantised
+            passing += 2 * sizes[index] * (not is_kept) + 2 * sizes[index + 1]
+        peak = max(peak, held + passing)
+    return held, peak
+
+
+def _activations(config: ModelConfig, placement: Placement, rows: int) -> int:
+    """The feed-forward block's gate, up, SiLU and product, beside what attention left."""
+    size = 4 if placement.quantize == "fp8" else placement.dtype.itemsize  # rescaled in float32
+    return rows * size * (4 * config.feed_forward + 2 * config.heads * config.head_size) + (
+        rows * 4 * 3 * config.width
+    )
+
+
+def _vq_work(vq_config: VQConfig, placement: Placement, demand: Demand, low_memory: bool) -> int:
+    peak = 0
+    for encode, grid in ((True, demand.encode_grid), (False, demand.decode_grid)):
+        if grid is None:
+            continue
+        size = working_bytes(
+            vq_config,
+            *grid,
+            encode=encode,
+            half=placement.on_gpu,
+            low_memory=low_memory,
+            device_type=placement.device.type,
+        )
+        if placement.offload:  # only the half that works comes to the card
+            size += weight_bytes(vq_config, "encoder" if encode else "decoder")
+        peak = max(peak, size)
+    return peak

@@ -1,0 +1,100 @@
+"""Will a request fit? If not, which options would make it?"""
+
+import logging
+
+import vq_decoder
+from emu_gen.checkpoint.capacity import available
+from emu_gen.checkpoint.footprint import Demand, Estimate, estimate, idle_vq_bytes
+from emu_gen.checkpoint.locate import is_hub_id
+from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.checkpoint.sizing import TEXT_TOKENS, Sizing, Verdict
+from emu_gen.model.cache import slot_bytes
+from emu_gen.model.config import EMU35
+from emu_gen.model.placement import Placement, place
+from emu_gen.options import ModelOptions
+from emu_gen.sizes import grid_for_ratio
+from emu_gen.tasks import GENERAL_MODEL, IMAGE_MODEL, TASKS, default_model
+
+__all__ = [
+    "Demand",
+    "Estimate",
+    "advice",
+    "available",
+    "cache_limit",
+    "estimate",
+    "fit",
+    "judge",
+    "refuse_early",
+    "sizing_of",
+    "usual_demand",
+]
+
+log = logging.getLogger("emu_gen")
+
+_CACHE_SHARE = 0.95  # of the free memory. The rest is for fragments
+
+
+def sizing_of(checkpoint: Checkpoint) -> Sizing:
+    return Sizing(checkpoint.name, checkpoint.config, checkpoint.vq_config, checkpoint.scheme)
+
+
+def judge(
+    checkpoint: Checkpoint, placement: Placement, demand: Demand, options: ModelOptions
+) -> Verdict:
+    """What `fit` decides by. Raises only for a scheme that the device cannot run."""
+    room = available(placement.device)
+    return sizing_of(checkpoint).judge(placement, demand, room, options.offload is None)
+
+
+def fit(
+    checkpoint: Checkpoint, placement: Placement, demand: Demand, options: ModelOptions
+) -> Placement:
+    """The placement to load with. Raises DoesNotFitError, naming the options that would fit."""
+    verdict = judge(checkpoint, placement, demand, options)
+    if not verdict.fits:
+        raise sizing_of(checkpoint).refusal(verdict)
+    if verdict.placement.offload and not placement.offload:
+        log.warning("To fit the card, the embedding table and the idle VQ wait in host memory.")
+    return verdict.placement
+
+
+def usual_demand(task: str, on_gpu: bool, stride: int = 16) -> Demand:
+    """One square picture at the task's own size, from one reference where it is an edit."""
+    grid = grid_for_ratio(1, TASKS[task]["area"], stride)
+    rows = (2048, 64) if on_gpu else (256, 8)
+    if task == "ask":
+        return Demand(TEXT_TOKENS, *rows, None)
+    reference = grid if task == "x2i" else None
+    return Demand(TEXT_TOKENS + 2 * grid.tokens * (2 if reference else 1), *rows, grid, reference)
+
+
+def refuse_early(options: ModelOptions, task: str) -> None:
+    """Refuses a released model that no request fits with these options. Needs no network."""
+    name = options.model or default_model(task)
+    if name not in (IMAGE_MODEL, GENERAL_MODEL) or not is_hub_id(name):
+        return
+    sizing, placement = Sizing(name, EMU35, vq_decoder.EMU35), place(options)
+    room, may_offload = available(placement.device), options.offload is None
+    if not sizing.judge(placement, Demand(0, 1, 1, None), room, may_offload).fits:
+        demand = usual_demand(task, placement.on_gpu)
+        raise sizing.refusal(sizing.judge(placement, demand, room, may_offload))
+
+
+def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) -> int:
+    """The slots that the cache may grow to. Call it with both networks loaded, and no cache yet."""
+    config, vq_config = checkpoint.config, checkpoint.vq_config
+    need = estimate(config, vq_config, placement, demand, low_memory=True)
+    to_come = need.workspace + need.vq - idle_vq_bytes(vq_config, placement)
+    free = (available(placement.device) - to_come) * _CACHE_SHARE
+    # While the cache grows, one layer of it exists twice.
+    slots = int(free * config.layers / (config.layers + 1) / slot_bytes(config, placement))
+    return max(slots, demand.cache_tokens + 1)  # what `fit` accepted, and the scratch slot
+
+
+def advice(checkpoint: Checkpoint, placement: Placement) -> str:
+    """What to try when memory has run out although the estimate fitted."""
+    ladders = list(sizing_of(checkpoint).ladders(placement, may_offload=False))
+    flags = ladders[0][-1][0] + [ladder[0][0][0] for ladder in ladders[1:]]
+    flags += ["a smaller --size or --batch-size"]
+    others = "the card" if placement.on_gpu else "the machine's memory"
+    return f"Try {', '.join(flags)}, or close other programs that use {others}."
