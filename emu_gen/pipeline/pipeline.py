@@ -46,7 +46,7 @@ class Pipeline:
         self.placement = placement = memory.fit(
             checkpoint, sizing.placement, sizing.demand, options
         )
-        self._advice = partial(memory.advice, checkpoint, placement, sizing.demand)
+        self._advice = partial(memory.advice, checkpoint, placement)
         with _advising("loading", self._advice):
             runner = Runner(load_model(checkpoint, placement), placement)
             self.painter = Painter(load_codec(checkpoint, placement), placement)
