@@ -1,6 +1,7 @@
 """How much memory a request takes, from the configs alone."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,10 @@ _LIBRARIES = {"cuda": 180 * MIB, "cpu": 50 * MIB}
 _COMPILER = 250 * MIB  # in host memory
 _GRAPH_ROWS = 512  # the widest pass that is captured. Its activations stay reserved
 _QUANTISING = {"cuda": 512 * MIB, "cpu": 16 * MIB}  # the temporaries of a few rows
+
+# The search for options that fit asks the same questions many times.
+_remembered = lru_cache(maxsize=64)
+_weight_bytes, _working_bytes = _remembered(weight_bytes), _remembered(working_bytes)
 
 
 class Demand(NamedTuple):
@@ -76,9 +81,10 @@ def estimate(
 
 
 def idle_vq_bytes(vq_config: VQConfig, placement: Placement) -> int:
-    return 0 if placement.offload else weight_bytes(vq_config)
+    return 0 if placement.offload else _weight_bytes(vq_config)
 
 
+@_remembered
 def _load(config: ModelConfig, placement: Placement) -> tuple[int, int]:
     """What the weights hold in the end, and the peak on the way there."""
     tensors = [(name, recipe.shape) for name, recipe in layout.recipes(config).items()]
@@ -114,7 +120,7 @@ def _vq_work(vq_config: VQConfig, placement: Placement, demand: Demand, low_memo
     for encode, grid in ((True, demand.encode_grid), (False, demand.decode_grid)):
         if grid is None:
             continue
-        size = working_bytes(
+        size = _working_bytes(
             vq_config,
             *grid,
             encode=encode,
@@ -123,6 +129,6 @@ def _vq_work(vq_config: VQConfig, placement: Placement, demand: Demand, low_memo
             device_type=placement.device.type,
         )
         if placement.offload:  # only the half that works comes to the card
-            size += weight_bytes(vq_config, "encoder" if encode else "decoder")
+            size += _weight_bytes(vq_config, "encoder" if encode else "decoder")
         peak = max(peak, size)
     return peak

@@ -85,16 +85,16 @@ class HubSource(Source):
         if absent := self.absent(files):
             check_cache_space(self.name, sum(absent.values()))
         with _explained(self.name):
+            for file in absent:
+                if (cut_off := self.folder / file).exists():  # the client would trust it
+                    cut_off.resolve().unlink()
+                    cut_off.unlink(missing_ok=True)
             download.fetch(self.name, [job for file in absent if (job := self._job(file))])
             for file in files:
-                if not self._is_whole(file, self.folder / file):
+                if not (self.folder / file).exists():
                     # Downloads a small file. A large one is here by now, and only gets its link.
-                    huggingface_hub.hf_hub_download(
-                        self.name,
-                        self._prefix + file,
-                        revision=self._commit,
-                        force_download=file in absent and self._job(file) is None,
-                    )
+                    name = self._prefix + file
+                    huggingface_hub.hf_hub_download(self.name, name, revision=self._commit)
         return self.folder
 
     def _url(self, file: str) -> str:
