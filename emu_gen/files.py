@@ -1,12 +1,9 @@
 """Reading files as people save them, and writing files whole or not at all."""
 
-import codecs
 import contextlib
 import errno
 import itertools
-import logging
 import os
-import re
 import secrets
 import shutil
 import time
@@ -14,22 +11,14 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
+from emu_gen.charsets import decode_text
 from emu_gen.errors import EmuError, InputError
-
-log = logging.getLogger("emu_gen")
 
 MIB = 1024 * 1024
 TEXT_LIMIT = 64 * MIB
 PARTIAL_FILES = ".emu-gen-*.part"  # all that `kill -9` can leave behind in the middle of a write
 
 _STEM_BYTES = 60
-_BOMS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CODE_PAGES = ["gb18030", "cp932", "cp949", "cp950", "cp874", *(f"cp125{n}" for n in "01356")]
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -86,6 +75,8 @@ def _partial_file(path: Path) -> Iterator[tuple[Path, Path]]:
 
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[None]:
+    if "\0" in str(path):
+        raise InputError(f"cannot write {str(path)!r}: a path cannot hold a NUL")
     try:
         yield
     except OSError as error:
@@ -148,65 +139,3 @@ def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
 def read_text(path: Path, limit: int = TEXT_LIMIT) -> str:
     """The text with no byte order mark and with `\\n` for every line end."""
     return decode_text(read_bytes(path, limit), str(path))
-
-
-def decode_text(data: bytes, name: str) -> str:
-    encoding = _unicode_encoding(data)
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError as error:
-        if encoding != "utf-8" or b"\0" in data or _is_mostly_utf8(data):
-            raise InputError(
-                f"{name} is no text file, or is damaged at byte {error.start}. Save it as UTF-8."
-            ) from None
-        text = _decode_legacy(data, name)
-    if "\0" in text:
-        raise InputError(f"{name} is no text file. Save it as plain text, in UTF-8.")
-    # Files joined with `cat` keep each part's mark. CR CR LF is CRLF written in Windows' text mode.
-    return re.sub(r"\r\r\n|\r\n?", "\n", text).lstrip("\ufeff").replace("\n\ufeff", "\n")
-
-
-def _unicode_encoding(data: bytes) -> str:
-    for mark, encoding in _BOMS:
-        if data.startswith(mark):
-            return encoding
-    # With no mark, UTF-16 shows by the zero half of its spaces, line ends and Latin letters.
-    even, odd = data[0::2].count(0), data[1::2].count(0)
-    if even == odd:
-        return "utf-8"
-    for encoding in ("utf-16-le", "utf-16-be"):  # line ends decide: Chinese has zero halves too
-        lines = data.decode(encoding, errors="replace")
-        if "\n" in lines and "\u0a00" not in lines:
-            return encoding
-    likely = "utf-16-le" if odd > even else "utf-16-be"
-    return likely if max(even, odd) * 20 >= len(data) else "utf-8"  # a stray NUL is no sign
-
-
-def _is_mostly_utf8(data: bytes) -> bool:
-    """Then a code page would garble the whole file to explain one bad byte."""
-    text = data.decode(errors="replace")
-    bad = text.count("\ufffd")
-    good = len(text) - len(text.encode("ascii", errors="ignore")) - bad
-    return data.startswith(codecs.BOM_UTF8) or good > 2 * bad
-
-
-def _decode_legacy(data: bytes, name: str) -> str:
-    # Western text has its accents and quotes one or two at a time, and detectors misjudge it when
-    # it is short. Other scripts come in runs.
-    encoding = "cp1252"
-    high = sum(len(run) for run in re.findall(rb"[\x80-\xff]+", data))
-    in_runs = sum(len(run) for run in re.findall(rb"[\x80-\xff]{3,}", data))
-    if 4 * in_runs > high or re.search(rb"[\x81\x8d\x8f\x90\x9d]", data):  # cp1252 lacks these
-        import charset_normalizer
-
-        best = charset_normalizer.from_bytes(data, cp_isolation=[*_CODE_PAGES, "cp1252"]).best()
-        if best is None:
-            raise InputError(f"{name} is in an unknown encoding. Save it as UTF-8.")
-        encoding = best.encoding
-    text = data.decode(encoding, errors="replace")
-    sample = re.search(r"\S{0,12}[^\0-\x7f]\S{0,12}", text)
-    log.warning(
-        "%s is not UTF-8, and was read as %s. If %r looks wrong, save the file as UTF-8.",
-        *(name, encoding, sample[0] if sample else text[:24]),
-    )
-    return text

@@ -5,13 +5,18 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from emu_gen.errors import InputError, OptionError
 
 Reader = Callable[[Any], Any]
+
+
+def _shown(value: Any) -> str:
+    shown = repr(value)
+    return shown if len(shown) <= 60 else f"{shown[:57]}..."
 
 
 def whole(low: int, high: int | None = None) -> Reader:
@@ -22,11 +27,14 @@ def whole(low: int, high: int | None = None) -> Reader:
             found := re.fullmatch(r"\s*([+-]?\d{1,30})([.,]0{0,2})?\s*", value)
         ):
             value = int(found[1])  # spreadsheets save 7 as 7.0
-        elif isinstance(value, float) and value.is_integer():
-            value = int(value)
+        elif isinstance(value, numbers.Real) and not isinstance(value, numbers.Integral):
+            # A larger float has lost its last digits, and would be another seed.
+            value = (
+                int(number) if abs(number := float(value)) < 2**53 and number % 1 == 0 else value
+            )
         is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         if not is_whole or value < low or (high is not None and value > high):
-            raise ValueError(f"must be a whole number {wanted}, not {value!r}")
+            raise ValueError(f"must be a whole number {wanted}, not {_shown(value)}")
         return int(value)
 
     return read
@@ -38,7 +46,7 @@ def real(low: float, high: float, *, above: bool = False) -> Reader:
     def read(value: Any) -> float:
         number = _to_float(value)
         if not low <= number <= high or (above and number == low):
-            raise ValueError(f"must be a number {wanted}, not {value!r}")
+            raise ValueError(f"must be a number {wanted}, not {_shown(value)}")
         return number
 
     return read
@@ -48,7 +56,7 @@ def _to_float(value: Any) -> float:
     """NaN for anything that is no number, which fails every range check."""
     try:
         if isinstance(value, str):
-            return float(value.replace(",", "."))  # a decimal comma
+            return math.nan if "_" in value else float(value.replace(",", "."))  # a decimal comma
         return math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         return math.nan
@@ -58,7 +66,7 @@ def one_of(choices: Collection[str]) -> Reader:
     def read(value: Any) -> str:
         name = str(value).strip().lower()
         if name not in choices:
-            raise ValueError(f"must be one of {', '.join(choices)}, not {value!r}")
+            raise ValueError(f"must be one of {', '.join(choices)}, not {_shown(value)}")
         return name
 
     return read
@@ -67,13 +75,13 @@ def one_of(choices: Collection[str]) -> Reader:
 def switch(value: Any) -> bool:
     name = str(value).strip().lower()
     if name not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError(f"must be true or false, not {value!r}")
+        raise ValueError(f"must be true or false, not {_shown(value)}")
     return name in ("true", "yes", "on", "1")
 
 
 def text(value: Any) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"must be text, not {value!r}")
+        raise ValueError(f"must be text, not {_shown(value)}")
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -86,13 +94,26 @@ def path(value: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(value))  # noqa: PTH111
 
 
+def named_path(value: Any) -> Path:
+    """For an option. An empty one, as from an unset shell variable, would mean this folder."""
+    if not isinstance(value, str) or not value or "\0" in value:
+        raise ValueError(f"must be a path, not {_shown(value)}")
+    return path(value)
+
+
+def _parts(value: Any, separators: str) -> list[Any]:
+    if isinstance(value, str):
+        return re.split(f"[{separators}]", value)
+    return list(value) if isinstance(value, Sequence) and not isinstance(value, bytes) else [value]
+
+
 def size(value: Any) -> tuple[int, int]:
     """Pixels, width first."""
-    sides = re.split(r"[xX×*]", value) if isinstance(value, str) else value
+    sides = _parts(value, "xX×*")
     try:
         width, height = (whole(1, 10**9)(side) for side in sides)
-    except (TypeError, ValueError):
-        raise ValueError(f"must be WIDTHxHEIGHT, such as 1024x768, not {value!r}") from None
+    except ValueError:
+        raise ValueError(f"must be WIDTHxHEIGHT, such as 1024x768, not {_shown(value)}") from None
     return width, height
 
 
@@ -110,10 +131,12 @@ def aspect(value: Any) -> float | str:
     """Width / height, or "auto"."""
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
-    parts = re.split(r"[:/xX×*：]", value) if isinstance(value, str) else [value]
+    parts = _parts(value, ":/xX×*：") or [0]
     width, height, *rest = [_to_float(part) for part in parts] + [1.0]
     if len(rest) > 1 or not (width > 0 and height > 0 and 1e-6 < width / height < 1e6):
-        raise ValueError(f"must be WIDTH:HEIGHT, such as 16:9, a number, or auto, not {value!r}")
+        raise ValueError(
+            f"must be WIDTH:HEIGHT, such as 16:9, a number, or auto, not {_shown(value)}"
+        )
     return width / height
 
 

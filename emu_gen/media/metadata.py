@@ -18,6 +18,7 @@ __all__ = [
     "Settings",
     "attach",
     "format_for",
+    "is_unaltered",
     "picture_bytes",
     "read_settings",
     "save_picture",
@@ -68,11 +69,11 @@ def attach(image: Image.Image, settings: Settings) -> None:
         image.info[key] = text
 
 
-def read_settings(source: Source) -> Settings | None:
+def read_settings(source: Source, name: str | None = None) -> Settings | None:
     """None for a picture that is not ours. Raises for damaged settings, or a newer format."""
     with opened(source) as image:
         record = _record(image)
-    return None if record is None else from_json(record, name_of(source))[0]
+    return None if record is None else from_json(record, name or name_of(source))[0]
 
 
 def stored_codes(source: Source, vq_fingerprint: str) -> ImageSegment | None:
@@ -82,22 +83,29 @@ def stored_codes(source: Source, vq_fingerprint: str) -> ImageSegment | None:
     """
     name = name_of(source)
     with opened(source) as image:
-        if _record(image) is None or _CHUNK not in image.info:
-            return None
         try:
-            settings, seal = from_json(image.info[_CHUNK], name)
+            settings = read_settings(image, name)
         except InputError as error:
-            log.warning("%s It is encoded afresh.", error)
+            log.warning("%s It is used as a plain picture.", error)
             return None
-        if not settings.codes:
+        if settings is None or not settings.codes:
             return None
         if settings.model.get("vq") != vq_fingerprint:
             log.info("%s was made with another VQ network, so it is encoded afresh.", name)
             return None
-        if seal != _seal(open_picture(image), settings):  # upright, so a later rotation shows
+        if not is_unaltered(image):
             log.info("%s was altered after it was made, so it is encoded afresh.", name)
             return None
     return ImageSegment(settings.grid, settings.codes)
+
+
+def is_unaltered(source: Source) -> bool:
+    """Whether the picture has codes, and still the pixels that they gave."""
+    with opened(source) as image:
+        if (record := _record(image)) is None:
+            return False
+        settings, seal = from_json(record, name_of(source))
+        return seal == _seal(open_picture(image), settings)  # upright, so a later rotation shows
 
 
 def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
@@ -127,7 +135,7 @@ def _exif(image: Image.Image, settings: Settings) -> bytes:
 
 
 def _record(image: Image.Image) -> str | bytes | None:
-    if image.format == "PNG" and _CHUNK not in image.info:
+    if image.format == "PNG":
         image.load()  # some tools move the text behind the pixels
     if _CHUNK in image.info:
         return str(image.info[_CHUNK])

@@ -49,6 +49,7 @@ def open_picture(source: Source) -> Image.Image:
             log.warning("%s has several frames. The first is used.", name)
         picture = _upright(_to_rgb(image, name), image)
         picture.info = {k: v for k, v in image.info.items() if k in ("emu-gen", "parameters")}
+        picture.filename = name  # type: ignore[attr-defined]  # for later notes about it
         return picture
 
 
@@ -58,7 +59,9 @@ def to_pixels(picture: Image.Image, grid: Grid, stride: int) -> np.ndarray:
 
 
 def name_of(source: Source) -> str:
-    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the picture"
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    return str(getattr(source, "filename", None) or "the picture")
 
 
 @contextlib.contextmanager

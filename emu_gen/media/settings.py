@@ -67,9 +67,7 @@ def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
         settings = Settings(request, model, grid, codes, references, _whole(record["index"], 0))
         return settings, record.get("sha256")
     except (ValueError, TypeError, LookupError, RecursionError):
-        raise InputError(
-            f"{name} holds damaged settings. It can still be used as a plain reference."
-        ) from None
+        raise InputError(f"{name} holds damaged settings.") from None
 
 
 def to_parameters(settings: Settings, size: tuple[int, int]) -> str:

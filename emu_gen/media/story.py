@@ -20,7 +20,6 @@ log = logging.getLogger("emu_gen")
 VERSION = 1
 SEGMENTS, PAGE = "segments.json", "index.html"
 _FORMAT = "emu-gen story"
-_REFERENCE_SIDE = 2048  # a copy to look at, so a phone's photo is scaled down
 
 
 class StoryFolder:
@@ -33,7 +32,7 @@ class StoryFolder:
     def __init__(self, folder: Path, prompt: str, references: Iterable[Source] = ()) -> None:
         self.folder = folder
         self.pictures: list[Path] = []
-        self._unsaved = [_small_copy(reference) for reference in references]
+        self._unsaved = [open_picture(reference) for reference in references]
         self._record: dict[str, Any] = {
             "format": _FORMAT,
             "version": VERSION,
@@ -76,9 +75,3 @@ class StoryFolder:
         record = json.dumps(self._record, ensure_ascii=False, indent=2)
         files.write_whole(self.folder / SEGMENTS, f"{record}\n".encode())
         files.write_whole(self.folder / PAGE, story_page.render(self._record).encode())
-
-
-def _small_copy(source: Source) -> Image.Image:
-    picture = open_picture(source)
-    picture.thumbnail((_REFERENCE_SIDE, _REFERENCE_SIDE))
-    return picture

@@ -37,6 +37,8 @@ def read_segments(
     elif data.startswith((b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"RIFF")):
         what = "a zip archive, as .pt and .npz files are" if data[:2] == b"PK" else "a picture"
         raise InputError(f"{name} is {what}, not a token stream. {_FORMS}")
+    elif name.lower().endswith(".pb"):
+        raise InputError(f"{name} is a story file, not a token stream. `decode` unpacks it.")
     elif spelling.is_spelled(text := files.decode_text(data, name).strip()):
         tokenizer = tokenizer or Tokenizer.of_bytes()
         ids = spelling.unspell(text, vocabulary, tokenizer)

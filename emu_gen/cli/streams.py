@@ -1,0 +1,80 @@
+"""What `parse`, `encode` and `decode` share. None of them loads the language model."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from emu_gen import values
+from emu_gen.errors import InputError, OptionError, OutOfMemoryError
+from emu_gen.options import ModelOptions
+from emu_gen.sizes import MAX_SIDE, PRESET_STRIDE, Grid, grid_for_reference
+from emu_gen.tasks import TASKS
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+    from emu_gen.pipeline.painter import Painter
+
+OUTPUTS = Path("outputs")
+SOURCES = ("model", "vq", "tokenizer")
+STREAM_HELP = "a JSON list of ids, separated ids, .npy or the spelled-out form; - is standard input"
+AREA_HELP = "pixels that the picture is scaled to (default: as for an edit, 1024x1024)"
+
+
+def input_path(name: str) -> Path:
+    return Path("/dev/stdin") if name == "-" else values.path(name)
+
+
+def names_a_folder(name: object) -> bool:
+    return str(name).endswith("/") or values.path(str(name)).is_dir()
+
+
+def reference_grid(picture: "Image", area: int | None, options: ModelOptions) -> Grid:
+    """The grid that an edit would give this picture. Not from the pipeline, which loads torch."""
+    from emu_gen.media.metadata import is_unaltered, read_settings
+
+    with contextlib.suppress(InputError):  # with unreadable settings it is a plain picture
+        if area is None and (settings := read_settings(picture)) and is_unaltered(picture):
+            return settings.grid
+    default, stride = reference_scale(options)
+    grid = grid_for_reference(*picture.size, area or default, stride)
+    if max(grid) > MAX_SIDE:
+        raise OptionError("area", f"this gives {grid}, and the limit is {MAX_SIDE} tokens a side")
+    return grid
+
+
+def reference_scale(options: ModelOptions) -> tuple[int, int]:
+    """The area that an edit gives its references, and the stride, from the configs alone."""
+    from emu_gen.checkpoint import locate, vq
+    from emu_gen.checkpoint.settings import read_settings
+
+    model = None if options.model is None else locate.open_source(options.model, "model")
+    defaults, stride = TASKS["x2i"], PRESET_STRIDE
+    if model is not None:
+        own = read_settings(model)
+        defaults = {**defaults, **own.defaults, **own.tasks.get("x2i", {})}
+    if options.vq is not None or (model is not None and model.inner("vq")):
+        stride = vq.read_config(locate.vq_source(options, model)).stride
+    return defaults["area"], stride
+
+
+@contextlib.contextmanager
+def painting(options: ModelOptions) -> Iterator["Painter"]:
+    """The VQ network alone."""
+    import torch
+
+    from emu_gen.checkpoint import locate, vq
+    from emu_gen.model.placement import place
+    from emu_gen.pipeline.painter import Painter
+    from vq_decoder.codec import Codec
+
+    placement = place(options)
+    try:
+        with vq.as_our_errors():
+            folder = locate.find_vq(options)
+            codec = Codec.load(folder, placement.device, placement.compile, placement.max_autotune)
+            yield Painter(codec, placement)
+    except (torch.OutOfMemoryError, MemoryError) as error:
+        remedy = "Use --device cpu." if placement.on_gpu else "Close other programs."
+        raise OutOfMemoryError(f"the VQ network ran out of memory. {remedy}") from error

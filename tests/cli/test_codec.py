@@ -1,0 +1,151 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from emu_gen.checkpoint import hub
+from emu_gen.cli import streams
+from emu_gen.media.metadata import read_settings
+from emu_gen.sizes import Grid
+from emu_gen.stream.parser import ImageSegment, TextSegment, parse
+from emu_gen.stream.vocabulary import Vocabulary
+from emu_gen.stream.writer import write
+from tests.checkpoints import DATA, read_data
+from tests.cli.commands import refuses, reports, succeeds
+
+V = Vocabulary(300, 512)
+IMAGE = ImageSegment(Grid(3, 2), (0, 1, 2, 3, 4, 511))
+ONE = write([IMAGE], V)
+STORY = write([TextSegment("image_cot", (65,)), IMAGE, TextSegment("text", (64,)), IMAGE], V)
+WIDE = DATA / "images" / "wide.png"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hub, "cached_file", lambda *_: None)  # whatever this machine has fetched
+    for name, ids in {"one": ONE, "story": STORY, "cut": ONE[:-2], "text": [64]}.items():
+        Path(f"{name}.json").write_text(json.dumps(ids))
+    return tmp_path
+
+
+@pytest.fixture
+def model(tiny):
+    return "--model", tiny, "--device", "cpu"
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    monkeypatch.setattr(streams, "painting", lambda _: pytest.fail("the VQ network was loaded"))
+
+
+def load(name):
+    return json.loads(Path(name).read_text(encoding="utf-8"))
+
+
+def levels(path):
+    return np.asarray(Image.open(path)).astype(int)
+
+
+def test_encode_gives_baais_codes(capsys, small):
+    case = read_data("parts.json")["encode"][0]
+    options = ("--vq", small / "vq", "--device", "cpu", "--area", case["area"], "-o", "a.json")
+    report = reports(capsys, "encode", DATA / "images" / case["picture"], *options)
+    [image] = parse(load("a.json"), Vocabulary())
+    assert np.reshape(image.codes, image.grid).tolist() == case["codes"]
+    assert report == {"path": "a.json", "grid": [5, 7], "tokens": 45}
+
+
+def test_decode_gives_baais_pictures(capsys, small):
+    run = next(run for run in read_data("runs.json") if run["name"] == "story")
+    Path("run.json").write_text(json.dumps(run["generated_ids"]))
+    printed = succeeds(
+        capsys, "decode", "run.json", "--vq", small / "vq", "--device", "cpu", "-o", "out", "--json"
+    )
+    for image, name in zip(json.loads(printed.out)["images"], run["pictures"], strict=True):
+        assert np.abs(levels(image["path"]) - levels(DATA / "images" / name)).max() <= 1
+    assert "The text is left out" in printed.err
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.npy", "a.txt"])
+def test_a_decoded_picture_encodes_to_its_own_codes(capsys, model, name):
+    assert succeeds(capsys, "decode", "one.json", *model, "-o", "a.png").out == "a.png\n"
+    succeeds(capsys, "encode", "a.png", *model, "-o", name)
+    succeeds(capsys, "decode", name, *model, "-o", "b.png")
+    assert read_settings("b.png").codes == IMAGE.codes
+
+
+def test_an_area_encodes_afresh(capsys, model):
+    succeeds(capsys, "decode", "one.json", *model, "-o", "a.png")
+    assert reports(capsys, "encode", "a.png", *model, "--area", "64x96")["grid"] == [6, 4]
+
+
+def test_metadata_can_be_left_out(capsys, model):
+    succeeds(capsys, "decode", "one.json", *model, "-o", "a.png", "--no-metadata")
+    assert Image.open("a.png").info == {}
+
+
+def test_default_names_are_fresh(capsys, model):
+    names = [succeeds(capsys, "decode", "one.json", *model).out.strip() for _ in range(2)]
+    assert sorted(names) == sorted(map(str, Path("outputs").glob("one-*.png")))
+    assert len(set(names)) == 2
+
+
+def test_several_pictures_make_a_folder(capsys, model):
+    assert reports(capsys, "decode", "story.json", *model, "-o", "out") == {
+        "output": "out",
+        "images": [{"path": f"out/image-00{n}.png", "grid": [3, 2]} for n in (1, 2)],
+        "text": ["a"],
+    }
+    kinds = [one["type"] for one in load("out/segments.json")["segments"]]
+    assert kinds == ["image_cot", "image", "text", "image"]
+
+
+def test_partial_renders_the_finished_rows(capsys, model):
+    assert "--partial" in refuses(capsys, "decode", "cut.json", *model)
+    printed = succeeds(capsys, "decode", "cut.json", *model, "--partial", "-o", "a.webp")
+    assert "cut off" in printed.err
+    assert (Image.open("a.webp").format, Image.open("a.webp").size) == ("WEBP", (32, 32))
+    assert succeeds(capsys, "decode", "one.json", *model, "--partial").err == ""
+
+
+def test_baais_story_file_is_unpacked_with_no_network(capsys, no_loading):
+    report = reports(capsys, "decode", DATA / "story.pb", "-o", "out")
+    assert report["text"] == ["First the sun rose.", "Then it set."]
+    for number, image in enumerate(report["images"]):
+        assert (levels(image["path"]) == levels(DATA / "images" / f"story-{number}.png")).all()
+    record = load("out/segments.json")
+    assert record["prompt"] == "Tell a story about this place."
+    assert record["references"] == [{"file": "reference-1.png", "size": [192, 124]}]
+
+
+def test_a_stream_goes_into_a_story_file_and_out_again(capsys, model):
+    succeeds(capsys, "decode", "story.json", *model, "-o", "a.pb")
+    assert len(reports(capsys, "decode", "a.pb")["images"]) == 2
+    assert "decode" in refuses(capsys, "parse", "a.pb")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["decode", "gone.json"], "gone.json: no such file"),
+        (["decode", "text.json"], "text.json has no image"),
+        (["decode", "story.json", "-o", "a.png"], "holds 2 pictures. Give a folder"),
+        (["decode", "one.json", "-o", "a.gif"], "a.gif: a picture's name must end in"),
+        (["decode", "one.json", "-o", "one.json/a.png"], "cannot write one.json/a.png"),
+        (["decode", "one.json", "-o", ""], "--output: must be a path"),
+        (["decode", WIDE], "is a picture, not a token stream"),
+        (["decode", DATA / "story.pb", "-o", "a.pb"], "is a story file already"),
+        (["encode", "one.json"], "one.json is damaged, or is no picture"),
+        (["encode", WIDE, "-o", "a.png"], "a.png must end in .json"),
+        (["encode", WIDE, "-o", "one.json/a.json"], "cannot write"),
+        (["encode", WIDE, "--area", "8000x8000"], "the limit is 256 tokens a side"),
+        (["encode", WIDE, "--area", "big"], "--area: must be"),
+    ],
+)
+def test_a_fault_is_found_before_loading(capsys, folder, model, no_loading, arguments, message):
+    before = set(folder.iterdir())
+    assert message in refuses(capsys, *arguments, *model)
+    assert set(folder.iterdir()) == before

@@ -1,0 +1,86 @@
+import contextlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from emu_gen import values
+from emu_gen.errors import InputError
+
+WHOLE, REAL = values.whole(0, 10**20), values.real(0, 100)
+TOP_P, COLOUR = values.real(0, 1, above=True), values.one_of(["red", "blue"])
+
+GOOD = [
+    (WHOLE, 7, [7, 7.0, "7", " +7 ", "7.0", "7,00", np.int64(7), np.float64(7), np.float32(7)]),
+    (WHOLE, 2**64 - 1, ["18446744073709551615"]),
+    (REAL, 2.5, [2.5, "2.5", "2,5", " 25e-1 ", np.float32(2.5)]),
+    (TOP_P, 1.0, [1, "1"]),
+    (COLOUR, "red", ["red", " RED "]),
+    (values.switch, True, [True, 1, "Yes", "ON", "true"]),
+    (values.switch, False, [False, 0, "no", "off", "FALSE"]),
+    (
+        values.size,
+        (1920, 1080),
+        ["1920x1080", "1920X1080", "1920×1080", "1920*1080", " 1920 x 1080 ", [1920, 1080]],
+    ),
+    (values.area, 1024**2, [1048576, "1048576", "1024x1024", "1024²", "1024^2", "1024**2"]),
+    (values.aspect, 16 / 9, ["16:9", "16/9", "16x9", "16 : 9", "16：9", 16 / 9, (16, 9), [16, 9]]),
+    (values.aspect, 1.78, ["1.78", "1,78", "1.78:1"]),
+    (values.aspect, "auto", ["auto", " Auto"]),
+]
+BAD = [
+    (WHOLE, [-1, 1.5, "1.5", "seven", "", True, float("nan"), float("inf"), [1], "9" * 5000]),
+    # Thousands marks, and floats that have lost their last digits.
+    (WHOLE, ["5,120", "1.000", "1.23E+18", 1.2345678901234567e19]),
+    (REAL, [-0.1, 101, "nan", "inf", "", True, [1], 10**400, "1_0"]),
+    (TOP_P, [0, 1.01]),
+    (COLOUR, ["green", 1]),
+    (values.switch, ["maybe", 2]),
+    (values.text, [7, b"fox", "caf\udce9"]),
+    (values.size, ["1024", 1024, "0x16", "-16x16", "1x2x3", "axb", "16:9", b"ab", {1: 0, 2: 0}]),
+    (values.named_path, ["", 7, "a\0b"]),
+    (values.area, [0, "big", "0x5"]),
+    (values.aspect, ["0:1", "1:0", "-4:-3", "wide", "1:2:3", "nan", "inf", "16:", True, []]),
+]
+
+
+@pytest.mark.parametrize(("read", "expected", "spellings"), GOOD)
+def test_every_spelling_gives_the_value(read, expected, spellings):
+    for spelling in spellings:
+        value = read(spelling)
+        assert (value, type(value)) == (expected, type(expected)), spelling
+
+
+@pytest.mark.parametrize(("read", "spellings"), BAD)
+def test_a_bad_value_is_refused_briefly(read, spellings):
+    for spelling in spellings:
+        with pytest.raises(ValueError, match=r"must be|not UTF-8") as caught:
+            read(spelling)
+        assert len(str(caught.value)) < 200
+
+
+@given(st.text("0123456789x:.,-e² ") | st.floats() | st.integers() | st.lists(st.floats()))
+def test_a_reader_raises_only_value_errors_and_accepts_its_own_result(value):
+    for read in (WHOLE, REAL, values.size, values.area, values.aspect, values.switch):
+        result = None
+        with contextlib.suppress(ValueError):
+            result = read(value)
+        assert result is None or read(result) == result
+
+
+def test_paths(monkeypatch):
+    monkeypatch.setenv("HOME", "/home/ann")
+    assert values.path("~/a b/猫.png") == Path("/home/ann/a b/猫.png")
+    assert values.path("~draft.png") == Path("~draft.png")
+
+
+def test_option_names():
+    known = ["top_k", "seed"]
+    for spelling in ("top_k", "--top-k", "Top K", " TOP-K "):
+        assert values.option_name(spelling, known) == "top_k"
+    with pytest.raises(InputError, match=r"'sead'\. Did you mean seed"):
+        values.option_name("sead", known)
+    with pytest.raises(InputError, match="The options are: top_k, seed"):
+        values.option_name(3, known)
