@@ -26,6 +26,7 @@ class ModelOptions:
     max_autotune: bool | None = None
     offload: bool | None = None  # the embedding table and the idle VQ wait in host memory
     batch_size: int | None = None  # requests that share a pass
+    tensor_parallel: int | None = None  # GPUs, or processes on a CPU, that hold one model together
 
     def __post_init__(self) -> None:
         values.read_fields(self, _READERS)
@@ -64,5 +65,6 @@ _READERS: dict[str, values.Reader] = {
     "max_autotune": values.switch,
     "offload": values.switch,
     "batch_size": values.whole(1, 256),
+    "tensor_parallel": values.whole(1),
 }
 OPTIONS = tuple(_READERS)

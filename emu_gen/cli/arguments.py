@@ -23,6 +23,7 @@ _MODEL = {
     "max_autotune": (None, "compile with full autotuning, which takes minutes the first time"),
     "offload": (None, "keep the embedding table and the idle VQ off the GPU (default: if needed)"),
     "batch_size": ("N", "requests that share a pass (default: 8)"),
+    "tensor_parallel": ("N", "split the model over N GPUs (default: 1)"),
 }
 _REQUEST = {
     "task": ("TASK", "t2i (default), x2i (with --image), story, howto, explore or vla"),

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from emu_gen import torchrun
 from emu_gen.errors import OptionError
 from emu_gen.options import ModelOptions
 
@@ -17,14 +18,22 @@ class Placement:
     compile: bool = False
     max_autotune: bool = False
     offload: bool = False  # the embedding table and the idle VQ wait in host memory
+    ranks: int = 1  # the processes that hold the model together
+    rank: int = 0  # which of them this is. The first has the VQ network too
 
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
+    @property
+    def sharers(self) -> int:
+        """The ranks that draw on this device's memory."""
+        return 1 if self.on_gpu else self.ranks
+
 
 def place(options: ModelOptions) -> Placement:
-    device = choose_device(options.device)
+    ranks = options.tensor_parallel or 1
+    device = _own_device(options.device, ranks)
     on_gpu = device.type == "cuda"
     if options.dtype:
         dtype = getattr(torch, options.dtype)
@@ -43,7 +52,37 @@ def place(options: ModelOptions) -> Placement:
         compiles,
         bool(options.max_autotune),
         on_gpu and bool(options.offload),
+        ranks,
     )
+
+
+def _own_device(name: str | None, ranks: int) -> torch.device:
+    """Ranks take the cards from the named one on. Under torchrun, each process has its own."""
+    first = choose_device(name)
+    if (launch := torchrun.launch()) is not None:
+        launch.replica(ranks)
+    if first.type == "cpu":
+        return first
+    cards, is_named = torch.cuda.device_count(), ":" in (name or "")
+    start = first.index if is_named or launch is None else 0
+    if launch is None:
+        if start + ranks > cards:
+            powers = [str(2**n) for n in range((cards - start).bit_length())]
+            raise OptionError(
+                "tensor_parallel",
+                f"{ranks} ranks need a GPU each from cuda:{start} on, and {cards} "
+                f"{'is' if cards == 1 else 'are'} visible. Use {' or '.join(powers)}.",
+            )
+        return first
+    if ranks == 1 and (is_named or cards == 1):  # the user has placed this process
+        return first
+    if start + launch.local_size > cards:
+        raise OptionError(
+            "device",
+            f"torchrun started {launch.local_size} processes on this node, and it has "
+            f"{cards - start} GPUs for them. Lower --nproc-per-node.",
+        )
+    return torch.device("cuda", start + launch.local_rank)
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -17,7 +17,7 @@ from emu_gen.errors import EmuError, OutOfMemoryError
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline.events import Done, Event, Failed, Result
 from emu_gen.pipeline.painter import Painter
-from emu_gen.pipeline.plan import make_plan
+from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.run import Run
 from emu_gen.pipeline.sizing import Sizing, size_up
 from emu_gen.request import Request
@@ -65,6 +65,7 @@ class Pipeline:
         }
         self._runs: dict[Hashable, Run] = {}
         self._keys = itertools.count()
+        self._closed = False
         self._seconds = {"load": time.perf_counter() - began, "encode": 0.0, "decode": 0.0}
 
     @classmethod
@@ -76,6 +77,23 @@ class Pipeline:
         if not isinstance(options, ModelOptions):
             options = ModelOptions(model=options)
         return cls(options, size_up(options, requests))
+
+    def close(self) -> None:
+        """Cancels what is running and ends the other ranks, if any. A second call does nothing."""
+        for key in list(self._runs):
+            self.cancel(key)
+        self._closed = True
+
+    def __enter__(self) -> "Pipeline":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def failure(self) -> EmuError | None:
+        """Why the ranks have stopped, if they have. Such a pipeline runs nothing more."""
+        return None
 
     @property
     def active(self) -> int:
@@ -98,12 +116,18 @@ class Pipeline:
             "decode": own["decode"],
         }
 
-    def submit(self, request: Request, key: Hashable = None) -> Hashable:
+    def plan(self, request: Request) -> Plan:
+        """Checks a request and reads its references, for `submit`. Safe on any thread."""
+        return make_plan(request, self.checkpoint, self.painter.codec.fingerprint)
+
+    def submit(self, request: Request | Plan, key: Hashable = None) -> Hashable:
         """Queues a request, or raises what is wrong with it. Returns the key of its events."""
+        if self._closed:
+            raise EmuError("the pipeline is closed. Load another.")
         key = ("request", next(self._keys)) if key is None else key
         if key in self._runs:
             raise EmuError(f"the key {key!r} belongs to a request that is still running")
-        plan = make_plan(request, self.checkpoint, self.painter.codec.fingerprint)
+        plan = request if isinstance(request, Plan) else self.plan(request)
         blank = plan.blank_spec()
         if (room := self.engine.room(blank)) < blank.room(self.checkpoint.config.max_positions):
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
