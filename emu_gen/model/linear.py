@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from emu_gen.errors import OptionError
 from emu_gen.model.kernels.cpu_matmul import cpu_matmul
 from emu_gen.model.lowbit.formats import Parts, format_of, quantize, stored_shapes
-from emu_gen.model.lowbit.products import Product
 from emu_gen.model.lowbit.trial import Verdict, choose_product
 from emu_gen.model.placement import Placement
 
@@ -59,21 +58,28 @@ class LowBit(Linear):
 
     weight: Tensor
     scale: Tensor
+    column_scale: Tensor | None  # applied to the inputs, so no product has to know of it
 
-    def __init__(
-        self, parts: Parts, product: Product, dtype: torch.dtype, verdict: Verdict
-    ) -> None:
+    def __init__(self, parts: Parts, format_: str, dtype: torch.dtype, head: bool) -> None:
         super().__init__()
+        parts = dict(parts)
+        self.register_buffer("column_scale", parts.pop("column_scale", None))
+        product, self.verdict = choose_product(parts, format_, dtype, head)
         weight, scale = product.arrange(parts)
         self.register_buffer("weight", weight)
         self.register_buffer("scale", scale)
-        self.multiply, self.dtype, self.verdict = product.multiply, dtype, verdict
+        self.multiply, self.dtype = product.multiply, dtype
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x, self.weight, self.scale, x.dtype)
+        return self._product(x, x.dtype)
 
     def logits(self, x: Tensor) -> Tensor:
-        return self.multiply(x.to(self.dtype), self.weight, self.scale, torch.float32)
+        return self._product(x, torch.float32)
+
+    def _product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+        if self.column_scale is not None:
+            x = x * self.column_scale
+        return self.multiply(x.to(self.dtype), self.weight, self.scale, dtype)
 
 
 def make_linear(weight: Tensor, placement: Placement, *, head: bool = False) -> Linear:
@@ -89,8 +95,7 @@ def linear_from_stored(
 ) -> Linear:
     """From what `quantize` returned, or a slice of it, on any device."""
     parts = {name: part.to(placement.device).contiguous() for name, part in parts.items()}
-    product, verdict = choose_product(parts, format_of(scheme, head), placement.dtype, head)
-    return LowBit(parts, product, placement.dtype, verdict)
+    return LowBit(parts, format_of(scheme, head), placement.dtype, head)
 
 
 def linear_bytes(shape: tuple[int, ...], placement: Placement, head: bool = False) -> int:

@@ -90,6 +90,7 @@ def on_meta(shape, scheme, rows, dtype=torch.bfloat16):
 def test_gives_the_plain_product_whatever_the_padding(scheme, rows, shape, dtype, splits):
     torch.manual_seed(0)
     parts = quantize(torch.randn(shape) * torch.rand(shape[0], 1) + 0.1, scheme)
+    parts.pop("column_scale", None)
     x = torch.randn(rows, shape[1]).to(dtype)
     x[0] = torch.nan
     result, launched = run(x, parts)

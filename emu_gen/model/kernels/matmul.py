@@ -48,7 +48,8 @@ def plan(x: Tensor, weight: Tensor, card: Card) -> Plan:
     rows = min(max(triton.next_power_of_2(len(x)), min(TILES)), most)
     tile_outputs, warps, stages = TILES[rows]
     stage_bytes = 2 * tile_outputs * words + rows * x.shape[1] // steps * x.element_size()
-    resident = min(max(card.shared_memory // (stages * stage_bytes), 1), 4)
+    fit_registers = 4 if rows <= 16 else 2
+    resident = min(max(card.shared_memory // (stages * stage_bytes), 1), fit_registers)
     tiles = triton.cdiv(len(x), rows) * triton.cdiv(outputs, tile_outputs)
     # A block needs enough steps to pay for filling its pipeline and writing its partial sums.
     splits = max(min(resident * card.processors // tiles, steps // max(4, rows // 8)), 1)

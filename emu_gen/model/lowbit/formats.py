@@ -1,10 +1,10 @@
 """How a quantised matrix [outputs, inputs] is stored. The layout is the same for every device.
 
     int8, fp8   weight[n, k] * scale[n, 0]
-    int4        (level[n, k] - 8) * scale[n, group] + zero[n, group]
+    int4        ((level[n, k] - 8) * scale[n, group] + zero[n, group]) * column_scale[0, k]
 
-An int4 `weight` holds two levels a byte, the even input in the low half. Every part has a row for
-each output, and columns in the order of the inputs, so a matrix can be cut either way.
+An int4 `weight` holds two levels a byte, the even input in the low half. Every part is
+[outputs or 1, a run of inputs each], so a matrix can be cut either way.
 """
 
 from collections.abc import Iterator, Mapping
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.errors import CheckpointError, OptionError
-from emu_gen.model.lowbit.int4 import fit_groups
+from emu_gen.model.lowbit.int4 import column_scales, fit_groups
 
 Parts = Mapping[str, Tensor]
 Shapes = dict[str, tuple[tuple[int, ...], torch.dtype]]
@@ -24,6 +24,7 @@ FP8 = torch.float8_e4m3fn
 GROUPS = (128, 64, 32)
 # What the low-bit matmuls of PyTorch and our own ask of a matrix.
 OUTPUT_MULTIPLE, INPUT_MULTIPLE = 16, 32
+_COLUMN_SAMPLE = 2048  # rows that are enough to tell a column's size
 
 
 def format_of(scheme: str, head: bool) -> str:
@@ -46,7 +47,12 @@ def stored_shapes(shape: tuple[int, ...], scheme: str, head: bool = False) -> Sh
         )
     if format_of(scheme, head) == "int4":
         grouped = ((outputs, inputs // group_size(inputs)), torch.bfloat16)
-        return {"weight": ((outputs, inputs // 2), torch.uint8), "scale": grouped, "zero": grouped}
+        return {
+            "weight": ((outputs, inputs // 2), torch.uint8),
+            "scale": grouped,
+            "zero": grouped,
+            "column_scale": ((1, inputs), torch.bfloat16),
+        }
     dtype = {"int8": torch.int8, "fp8": FP8}[format_of(scheme, head)]
     return {"weight": ((outputs, inputs), dtype), "scale": ((outputs, 1), torch.bfloat16)}
 
@@ -58,7 +64,7 @@ def matrix_shape(parts: Parts) -> tuple[int, int]:
 
 def row_chunks(shape: tuple[int, ...], device: torch.device) -> Iterator[slice]:
     """Rows to work on at once: few enough for a CPU's cache, or enough to keep a GPU busy."""
-    elements = 2**18 if device.type == "cpu" else 2**24
+    elements = 2**18 * torch.get_num_threads() if device.type == "cpu" else 2**24
     step = max(1, elements // shape[1])
     return (slice(start, start + step) for start in range(0, shape[0], step))
 
@@ -75,9 +81,16 @@ def quantize(
         name: torch.empty(shape, dtype=dtype, device=device)
         for name, (shape, dtype) in stored_shapes(weight.shape, scheme, head).items()
     }
+    if "column_scale" in parts:
+        sample = weight[:: max(1, len(weight) // _COLUMN_SAMPLE)]
+        chunks = (sample[rows].to(device).float() for rows in row_chunks(sample.shape, device))
+        parts["column_scale"] = column_scales(chunks)
     for rows in row_chunks(weight.shape, device):
         chunk = weight[rows].to(device).float()
-        made = _to_int4(chunk) if "zero" in parts else _to_bytes(chunk, parts["weight"].dtype)
+        if "column_scale" in parts:
+            made = _to_int4(chunk / parts["column_scale"].float())
+        else:
+            made = _to_bytes(chunk, parts["weight"].dtype)
         for name, part in made.items():
             parts[name][rows] = part
     if not parts["scale"].isfinite().all():
@@ -110,4 +123,16 @@ def dequantize(parts: Parts, rows: slice = slice(None)) -> Tensor:
     if "zero" not in parts:
         return weight.float() * scale
     levels = int4_levels(weight).unflatten(1, (scale.shape[1], -1)).float()
-    return ((levels - 8) * scale[..., None] + parts["zero"][rows, :, None].float()).flatten(1)
+    values = ((levels - 8) * scale[..., None] + parts["zero"][rows, :, None].float()).flatten(1)
+    return values * parts["column_scale"] if "column_scale" in parts else values
+
+
+def relative_error(weight: Tensor, parts: Parts) -> float:
+    """The norm of what quantising changed, over the norm of `weight`."""
+    device = parts["weight"].device
+    squares = torch.zeros(2, dtype=torch.float64, device=device)
+    for rows in row_chunks(weight.shape, device):
+        exact = weight[rows].to(device).float()
+        squares += torch.stack([(dequantize(parts, rows) - exact).norm(), exact.norm()]) ** 2
+    error, size = squares.tolist()
+    return (error / size) ** 0.5 if size else 0.0

@@ -1,0 +1,117 @@
+"""What quantising costs in quality. These are not timings: a busy machine gives the same figures."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from emu_gen.checkpoint.load import load_model
+from emu_gen.checkpoint.locate import DEMO
+from emu_gen.engine.forward import Forward
+from emu_gen.engine.job import Feed, JobSpec
+from emu_gen.errors import OptionError
+from emu_gen.model.linear import check_scheme
+from emu_gen.model.placement import choose_device
+from emu_gen.options import SCHEMES, ModelOptions
+from emu_gen.pipeline import Pipeline
+from emu_gen.pipeline.plan import make_plan
+from emu_gen.request import Request
+from emu_gen.stream.vocabulary import Vocabulary
+from emu_gen.terminal import json_line
+
+PROMPTS = ("a red fox in deep snow", "a street market at night", "a poster that says OPEN")
+_CODES = 256  # scored a picture. Each keeps 0.5 MiB of the real model's scores in host memory
+_CHUNK = 512  # tokens a pass
+
+
+def kl_divergence(exact: Tensor, other: Tensor) -> float:
+    """Logits [rows, choices] -> the mean over rows, in nats."""
+    exact, other = exact.log_softmax(-1), other.log_softmax(-1)
+    return float((exact.exp() * (exact - other)).sum(-1).mean())
+
+
+def runnable_schemes(device: torch.device) -> list[str]:
+    schemes = []
+    for scheme in SCHEMES:
+        try:
+            check_scheme(scheme, device)
+        except OptionError:
+            continue
+        schemes.append(scheme)
+    return schemes
+
+
+def divergence(options: ModelOptions, size: str | None = None) -> dict[str, Any]:
+    """Each scheme's guided distribution of codes against the unquantised one, before top-k.
+
+    All read the pictures that the unquantised model draws. One model is in memory at a time.
+    """
+    pipeline = Pipeline.load(replace(options, quantize=None, kv_cache=None, compile=False))
+    checkpoint, placement = pipeline.checkpoint, pipeline.placement
+    if checkpoint.scheme is not None:
+        raise OptionError("model", f"is stored as {checkpoint.scheme}. Give unquantised weights.")
+    prompts = checkpoint.settings.examples.get("t2i", PROMPTS)
+    requests = [Request(text, seed=seed, size=size) for seed, text in enumerate(prompts)]
+    drawn = [
+        (make_plan(result.request, checkpoint).spec([]), result.tokens)
+        for result in pipeline.generate_all(requests)
+    ]
+    del pipeline
+
+    def logits(scheme: str | None) -> list[Tensor]:
+        """With each kind of cache."""
+        model = load_model(checkpoint, replace(placement, quantize=scheme))
+        forwards = (Forward(model, replace(placement, kv_cache=cache)) for cache in (None, "int8"))
+        return [
+            torch.cat([guided_logits(forward, checkpoint.vocabulary, *one) for one in drawn])
+            for forward in forwards
+        ]
+
+    exact, cached = logits(None)
+    figures = {"none": {"kl": 0.0, "kl_int8_cache": kl_divergence(exact, cached)}}
+    for scheme in runnable_schemes(placement.device):
+        plain, with_cache = (kl_divergence(exact, other) for other in logits(scheme))
+        figures[scheme] = {"kl": plain, "kl_int8_cache": with_cache}
+    guidance = drawn[0][0].guidance
+    return {"model": checkpoint.name, "guidance": guidance, "codes": len(exact), **figures}
+
+
+@torch.inference_mode()
+def guided_logits(
+    forward: Forward, vocabulary: Vocabulary, spec: JobSpec, tokens: Sequence[int]
+) -> Tensor:
+    """[codes, codebook_size] on the CPU: the scores that codes of this picture were drawn from."""
+    image = tokens[tokens.index(vocabulary.image_start) :]  # all that the other branch is told
+    # Counted from the end, where the branches agree. A code is drawn after the token before it.
+    places = [n - len(image) - 1 for n, token in enumerate(image) if token >= vocabulary.first_code]
+    places = places[:: max(1, len(places) // _CODES)]
+    conditional = _hidden(forward, [*spec.prompt.conditional, *tokens])[places]
+    unconditional = _hidden(forward, [*spec.prompt.unconditional, *image])[places]
+    guided = unconditional + spec.guidance * (conditional - unconditional)
+    return forward.model.code_logits(guided).cpu()
+
+
+def _hidden(forward: Forward, tokens: Sequence[int]) -> Tensor:
+    forward.reserve(1 + len(tokens))
+    starts = range(0, len(tokens), _CHUNK)
+    return torch.cat([forward([Feed(tokens[n : n + _CHUNK], 1, n)]) for n in starts])
+
+
+def demo_scores(count: int = 100, device: str | None = None) -> dict[str, Any]:
+    """The demo's score in float32, and under each scheme with the int8 cache."""
+    from emu_gen.demo.score import evaluate
+
+    cases = {"float32": ModelOptions(model=DEMO, device=device, dtype="float32")}
+    for scheme in runnable_schemes(choose_device(device)):
+        cases[scheme] = ModelOptions(model=DEMO, device=device, quantize=scheme, kv_cache="int8")
+    return {name: evaluate(Pipeline.load(options), count) for name, options in cases.items()}
+
+
+if __name__ == "__main__":
+    model = sys.argv[1] if len(sys.argv) > 1 else DEMO
+    print(json_line(divergence(ModelOptions(model=model))))
+    if model == DEMO:
+        print(json_line(demo_scores()))
