@@ -1,0 +1,168 @@
+"""Saving a model as one folder that loads on its own: fused, quantised, with vocabulary and VQ."""
+
+import json
+import math
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from huggingface_hub import constants
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+from tqdm import tqdm
+
+from emu_gen.checkpoint import convert_target, layout, vq
+from emu_gen.checkpoint.headers import INDEX
+from emu_gen.checkpoint.identify import FORMAT_VERSION
+from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.checkpoint.settings import SETTINGS_FILE
+from emu_gen.checkpoint.source import Source
+from emu_gen.checkpoint.weights import read_fused
+from emu_gen.errors import CheckpointError, EmuError
+from emu_gen.files import _writing
+from emu_gen.model.linear import quantize
+from emu_gen.model.lowbit.formats import relative_error
+from emu_gen.stream.tokenizer import VOCABULARY_FILE
+from vq_decoder.config import CONFIG_FILES
+
+SMALLEST_SHARD = 64 * 2**20
+_NOTICES = ("LICENSE", "NOTICE")
+_SLACK = 2**20  # headers, configs and the index
+
+
+@dataclass(frozen=True)
+class Conversion:
+    source_bytes: int  # of the transformer's weights
+    weight_bytes: int
+    folder_bytes: int
+    shards: int
+    errors: dict[str, float]  # by matrix: the norm of its error over its own
+
+
+def convert(
+    checkpoint: Checkpoint, target: Path, scheme: str | None, device: torch.device
+) -> Conversion:
+    """`device` does the arithmetic, and has no effect on what is written."""
+    convert_target.check_empty(target)
+    for source in (checkpoint.source, checkpoint.vq_source):
+        convert_target.check_outside(target, source.folder)
+    sizes = tensor_bytes(checkpoint, scheme)
+    shard_of = plan_shards(sizes)
+    ours = {"format_version": FORMAT_VERSION, "quantize": scheme}
+    errors: dict[str, float] = {}
+    with convert_target.filling(target, _json({**checkpoint.raw_config, "emu_gen": ours})) as made:
+        needed = sum(sizes.values()) + _other_bytes(checkpoint)
+        cache = Path(constants.HF_HUB_CACHE)
+        convert_target.check_space(target, needed, checkpoint.download_bytes(), cache)
+        tensors = _converted(read_fused(checkpoint), scheme, device, errors)
+        others = _other_files(checkpoint)
+        with _writing(target):
+            (made / "vq").mkdir()
+            for name, path in others.items():
+                shutil.copyfile(path, made / name)
+            written = _write_shards(tensors, shard_of, sum(sizes.values()), made)
+            (made / INDEX).write_bytes(
+                _json({"metadata": {"total_size": written}, "weight_map": shard_of})
+            )
+            for shard in set(shard_of.values()):  # safetensors lets only their owner read them
+                shutil.copymode(made / INDEX, made / shard)
+    return Conversion(
+        source_bytes=sum(entry.nbytes for entry in checkpoint.entries.values()),
+        weight_bytes=written,
+        folder_bytes=sum(path.stat().st_size for path in target.rglob("*") if path.is_file()),
+        shards=len(set(shard_of.values())),
+        errors=errors,
+    )
+
+
+def tensor_bytes(checkpoint: Checkpoint, scheme: str | None) -> dict[str, int]:
+    """In the order of writing. What is not quantised keeps the precision of the source."""
+    matrices = (entry for entry in checkpoint.entries.values() if len(entry.shape) == 2)
+    kept = max(entry.dtype.itemsize for entry in matrices)
+    return {
+        name: math.prod(shape) * (kept if dtype is None else dtype.itemsize)
+        for name, (shape, dtype) in layout.converted_tensors(checkpoint.config, scheme).items()
+    }
+
+
+def plan_shards(sizes: dict[str, int]) -> dict[str, str]:
+    """Each tensor's file. A shard waits in memory, so none is larger than the largest tensor."""
+    limit = max(SMALLEST_SHARD, *sizes.values())
+    numbers, count, used = {}, 1, 0
+    for name, size in sizes.items():
+        if used + size > limit:
+            count, used = count + 1, 0
+        numbers[name], used = count, used + size
+    return {name: f"model-{n:05d}-of-{count:05d}.safetensors" for name, n in numbers.items()}
+
+
+def _converted(
+    fused: Iterator[tuple[str, Tensor]],
+    scheme: str | None,
+    device: torch.device,
+    errors: dict[str, float],
+) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in fused:
+        linear = layout.linear_name(name, tuple(tensor.shape))
+        if scheme is None or linear is None:
+            yield name, tensor
+        else:
+            parts = quantize(tensor, scheme, head=layout.is_head(linear), device=device)
+            errors[linear] = relative_error(tensor, parts)
+            for part in list(parts):
+                yield f"{linear}.{part}", parts.pop(part).cpu()
+        del tensor  # before the next one is read
+
+
+def _write_shards(
+    tensors: Iterator[tuple[str, Tensor]], shard_of: dict[str, str], total: int, folder: Path
+) -> int:
+    last = {shard: name for name, shard in shard_of.items()}
+    held: dict[str, Tensor] = {}
+    written = 0
+    with tqdm(
+        desc="Converting", total=total, unit="B", unit_scale=True, leave=False, disable=None
+    ) as progress:
+        for name, tensor in tensors:
+            held[name] = tensor
+            written += tensor.nbytes
+            progress.update(tensor.nbytes)
+            if name == last[shard := shard_of[name]]:
+                try:
+                    save_file(held, folder / shard, metadata={"format": "pt"})
+                except SafetensorError as error:
+                    raise EmuError(f"cannot write {shard}: {error}") from error
+                held.clear()
+            del tensor
+    return written
+
+
+def _carried(source: Source) -> list[str]:
+    return [f for f in source.files if f == SETTINGS_FILE or f.upper().startswith(_NOTICES)]
+
+
+def _other_bytes(checkpoint: Checkpoint) -> int:
+    codec = checkpoint.vq_source
+    vocabulary = checkpoint.vocabulary_file.stat().st_size
+    return sum(map(codec.size, vq.weight_files(codec))) + vocabulary + _SLACK
+
+
+def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:
+    """By their names in the new folder."""
+    model, codec = checkpoint.source, checkpoint.vq_source
+    codec_folder = checkpoint.fetch_vq()
+    if problems := vq.find_problems(codec, checkpoint.vq_config):  # a pickle, only now at hand
+        raise CheckpointError("\n".join(problems))
+    configs = [name for name in CONFIG_FILES if (codec_folder / name).is_file()]
+    return {
+        VOCABULARY_FILE: checkpoint.vocabulary_file,
+        **{name: model.fetch([name]) / name for name in _carried(model)},
+        **{f"vq/{name}": codec_folder / name for name in (*configs, *vq.weight_files(codec))},
+    }
+
+
+def _json(value: object) -> bytes:
+    return f"{json.dumps(value, indent=2)}\n".encode()
