@@ -10,6 +10,7 @@ from emu_gen.checkpoint import layout
 from emu_gen.model.cache import slot_bytes
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.linear import linear_bytes
+from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement
 from emu_gen.sizes import Grid
 from vq_decoder import VQConfig
@@ -21,6 +22,7 @@ _START = {"cuda": 420 * MIB, "cpu": 250 * MIB}
 # Added by the first pass: the libraries' code and workspaces.
 _LIBRARIES = {"cuda": 180 * MIB, "cpu": 50 * MIB}
 _COMPILER = 250 * MIB  # in host memory
+_NCCL = 512 * MIB
 _GRAPH_ROWS = 512  # the widest pass that is captured. Its activations stay reserved
 _QUANTISING = {"cuda": 512 * MIB, "cpu": 16 * MIB}  # the temporaries of a few rows
 
@@ -60,20 +62,22 @@ def estimate(
     *,
     low_memory: bool = False,
 ) -> Estimate:
-    """`low_memory`: the VQ network works in strips, as it does by itself where memory is short."""
-    kind = placement.device.type
+    """For one rank. `low_memory`: the VQ works in strips, as it does where memory is short."""
+    config, kind = shard_config(config, placement.ranks), placement.device.type
     weights, loading = _load(config, placement)
     cache = demand.cache_tokens * slot_bytes(config, placement)
     runtime = _START[kind] + _LIBRARIES[kind]
     if placement.compile and not placement.on_gpu:
         runtime += _COMPILER
     if placement.on_gpu:
+        runtime += _NCCL * (placement.ranks > 1)
         runtime += _activations(config, placement, min(_GRAPH_ROWS, 2 * demand.sampled_rows))
     # A row's scores exist up to three times, and top-k keeps an index beside each.
     scores = 4 * (4 * demand.sampled_rows * config.codebook_size + 3 * config.first_code)
     working = max(_activations(config, placement, demand.pass_rows), scores)
     vq = idle_vq_bytes(vq_config, placement)
-    vq += max(0, _vq_work(vq_config, placement, demand, low_memory) - working)
+    if placement.rank == 0:
+        vq += max(0, _vq_work(vq_config, placement, demand, low_memory) - working)
     # Loading is over before the cache and the VQ network come.
     working += max(0, loading - weights - cache - working - vq)
     workspace = runtime + working
@@ -81,7 +85,7 @@ def estimate(
 
 
 def idle_vq_bytes(vq_config: VQConfig, placement: Placement) -> int:
-    return 0 if placement.offload else _weight_bytes(vq_config)
+    return 0 if placement.offload or placement.rank else _weight_bytes(vq_config)
 
 
 @_remembered
@@ -95,8 +99,8 @@ def _load(config: ModelConfig, placement: Placement) -> tuple[int, int]:
         size = sizes[index] * placement.dtype.itemsize
         if linear is not None:
             size = linear_bytes(shape, placement, layout.is_head(linear))
-        elif name == "embedding" and placement.offload:
-            size = 0
+        elif name == "embedding":
+            size = 0 if placement.offload else size // placement.ranks
         held, passing = held + size, 0
         if quantised := linear is not None and placement.quantize is not None:
             passing = _QUANTISING[placement.device.type] + size  # it is rearranged for its kernel

@@ -4,12 +4,13 @@ import logging
 
 import vq_decoder
 from emu_gen.checkpoint.capacity import available
+from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, Verdict
 from emu_gen.checkpoint.footprint import Demand, Estimate, estimate, idle_vq_bytes
 from emu_gen.checkpoint.locate import is_hub_id
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.checkpoint.sizing import TEXT_TOKENS, Sizing, Verdict
 from emu_gen.model.cache import slot_bytes
 from emu_gen.model.config import EMU35
+from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import grid_for_ratio
@@ -23,9 +24,9 @@ __all__ = [
     "cache_limit",
     "estimate",
     "fit",
+    "fitter_for",
     "judge",
     "refuse_early",
-    "sizing_of",
     "usual_demand",
 ]
 
@@ -34,16 +35,20 @@ log = logging.getLogger("emu_gen")
 _CACHE_SHARE = 0.95  # of the free memory. The rest is for fragments
 
 
-def sizing_of(checkpoint: Checkpoint) -> Sizing:
-    return Sizing(checkpoint.name, checkpoint.config, checkpoint.vq_config, checkpoint.scheme)
+def _share(placement: Placement) -> int:
+    return available(placement.device) // placement.sharers
+
+
+def fitter_for(checkpoint: Checkpoint) -> Fitter:
+    return Fitter(checkpoint.name, checkpoint.config, checkpoint.vq_config, checkpoint.scheme)
 
 
 def judge(
     checkpoint: Checkpoint, placement: Placement, demand: Demand, options: ModelOptions
 ) -> Verdict:
     """What `fit` decides by. Raises only for a scheme that the device cannot run."""
-    room = available(placement.device)
-    return sizing_of(checkpoint).judge(placement, demand, room, options.offload is None)
+    room = _share(placement)
+    return fitter_for(checkpoint).judge(placement, demand, room, options.offload is None)
 
 
 def fit(
@@ -52,7 +57,7 @@ def fit(
     """The placement to load with. Raises DoesNotFitError, naming the options that would fit."""
     verdict = judge(checkpoint, placement, demand, options)
     if not verdict.fits:
-        raise sizing_of(checkpoint).refusal(verdict)
+        raise fitter_for(checkpoint).refusal(verdict)
     if verdict.placement.offload and not placement.offload:
         log.warning("To fit the card, the embedding table and the idle VQ wait in host memory.")
     return verdict.placement
@@ -73,11 +78,13 @@ def refuse_early(options: ModelOptions, task: str) -> None:
     name = options.model or default_model(task)
     if name not in (IMAGE_MODEL, GENERAL_MODEL) or not is_hub_id(name):
         return
-    sizing, placement = Sizing(name, EMU35, vq_decoder.EMU35), place(options)
-    room, may_offload = available(placement.device), options.offload is None
-    if not sizing.judge(placement, Demand(0, 1, 1, None), room, may_offload).fits:
+    fitter, placement = Fitter(name, EMU35, vq_decoder.EMU35), place(options)
+    room, may_offload = _share(placement), options.offload is None
+    if not fitter.judge(placement, Demand(0, 1, 1, None), room, may_offload).fits:
         demand = usual_demand(task, placement.on_gpu)
-        raise sizing.refusal(sizing.judge(placement, demand, room, may_offload))
+        grid = demand.decode_grid
+        what = "a {}×{} picture".format(*grid.pixels(vq_decoder.EMU35.stride)) if grid else "text"
+        raise fitter.refusal(fitter.judge(placement, demand, room, may_offload), what)
 
 
 def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) -> int:
@@ -85,15 +92,16 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     config, vq_config = checkpoint.config, checkpoint.vq_config
     need = estimate(config, vq_config, placement, demand, low_memory=True)
     to_come = need.workspace + need.vq - idle_vq_bytes(vq_config, placement)
-    free = (available(placement.device) - to_come) * _CACHE_SHARE
+    free = (_share(placement) - to_come) * _CACHE_SHARE
     # While the cache grows, one layer of it exists twice.
-    slots = int(free * config.layers / (config.layers + 1) / slot_bytes(config, placement))
+    slot = slot_bytes(shard_config(config, placement.ranks), placement)
+    slots = int(free * config.layers / (config.layers + 1) / slot)
     return max(slots, demand.cache_tokens + 1)  # what `fit` accepted, and the scratch slot
 
 
 def advice(checkpoint: Checkpoint, placement: Placement) -> str:
     """What to try when memory has run out although the estimate fitted."""
-    ladders = list(sizing_of(checkpoint).ladders(placement, may_offload=False))
+    ladders = list(fitter_for(checkpoint).ladders(placement, may_offload=False))
     flags = ladders[0][-1][0] + [ladder[0][0][0] for ladder in ladders[1:]]
     flags += ["a smaller --size or --batch-size"]
     others = "the card" if placement.on_gpu else "the machine's memory"

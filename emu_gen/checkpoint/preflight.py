@@ -1,5 +1,6 @@
 """Every check that configs and headers allow, before a weight is read or downloaded."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -45,17 +46,25 @@ class Checkpoint:
     def shards(self) -> list[str]:
         return sorted({entry.file for entry in self.entries.values()})
 
+    @property
+    def parameters(self) -> int:
+        return sum(math.prod(shape) for shape, _ in layout.released_tensors(self.config).values())
+
     def download_bytes(self) -> int:
         """What is still to be fetched."""
         vq_files = self.vq_source.absent(vq.weight_files(self.vq_source))
         return sum(self.source.absent(self.shards).values()) + sum(vq_files.values())
 
-    def fetch(self) -> Path:
-        """The model's folder on disk. The VQ network comes first: it is the quicker to fail."""
+    def check_disk(self) -> None:
         if needed := self.download_bytes():
             from emu_gen.checkpoint.hub import check_cache_space
 
             check_cache_space(self.name, needed)
+
+    def fetch(self) -> Path:
+        """The model's folder on disk. The VQ network comes first: it is the quicker to fail."""
+        self.check_disk()
+        if self.download_bytes():
             self.fetch_vq()
         return self.source.fetch(self.shards)
 
@@ -63,47 +72,52 @@ class Checkpoint:
         return vq.fetch(self.vq_source)
 
 
-class _Problems(list[str]):
-    @contextmanager
-    def gather(self) -> Iterator[None]:
-        try:
-            yield
-        except CheckpointError as error:
-            self.extend(str(error).splitlines())
+class Faulty(CheckpointError):
+    """All that is wrong, which `problems` holds one by one."""
 
-    def error(self) -> CheckpointError:
-        lines = list(dict.fromkeys(self))
-        if len(lines) == 1:
-            return CheckpointError(lines[0])
-        return CheckpointError("\n- ".join([f"{len(lines)} problems:", *lines]))
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = list(dict.fromkeys(problems))
+
+    def __str__(self) -> str:
+        count = len(self.problems)
+        return "\n- ".join([f"{count} problems:"] * (count > 1) + self.problems)
+
+
+@contextmanager
+def _gathering(problems: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError as error:
+        problems.extend(str(error).splitlines())
 
 
 def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     """Raises one CheckpointError that lists every problem. Downloads no weights."""
-    problems = _Problems()
+    problems: list[str] = []
     source = raw = None
-    with problems.gather():
+    with _gathering(problems):
         opened = locate.open_source(options.model or default_model(task), "model")
         # Of a model of another kind, whatever else it lacks is beside the point.
         source, raw = opened, identify.read_model_config(opened)
 
     path = tokenizer = vq_source = vq_config = None
     if source is not None or options.tokenizer is not None:
-        with problems.gather():
+        with _gathering(problems):
             path = locate.vocabulary_file(options, source)
             tokenizer = Tokenizer.from_file(path)
     if source is not None or options.vq is not None:
-        with problems.gather():
+        with _gathering(problems):
             vq_source = locate.vq_source(options, source)
             vq_config = vq.read_config(vq_source)
             problems += vq.find_problems(vq_source, vq_config)
     if source is None or raw is None:
-        raise problems.error()
+        raise Faulty(*problems)
 
     settings, contents = ModelSettings(), Contents()
-    with problems.gather():
+    with _gathering(problems):
         settings = read_settings(source)
-    with problems.gather():
+    with _gathering(problems):
         contents = read_contents(source)
     if contents.unread is not None and (
         kind := identify.kind_of_tensors([*contents.entries, *contents.unread])
@@ -111,7 +125,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         raise CheckpointError(f"{source.where()} {kind}")
     vocabulary = None
     if tokenizer and path and vq_source and vq_config:
-        with problems.gather():
+        with _gathering(problems):
             vocabulary = _agree(raw, tokenizer.vocabulary(vq_config.codebook_size), path, vq_source)
     codes = None if vocabulary is None else vocabulary.codebook_size
     problems += _model_problems(source, raw, contents, codes)
@@ -122,7 +136,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
             "option out, or use the released weights."
         )
     if problems:
-        raise problems.error()
+        raise Faulty(*problems)
     assert tokenizer and path and vocabulary and vq_source and vq_config
     return Checkpoint(
         name=source.name,

@@ -38,7 +38,8 @@ def full(checkpoint):
 def card(monkeypatch):
     """Sets what the device has free, and its compute capability."""
 
-    def plug(gib, capability=(8, 9)):
+    def plug(gib, capability=(8, 9), count=1):
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         monkeypatch.setattr(memory, "available", lambda _: int(gib * GIB))
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "the card")
@@ -101,6 +102,22 @@ def test_a_refusal_names_the_options_that_fit(full, card, gib, capability, expec
     assert [flags for flags, _ in listed] == expected
     assert all(float(size) <= gib for _, size in listed)
     assert "--model demo" in ways
+
+
+def test_ranks_share_the_weights_and_the_cache(full, card):
+    whole, first, second = (
+        estimate(EMU35, vq_decoder.EMU35, replace(GPU, **changes), EDIT)
+        for changes in ({}, {"ranks": 4}, {"ranks": 4, "rank": 1})
+    )
+    assert first.weights == pytest.approx(whole.weights / 4, rel=1e-3)
+    assert first.cache == whole.cache / 4 and second.vq == 0 < first.vq
+    card(23.5, count=8)
+    remedies = memory.judge(full, GPU, EDIT, ModelOptions()).remedies
+    assert list(remedies) == ["--tensor-parallel 4", "--quantize int4 --kv-cache int8"]
+    with pytest.raises(DoesNotFitError, match="on each of 2 ranks"):
+        memory.fit(full, replace(GPU, ranks=2), EDIT, ModelOptions())
+    with pytest.raises(OptionError, match="3 does not divide"):
+        memory.fit(full, replace(GPU, ranks=3), EDIT, ModelOptions())
 
 
 def test_the_stored_scheme_is_filled_in_and_held_against_the_card(full, card):

@@ -13,6 +13,7 @@ from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError, OptionError
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.linear import check_scheme, stored_shapes
+from emu_gen.model.parallel import check_ranks, possible_ranks
 from emu_gen.model.placement import Placement
 from emu_gen.sizes import Grid
 from vq_decoder import VQConfig
@@ -36,7 +37,7 @@ class Verdict(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sizing:
+class Fitter:
     """All that memory depends on, which is known of the released models with no file at hand."""
 
     name: str
@@ -58,9 +59,18 @@ class Sizing:
     def judge(self, placement: Placement, demand: Demand, room: int, may_offload: bool) -> Verdict:
         placement = replace(placement, quantize=self.scheme or placement.quantize)
         check_scheme(placement.quantize, placement.device)
+        check_ranks(self.config, placement.ranks, placement.quantize)
         verdict = self.settle(placement, demand, room, may_offload)
         if verdict.fits:
             return verdict
+        # More cards lose nothing. The others are taken to have as much free as this one.
+        cards = torch.cuda.device_count() - (placement.device.index or 0) if placement.on_gpu else 0
+        for ranks in possible_ranks(self.config, placement.quantize):
+            if placement.ranks < ranks <= cards:
+                found = self.settle(replace(placement, ranks=ranks), demand, room, may_offload)
+                if found.fits:
+                    verdict.remedies[f"--tensor-parallel {ranks}"] = found.need.total
+                    break
         # The first size that some options fit, and for each scheme the mildest of them.
         for size, smaller in _sizes(demand, self.vq_config.stride):
             for ladder in self.ladders(placement, may_offload):
@@ -95,17 +105,20 @@ class Sizing:
     def _can_use(self, scheme: str | None, placement: Placement) -> bool:
         try:
             check_scheme(scheme, placement.device)
+            check_ranks(self.config, placement.ranks, scheme)
             for shape in self.config.layer_shapes().values():
                 stored_shapes(shape, scheme or "int8")
         except OptionError:
             return False
         return scheme != "fp8" or placement.on_gpu  # a CPU has no arithmetic for it
 
-    def refusal(self, verdict: Verdict) -> DoesNotFitError:
+    def refusal(self, verdict: Verdict, what: str = "this request") -> DoesNotFitError:
         need, placement = verdict.need, verdict.placement
         parts = zip(("weights", "cache", "workspace", "VQ"), map(size_text, need), strict=False)
+        if placement.ranks > 1:
+            what += f" on each of {placement.ranks} ranks"
         return DoesNotFitError(
-            f"{self.name} needs {size_text(need.total)} for this request "
+            f"{self.name} needs {size_text(need.total)} for {what} "
             f"({', '.join(' '.join(part) for part in parts)}), and "
             f"{device_name(placement.device)} has {size_text(verdict.available)} free.\n"
             + self.ways_out(verdict)

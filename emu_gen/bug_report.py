@@ -1,0 +1,63 @@
+"""What a bug report says of the machine, and what it leaves out."""
+
+import logging
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from emu_gen import __version__
+from emu_gen.checkpoint.source import size_text
+
+_PACKAGES = ("torch", "triton", "safetensors", "huggingface-hub", "tiktoken", "numpy", "pillow")
+
+
+@contextmanager
+def collecting_notes() -> Iterator[list[str]]:
+    notes: list[str] = []
+
+    def collect(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING:
+            notes.append(record.getMessage())
+        return True
+
+    loggers = [logging.getLogger(name) for name in ("emu_gen", "vq_decoder")]
+    for logger in loggers:
+        logger.addFilter(collect)
+    try:
+        yield notes
+    finally:
+        for logger in loggers:
+            logger.removeFilter(collect)
+
+
+def without_paths(text: str) -> str:
+    """Of a path only the last name stays. The home folder goes first: it may hold a space."""
+    if len((home := Path.home()).parts) > 1:
+        text = text.replace(str(home), "~")
+    return re.sub(r"""(?<![\w:/.])(?:~|[A-Za-z]:)?(?:[/\\][^\s/\\'"]+)+[/\\]""", ".../", text)
+
+
+def environment(device: torch.device) -> dict[str, str]:
+    found = {"emu-gen": __version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        try:
+            found[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            found[package] = "absent"
+    found["system"] = f"{platform.system()} {platform.machine()}"
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        found["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+        found["device"] = (
+            f"{card.name}, sm_{card.major}{card.minor}, {size_text(card.total_memory)}"
+        )
+    else:
+        cores = f"{torch.get_num_threads()} of {os.cpu_count()} threads"
+        found["device"] = f"CPU, {torch.backends.cpu.get_cpu_capability()}, {cores}"
+    return found
