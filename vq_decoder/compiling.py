@@ -64,7 +64,6 @@ class Compiled:
         self.eager = function
         self.failure: str | None = None
         self._logger = logger
-        use_disk_cache()
         # Float32 products are exact on purpose.
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
         if autotune:
@@ -72,16 +71,17 @@ class Compiled:
             logging.getLogger("torch._inductor.select_algorithm").setLevel(logging.CRITICAL)
         options = (_AUTOTUNE if autotune else {}) | (options or {})
         try:
+            use_disk_cache()
             self._compiled = torch.compile(
                 function, fullgraph=True, dynamic=dynamic, options=options
             )
-        except RuntimeError as error:  # This Python or platform has no torch.compile.
+        except (RuntimeError, OSError) as error:  # No torch.compile here, or no cache folder.
             self._give_up(error)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from torch._dynamo import config, exc
-
         if self.failure is None:
+            from torch._dynamo import config, exc
+
             try:
                 with config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):
                     return self._compiled(*args, **kwargs)
@@ -94,7 +94,7 @@ class Compiled:
 
     def _give_up(self, error: BaseException) -> None:
         self.failure = first_line(error)
-        _say_once(self._logger, f"Cannot compile ({self.failure}); running eagerly, more slowly.")
+        _say_once(self._logger, f"Cannot compile ({self.failure}); running eagerly instead.")
 
 
 def first_line(error: BaseException) -> str:

@@ -5,6 +5,7 @@ they go. That costs one more read of the weights, and saves holding a second cop
 """
 
 import itertools
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -42,12 +43,21 @@ def conv(layer: nn.Conv2d, x: Tensor, bias: bool = True) -> Tensor:
     return F.conv2d(x, layer.weight.to(x.dtype), added, layer.stride, layer.padding)
 
 
-def residual(block: Residual, x: Tensor, fused: bool) -> Tensor:
+def _unbiased(layer: nn.Conv2d, x: Tensor) -> Tensor:
+    return conv(layer, x, bias=False)
+
+
+def residual(
+    block: Residual,
+    x: Tensor,
+    fused: bool,
+    conv3x3: Callable[[nn.Conv2d, Tensor], Tensor] = _unbiased,
+) -> Tensor:
     # One name for every step, so that no more than three tensors are alive, x included.
     h = normalise(x, block.norm1, fused=fused)
-    h = conv(block.conv1, h, bias=False)
+    h = conv3x3(block.conv1, h)
     h = normalise(h, block.norm2, fused=fused, offset=block.conv1.bias)
-    h = conv(block.conv2, h, bias=False)
+    h = conv3x3(block.conv2, h)
     return add_shortcut(block, x, h)
 
 

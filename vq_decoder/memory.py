@@ -8,7 +8,7 @@ import psutil
 import torch
 from torch import nn
 
-from vq_decoder import strips
+from vq_decoder import strips, winograd
 from vq_decoder.blocks import Attention, Downsample, Head, Residual, Upsample
 from vq_decoder.codebook import SCORES_AT_ONCE
 from vq_decoder.config import VQConfig
@@ -43,13 +43,17 @@ def working_bytes(
     peak = 0.0
     for layer in _hollow(config).layers(encode):
         strip = strips.strip_rows(layer, breadth, strips.STRIP_VALUES) if low_memory else None
-        values = _live_values(layer, height, breadth, min(strip or height, height))
+        strip = min(strip or height, height)
+        values, whole = _live_values(layer, height, breadth, strip), strip == height
         # Weights are copied as they are used: by oneDNN, to channels-last, to half precision.
         largest = max(tensor.numel() for tensor in layer.parameters())
         copies = on_cpu * (1 + encode) + (size == 2)
         if isinstance(layer, Upsample):
             values += largest * (16 + 4 * on_cpu) / 9
             height, breadth = 2 * height, 2 * breadth
+        elif isinstance(layer, Residual) and on_cpu and not (encode or half) and whole:
+            pays = winograd.pays(layer.conv1, height, breadth)
+            values += winograd.scratch_values(layer.conv1, breadth) if pays else largest
         else:
             values += largest * copies
         if isinstance(layer, Downsample):

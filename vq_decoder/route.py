@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vq_decoder import fast, strips
+from vq_decoder import fast, strips, winograd
 from vq_decoder.blocks import Residual
 from vq_decoder.compiling import Compiled
 
@@ -25,6 +25,7 @@ class Route:
     layout: torch.memory_format = torch.channels_last
     dtype: torch.dtype = torch.float32
     fused: bool = False
+    winograd: bool = False
     compiled: Compiled | None = None
     strip_values: int | None = None
 
@@ -38,12 +39,21 @@ class Route:
 
     def _step(self, layer: nn.Module, x: Tensor) -> Tensor:
         if self.plain:
-            return layer(x)
+            # Channels-last weights would draw the plain path into that layout too.
+            weights = {
+                name: weight.clone(memory_format=torch.contiguous_format)
+                for name, weight in layer.named_parameters()
+            }
+            return torch.func.functional_call(layer, weights, (x,))
         if self.strip_values is not None:
             rows = strips.strip_rows(layer, x.shape[3], self.strip_values)
             if rows is not None and rows < x.shape[2]:
                 return strips.run(layer, x, rows)
-        if self.compiled is not None and isinstance(layer, Residual) and _compiles(layer, x):
+        if not isinstance(layer, Residual):
+            return fast.run(layer, x, self.fused)
+        if self.winograd and winograd.pays(layer.conv1, *x.shape[2:]):
+            return fast.residual(layer, x, self.fused, winograd.conv)
+        if self.compiled is not None and _compiles(layer, x):
             # One graph for each pair of widths serves all its blocks, at every height and width.
             torch._dynamo.maybe_mark_dynamic(x, 2)
             torch._dynamo.maybe_mark_dynamic(x, 3)

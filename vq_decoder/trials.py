@@ -49,7 +49,8 @@ class Trials:
     def exact(self) -> Route:
         """Float32, eager, and nothing but PyTorch's own operators."""
         if not self._encode:
-            name, route = "channels-last and folded upsample", Route()
+            name = "channels-last and folded upsample"
+            route = Route(winograd=self._device.type == "cpu")
         elif self._device.type == "cuda":
             # Without tensor cores, cuDNN's convs are channels-first and would transpose each input.
             name, route = "in-place layers", Route(layout=torch.contiguous_format)
@@ -91,7 +92,7 @@ class Trials:
         """Float16 is the more exact, and bfloat16 the one that cannot overflow."""
         found = []
         for name in ("float16", "bfloat16"):
-            half = replace(route, dtype=getattr(torch, name))
+            half = replace(route, dtype=getattr(torch, name), winograd=False)
             score, detail = self._score(half)
             if score > HALF_FLOOR:
                 self._floor = max(HALF_FLOOR, min(score - _ROUNDING, _FLOAT32_FLOOR))

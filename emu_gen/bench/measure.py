@@ -1,6 +1,7 @@
 """Time and peak memory of a call, on a CPU or a GPU."""
 
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -42,6 +43,7 @@ def peak_bytes(function: Callable[[], object], device: str | torch.device) -> in
         before = torch.cuda.memory_allocated(device)
         function()
         return torch.cuda.max_memory_allocated(device) - before
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints each start and stop
     # The profiler sees each allocation and release, where the process's size hides reused pages.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         function()

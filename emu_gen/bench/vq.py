@@ -58,7 +58,8 @@ def measure(
     pixels = codec.decode(codes)
     ours = timing(lambda: codec.decode(codes), device, repeats)
     other = _codes(config, rows + 1, max(columns - 3, 1))
-    first, later = (seconds(lambda: codec.decode(other), device, count) for count in (1, 3))
+    first = seconds(lambda: codec.decode(other), device, 1)
+    later = seconds(lambda: codec.decode(other), device, 1 if on_cpu else repeats)
 
     def decode_bytes(rows: int, columns: int) -> int:
         return peak_bytes(lambda: codec.decode(_codes(config, rows, columns)), device)
