@@ -140,14 +140,18 @@ def aspect(value: Any) -> float | str:
     return width / height
 
 
+def read_value(name: str, value: Any, read: Reader) -> Any:
+    try:
+        return read(value)
+    except ValueError as error:
+        raise OptionError(name, str(error)) from None
+
+
 def read_fields(target: object, readers: Mapping[str, Reader]) -> None:
     """Replaces each field of a frozen dataclass that is set by its checked value."""
     for name, read in readers.items():
         if (value := getattr(target, name)) is not None:
-            try:
-                object.__setattr__(target, name, read(value))
-            except ValueError as error:
-                raise OptionError(name, str(error)) from None
+            object.__setattr__(target, name, read_value(name, value, read))
 
 
 def option_name(key: object, known: Collection[str]) -> str:
