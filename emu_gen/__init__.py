@@ -8,12 +8,17 @@ from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 
 if TYPE_CHECKING:
+    from emu_gen.diffusers_pipeline import EmuPipeline as EmuPipeline  # an extra: not in __all__
     from emu_gen.pipeline import Pipeline, Result
 
 __version__ = "0.1.0"
 __all__ = ["EmuError", "InputError", "ModelOptions", "Pipeline", "Request", "Result"]
 
-_HOMES = {"Pipeline": "emu_gen.pipeline", "Result": "emu_gen.pipeline"}
+_HOMES = {
+    "Pipeline": "emu_gen.pipeline",
+    "Result": "emu_gen.pipeline",
+    "EmuPipeline": "emu_gen.diffusers_pipeline",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,6 @@
 """Where each answer is written. Making a destination proves that it can be written."""
 
 import json
-import logging
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,6 +9,7 @@ from PIL.Image import Image
 
 from emu_gen import files, values
 from emu_gen.cli import arguments
+from emu_gen.cli.streams import OUTPUTS, names_a_folder
 from emu_gen.errors import OptionError
 from emu_gen.media.metadata import FORMATS, format_for, save_picture
 from emu_gen.media.pictures import Source
@@ -19,10 +18,6 @@ from emu_gen.media.story import StoryFolder
 from emu_gen.request import Encoded, Request
 from emu_gen.stream.parser import TextKind, TextSegment
 from emu_gen.tasks import INTERLEAVED
-
-log = logging.getLogger("emu_gen")
-
-OUTPUTS = Path("outputs")
 
 
 class Destination:
@@ -121,10 +116,10 @@ def _pictures(request: Request) -> list[Source]:
 
 
 def destinations(requests: Sequence[Request], given: Mapping[str, Any]) -> list[Destination]:
-    output = arguments.read(given, "output", _named_path)
-    tokens = arguments.read(given, "save_tokens", _named_path)
+    output = arguments.read(given, "output", values.named_path)
+    tokens = arguments.read(given, "save_tokens", values.named_path)
     metadata = arguments.read(given, "metadata", values.switch, True)
-    is_folder = output is not None and (output.is_dir() or str(given["output"]).endswith(os.sep))
+    is_folder = output is not None and names_a_folder(given["output"])
     places = []
     for index, request in enumerate(requests):
         number = f"-{index + 1:0{len(str(len(requests)))}d}" if len(requests) > 1 else ""
@@ -136,12 +131,6 @@ def destinations(requests: Sequence[Request], given: Mapping[str, Any]) -> list[
                 raise OptionError("save_tokens", "is the same file as the output")
         places.append(place)
     return places
-
-
-def _named_path(value: Any) -> Path:
-    if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError(f"must be a path, not {value!r}")
-    return values.path(value)
 
 
 def _numbered(path: Path, number: str) -> Path:

@@ -17,7 +17,7 @@ _STORED = set(OPTIONS) - {"image", "images"}  # a picture must never make us ope
 def stored_options(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
     """`given` are the options that will win over these."""
     settings = read_settings(path)
-    if settings is None:
+    if settings is None or not settings.request:
         raise InputError(f"{path} holds no emu-gen settings, so there is nothing to replay")
     if unknown := [name for name in settings.request if name not in _STORED]:
         raise InputError(f"{path} uses {', '.join(unknown)}, which this release does not know")

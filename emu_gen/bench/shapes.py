@@ -1,0 +1,49 @@
+"""Random weights of a named shape, made on the device. They time a pass as real ones would."""
+
+import torch
+from torch import Tensor
+
+import vq_decoder
+from emu_gen.model.config import EMU35, ModelConfig
+from emu_gen.model.linear import Dense, Linear, linear_from_stored, quantize
+from emu_gen.model.placement import Placement
+from emu_gen.model.transformer import RMSNorm, Transformer
+
+SHAPES = {"full": EMU35, "medium": ModelConfig(282_926, 131_072, 1024, 5120, 16, 16, 2, 128)}
+VQ = vq_decoder.EMU35
+
+
+def random_model(config: ModelConfig, placement: Placement) -> Transformer:
+    """Every layer has the same values in memory of its own, so quantising is done once."""
+    generator = torch.Generator(placement.device).manual_seed(0)
+
+    def noise(shape: tuple[int, int], scale: float) -> Tensor:
+        weight = torch.empty(shape, dtype=placement.dtype, device=placement.device)
+        return weight.normal_(std=scale, generator=generator)
+
+    def linears(shape: tuple[int, int], count: int, head: bool) -> list[Linear]:
+        weight, scheme = noise(shape, shape[1] ** -0.5), placement.quantize
+        if scheme is None:
+            return [Dense(weight), *(Dense(weight.clone()) for _ in range(count - 1))]
+        parts = quantize(weight, scheme, head=head, device=placement.device)
+        copies = ({name: part.clone() for name, part in parts.items()} for _ in range(count))
+        return [linear_from_stored(copy, scheme, placement, head=head) for copy in copies]
+
+    model = Transformer(config)
+    for name, shape in config.head_shapes().items():
+        model.add_module(name, *linears(shape, 1, head=True))
+    model.embedding = noise((config.vocab_size, config.width), 1.0)
+    if placement.offload:
+        model.embedding = model.embedding.cpu()
+    for name, shape in config.layer_shapes().items():
+        made = linears(shape, config.layers, head=False)
+        for layer, linear in zip(model.layers, made, strict=True):
+            layer.add_module(name, linear)
+    for norm in model.modules():
+        if isinstance(norm, RMSNorm):
+            norm.weight = torch.ones_like(
+                norm.weight, dtype=placement.dtype, device=placement.device
+            )
+    if placement.on_gpu:
+        torch.cuda.empty_cache()
+    return model.eval()

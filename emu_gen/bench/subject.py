@@ -1,0 +1,93 @@
+"""What is measured: a checkpoint, or random weights of a named shape."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+
+from emu_gen.bench import shapes
+from emu_gen.checkpoint.load import load_model
+from emu_gen.checkpoint.preflight import Checkpoint, inspect
+from emu_gen.engine.engine import Engine
+from emu_gen.engine.job import JobSpec
+from emu_gen.engine.runner import Runner
+from emu_gen.engine.sampling import Sampling
+from emu_gen.model.config import ModelConfig
+from emu_gen.model.placement import Placement, place
+from emu_gen.model.transformer import Transformer
+from emu_gen.options import ModelOptions
+from emu_gen.sizes import Grid
+from emu_gen.stream.prompt import Prompt
+from emu_gen.stream.rules import Rules
+from emu_gen.stream.vocabulary import Vocabulary
+from emu_gen.tasks import TASKS
+from vq_decoder import VQConfig
+
+GUIDANCE, CODES = TASKS["t2i"]["guidance"], Sampling(TASKS["t2i"]["top_k"])
+PROMPT_LENGTHS = (30, 12)  # a short prompt in its template, and the unconditional one
+
+
+@dataclass(frozen=True)
+class Subject:
+    options: ModelOptions
+    shape: str | None  # or None for the checkpoint that the options name
+
+    @cached_property
+    def checkpoint(self) -> Checkpoint | None:
+        return None if self.shape else inspect(self.options)
+
+    @property
+    def config(self) -> ModelConfig:
+        return self.checkpoint.config if self.checkpoint else shapes.SHAPES[str(self.shape)]
+
+    @property
+    def vq_config(self) -> VQConfig:
+        return self.checkpoint.vq_config if self.checkpoint else shapes.VQ
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        return self.checkpoint.vocabulary if self.checkpoint else Vocabulary()
+
+    @cached_property
+    def placement(self) -> Placement:
+        placement = place(self.options)
+        stored = self.checkpoint.scheme if self.checkpoint else None
+        return replace(placement, quantize=stored or placement.quantize)
+
+    @property
+    def label(self) -> str:
+        """The precision, as the rows name it."""
+        placement = self.placement
+        weights = placement.quantize or str(placement.dtype).removeprefix("torch.")
+        return weights + (" with int8 cache" if placement.kv_cache else "")
+
+    def but(self, **options: object) -> "Subject":
+        return Subject(replace(self.options, **options), self.shape)  # type: ignore[arg-type]
+
+    def model(self) -> Transformer:
+        release()
+        if self.checkpoint:
+            return load_model(self.checkpoint, self.placement)
+        return shapes.random_model(self.config, self.placement)
+
+    def runner(self) -> Runner:
+        return Runner(self.model(), self.placement)
+
+    def engine(self, runner: Runner, jobs: int = 1) -> Engine:
+        return Engine(runner, self.vocabulary, 2**31, jobs)
+
+    def picture(self, grid: Grid, seed: int, reference: Sequence[int] = ()) -> JobSpec:
+        """A serial job with a prompt of its own, so that nothing is shared."""
+        size = self.vocabulary.text_size
+        words = ([(seed + n) % size for n in range(length)] for length in PROMPT_LENGTHS)
+        prompt = Prompt(*((*reference, *ids) for ids in words))
+        return JobSpec(prompt, Rules(grid, max_text_tokens=0), seed, GUIDANCE, CODES, CODES, 1)
+
+
+def release() -> None:
+    """Two models of 34B parameters never fit together."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

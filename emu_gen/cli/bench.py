@@ -1,0 +1,74 @@
+"""`emu-gen bench`."""
+
+import argparse
+from typing import Any
+
+from emu_gen import options, values
+from emu_gen.cli import arguments
+from emu_gen.errors import OptionError
+from emu_gen.sizes import MAX_SIDE, grid_for_size
+from emu_gen.terminal import json_line, printable
+
+SHAPES = ("full", "medium")
+USUAL = ("start", "baseline", "passes", "windows", "vq")
+SECTIONS = (*USUAL, "quality")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        metavar="NAME",
+        help="random weights: full (34B; the default on a GPU) or medium (0.9B; on a CPU)",
+    )
+    parser.add_argument(
+        "--only",
+        metavar="LIST",
+        help=f"some of {','.join(SECTIONS)} (default: all but quality, which downloads a model)",
+    )
+    parser.add_argument("--size", metavar="WxH", help="of the timed pictures (default: 128x128)")
+    parser.add_argument(
+        "--context", metavar="N", help="cached tokens (default: 2000, and 500 on a CPU)"
+    )
+    arguments.add_model_arguments(parser, set(options.OPTIONS) - {"batch_size"})
+    arguments.add_common_arguments(parser)
+
+
+def _sections(value: Any) -> list[str]:
+    names = value if isinstance(value, list) else str(value).split(",")
+    return [values.one_of(SECTIONS)(name) for name in names]
+
+
+def run(args: argparse.Namespace) -> int:
+    given = arguments.gather(args)
+    model = arguments.model_options(given)
+    shape = arguments.read(given, "shape", values.one_of(SHAPES))
+    sections = arguments.read(given, "only", _sections, USUAL)
+    size = arguments.read(given, "size", values.size, (128, 128))
+    context = arguments.read(given, "context", values.whole(10))
+    as_json = arguments.read(given, "json", values.switch, False)
+    if shape and model.model:
+        raise OptionError("shape", "makes random weights. Give it or --model, not both.")
+    for name in ("vq", "tokenizer"):
+        if name in given and not model.model:
+            raise OptionError(name, "belongs to a checkpoint. Give --model too.")
+
+    from emu_gen.bench import report, suite
+    from emu_gen.bench.subject import Subject
+    from emu_gen.model.placement import place
+
+    on_gpu = place(model).on_gpu
+    subject = Subject(model, None if model.model else shape or ("full" if on_gpu else "medium"))
+    grid = grid_for_size(*size, subject.vq_config.stride)
+    if max(grid) > MAX_SIDE or 2 * grid.tokens + 64 > subject.config.max_positions:
+        raise OptionError("size", "is too large for an edit within the model's positions")
+    machine, rows = suite.describe(subject), []
+    try:
+        for row in suite.run(subject, sections, grid, context or (2000 if on_gpu else 500)):
+            rows.append(row)
+    finally:  # minutes of figures outlive Ctrl-C or a fault
+        if as_json:
+            print(json_line({"machine": machine, "rows": [row.to_json() for row in rows]}))
+        else:
+            heading = "; ".join(f"{name}: {value}" for name, value in machine.items())
+            print(printable(f"{heading}\n{report.table(rows)}"))
+    return int(any(row.kind == "failed" for row in rows))

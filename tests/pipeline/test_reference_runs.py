@@ -1,0 +1,94 @@
+"""What BAAI's own code generates from the small checkpoint, through the whole pipeline."""
+
+import functools
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+from emu_gen import ModelOptions, Pipeline, Request
+from emu_gen.engine import runner
+from tests.checkpoints import DATA, read_data
+
+RUNS = read_data("runs.json")
+each_run = pytest.mark.parametrize("run", RUNS, ids=[run["name"] for run in RUNS])
+
+
+@functools.cache
+def load(folder, **options):
+    return Pipeline.load(ModelOptions(model=folder, dtype="float32", **options))
+
+
+def request_for(run, **options):
+    grid = run["grid"]
+    return Request(
+        run["prompt"],
+        task=run["task"],
+        images=[DATA / "images" / name for name in run["references"]],
+        size=grid and (16 * grid[1], 16 * grid[0]),
+        area=run["area"],
+        guidance=run["guidance"],
+        top_k=1,
+        text_top_k=1,
+        max_text_tokens=run["max_text_tokens"],
+        max_images=run["images"],
+        **options,
+    )
+
+
+def assert_matches(result, run):
+    assert result.tokens == run["generated_ids"]
+    for image, name in zip(result.images, run["pictures"], strict=True):
+        expected = np.asarray(Image.open(DATA / "images" / name), dtype=int)
+        assert np.abs(np.asarray(image, dtype=int) - expected).max() <= 1
+
+
+@each_run
+def test_serial_ids_pixels_and_scores(small, real_vocabulary, run, monkeypatch):
+    tops, sample = [], runner.sample
+
+    def watch(scores, keys, sampling):
+        if scores.shape[1] == 131_072:
+            tops.append(scores[0].log_softmax(0).topk(3))
+        return sample(scores, keys, sampling)
+
+    monkeypatch.setattr(runner, "sample", watch)
+    assert_matches(load(small, device="cpu").generate(request_for(run, window=1)), run)
+    for top, (codes, values) in zip(tops, run["top3_per_visual_token"], strict=True):
+        assert top.indices.tolist() == codes
+        # The file rounds to four places, which adds half of the last.
+        torch.testing.assert_close(top.values, torch.tensor(values), atol=1.5e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"device": "cpu"},
+        {"device": "cpu", "compile": True},
+        pytest.param({"device": "cuda", "compile": True}, marks=pytest.mark.gpu),
+    ],
+    ids=["eager", "compiled", "gpu"],
+)
+def test_all_together_with_windows(small, real_vocabulary, options):
+    pipeline = load(small, **options)
+    results = pipeline.generate_all(request_for(run, window=3) for run in RUNS)
+    for result, run in zip(results, RUNS, strict=True):
+        assert_matches(result, run)
+    assert all(check.passed for check in pipeline.engine.runner.checks)
+    compiled = pipeline.engine.runner.forward.compiled
+    assert (compiled is not None and compiled.failure is None) == ("compile" in options)
+
+
+def test_compiling_changes_no_sampled_id_and_copies_no_cache(small):
+    request = Request("a fox", size="48x32", seed=5, max_text_tokens=3, window=4)
+    compiled = load(small, device="cpu", compile=True)
+    assert compiled.generate(request).tokens == load(small, device="cpu").generate(request).tokens
+
+    from emu_gen.bench.measure import peak_bytes
+    from emu_gen.engine.job import Feed, Work
+
+    compiled.engine.runner.reserve(100_000)
+    one_layer = compiled.engine.runner.forward.cache.layers[0].keys.nbytes
+    work = Work([Feed([1, 2, 3], 90_000, 0)])
+    assert peak_bytes(lambda: compiled.engine.runner.run([work]), "cpu") < one_layer / 100

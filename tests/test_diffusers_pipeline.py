@@ -1,0 +1,109 @@
+import numpy as np
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from PIL import Image
+
+from emu_gen import EmuPipeline, InputError, Request
+from emu_gen.pipeline import Done, Picture
+
+SMALL = {"height": 32, "width": 48, "max_text_tokens": 0}
+
+
+@pytest.fixture(scope="module")
+def pipe(tiny):
+    return EmuPipeline.from_pretrained(tiny, device="cpu")
+
+
+def seeded(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def test_it_is_the_same_door(pipe):
+    output = pipe("a", negative_prompt="b", guidance_scale=2, generator=seeded(7), **SMALL)
+    request = Request("a", negative_prompt="b", guidance=2, seed=7, size="48x32", max_text_tokens=0)
+    result = pipe.pipeline.generate(request)
+    assert isinstance(pipe, DiffusionPipeline) and "EmuPipeline" in repr(pipe)
+    assert (output.tokens, output.segments) == ([result.tokens], [result.segments])
+    assert output.images[0].tobytes() == result.images[0].tobytes()
+
+
+def test_lists_of_prompts_and_generators(pipe):
+    output = pipe(["a", "b"], num_images_per_prompt=2, generator=seeded(7), **SMALL)
+    made = [(result.request.prompt, result.request.seed) for result in output.results]
+    assert made == [("a", 7), ("a", 8), ("b", 9), ("b", 10)]
+    assert (
+        pipe(["b", "a"], generator=[seeded(9), seeded(8)], **SMALL).tokens == output.tokens[2:0:-1]
+    )
+
+
+def test_a_generator_moves_on(pipe):
+    def twice(generator):
+        return [pipe("a", generator=generator, **SMALL).tokens for _ in range(2)]
+
+    first, second = twice(seeded(1))
+    assert first != second and twice(seeded(1)) == [first, second]
+
+
+def test_references_for_all_prompts_or_for_each(pipe):
+    wide, tall = Image.new("RGB", (40, 10)), Image.new("RGB", (10, 40))
+    options = {"area": 1024, "max_text_tokens": 0}
+    assert [i.size for i in pipe(["a", "b"], [wide, tall], **options).images] == [(64, 16)] * 2
+    each = pipe(["a", "b"], [[wide], [tall]], **options)
+    assert [image.size for image in each.images] == [(64, 16), (16, 64)]
+
+
+def test_output_types(pipe):
+    [picture], array, tensor = (
+        pipe("a", seed=1, output_type=kind, **SMALL).images for kind in ("pil", "np", "pt")
+    )
+    assert np.array_equal((array * 255).round(), np.asarray(picture)[None])
+    assert np.array_equal(tensor.permute(0, 2, 3, 1).numpy(), array)
+    assert pipe("a", return_dict=False, **SMALL)[0][0].size == (48, 32)
+
+
+def test_the_callback_sees_each_row_and_can_interrupt(pipe):
+    calls = []
+    pipe("a", window=1, callback_on_step_end=lambda *call: calls.append(call[1:3]), **SMALL)
+    assert calls == [(0, 1), (1, 0)]
+    stop = lambda pipe, *_: setattr(pipe, "_interrupt", True)  # noqa: E731
+    assert pipe("a", window=1, callback_on_step_end=stop, **SMALL).images == []
+    assert len(pipe("a", **SMALL).images) == 1
+
+
+def test_streaming(pipe):
+    assert [type(event) for event in pipe.stream("a", **SMALL)][-2:] == [Picture, Done]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"height": 32}, "both height and width"),
+        ({"num_inference_steps": 30}, "unknown option 'num_inference_steps'"),
+        ({"output_type": "latent"}, "pil, np, pt"),
+        ({"generator": [seeded(1)] * 2}, "generator has 2 items"),
+    ],
+)
+def test_nothing_is_accepted_and_ignored(pipe, arguments, message):
+    with pytest.raises(InputError, match=message):
+        pipe("a", **arguments)
+
+
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_saving_and_loading_twice_over(tiny, tmp_path, quantize):
+    pipe = EmuPipeline.from_pretrained(tiny, quantize=quantize, device="cpu")
+    expected = pipe("a", seed=1, **SMALL).tokens
+    for name in ("first", "second"):
+        pipe.save_pretrained(tmp_path / name)
+        pipe = EmuPipeline.from_pretrained(tmp_path / name, device="cpu")
+        assert pipe("a", seed=1, **SMALL).tokens == expected
+
+
+def test_to(tiny):
+    pipe = EmuPipeline.from_pretrained(tiny, torch_dtype=torch.float32, device="cpu")
+    loaded = pipe.pipeline
+    assert pipe.to("cpu") is pipe and pipe.pipeline is loaded
+    assert pipe.to(torch.bfloat16).pipeline.engine.runner.placement.dtype == torch.bfloat16
+    with pytest.raises(InputError):
+        pipe.to("cuda:99")
+    assert len(pipe("a", **SMALL).images) == 1
