@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+import weakref
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -15,6 +16,10 @@ from emu_gen.engine.engine import Engine, is_out_of_memory
 from emu_gen.engine.runner import Runner
 from emu_gen.errors import EmuError, OutOfMemoryError
 from emu_gen.options import ModelOptions
+from emu_gen.parallel import loading
+from emu_gen.parallel.group import Group
+from emu_gen.parallel.launched import take_part
+from emu_gen.parallel.runner import ParallelRunner
 from emu_gen.pipeline.events import Done, Event, Failed, Result
 from emu_gen.pipeline.painter import Painter
 from emu_gen.pipeline.plan import Plan, make_plan
@@ -47,15 +52,15 @@ class Pipeline:
             checkpoint, sizing.placement, sizing.demand, options
         )
         self._advice = partial(memory.advice, checkpoint, placement)
-        with _advising("loading", self._advice):
-            runner = Runner(load_model(checkpoint, placement), placement)
-            self.painter = Painter(load_codec(checkpoint, placement), placement)
-            slots = memory.cache_limit(checkpoint, placement, sizing.demand)
-            self.engine = Engine(
-                runner, checkpoint.vocabulary, slots, self.batch_size, self._advice
-            )
-            self.painter.warm_up(sizing.demand.decode_grid)
-            self.engine.warm_up(sizing.slots)
+        self._group = Group(placement) if placement.ranks > 1 else None
+        # Also when the pipeline is dropped without `close`.
+        self._end_ranks = weakref.finalize(self, self._group.close if self._group else lambda: None)
+        try:
+            with _advising("loading", self._advice):
+                self._load(sizing)
+        except BaseException:
+            self._end_ranks()
+            raise
         self._model = {
             "name": checkpoint.name,
             "vq": self.painter.codec.fingerprint,
@@ -68,14 +73,36 @@ class Pipeline:
         self._closed = False
         self._seconds = {"load": time.perf_counter() - began, "encode": 0.0, "decode": 0.0}
 
+    def _load(self, sizing: Sizing) -> None:
+        checkpoint, placement, group = self.checkpoint, self.placement, self._group
+        if group is None:
+            runner = Runner(load_model(checkpoint, placement), placement)
+        else:
+            group.advice = self._advice
+            runner = loading.load_runner(group, checkpoint, sizing.demand, self.options)
+        self.painter = Painter(load_codec(checkpoint, placement), placement)
+        if group is None:
+            slots = memory.cache_limit(checkpoint, placement, sizing.demand)
+        else:
+            slots = loading.cache_limit(group, sizing.demand)
+        self.engine = Engine(runner, checkpoint.vocabulary, slots, self.batch_size, self._advice)
+        if isinstance(runner, ParallelRunner):
+            self.engine.cost = runner.cost
+        self.painter.warm_up(sizing.demand.decode_grid)
+        self.engine.warm_up(sizing.slots)
+
     @classmethod
     def load(
         cls, options: ModelOptions | str | None = None, requests: Sequence[Request] = ()
     ) -> "Pipeline":
         """`options` may be just the model. `requests`, if known, are checked before the weights
-        load, choose the default model and size the cache. Others can follow."""
+        load, choose the default model and size the cache. Others can follow.
+
+        With `tensor_parallel` under torchrun, only a group's first rank returns from this.
+        """
         if not isinstance(options, ModelOptions):
             options = ModelOptions(model=options)
+        take_part(options.tensor_parallel or 1)
         return cls(options, size_up(options, requests))
 
     def close(self) -> None:
@@ -83,6 +110,7 @@ class Pipeline:
         for key in list(self._runs):
             self.cancel(key)
         self._closed = True
+        self._end_ranks()
 
     def __enter__(self) -> "Pipeline":
         return self
@@ -93,7 +121,7 @@ class Pipeline:
     @property
     def failure(self) -> EmuError | None:
         """Why the ranks have stopped, if they have. Such a pipeline runs nothing more."""
-        return None
+        return self._group.failure if self._group else None
 
     @property
     def active(self) -> int:
@@ -124,6 +152,8 @@ class Pipeline:
         """Queues a request, or raises what is wrong with it. Returns the key of its events."""
         if self._closed:
             raise EmuError("the pipeline is closed. Load another.")
+        if self._group is not None:
+            self._group.check()
         key = ("request", next(self._keys)) if key is None else key
         if key in self._runs:
             raise EmuError(f"the key {key!r} belongs to a request that is still running")

@@ -3,11 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import torch
+
+from emu_gen import torchrun
 from emu_gen.checkpoint import memory
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.window import WINDOWS
+from emu_gen.model.config import EMU35, ModelConfig
+from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import references
@@ -15,6 +20,7 @@ from emu_gen.pipeline.plan import make_plan
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Request
 from emu_gen.sizes import Grid
+from emu_gen.tasks import GENERAL_MODEL, IMAGE_MODEL, default_model
 
 BATCH_SIZE = 8
 WORTH_COMPILING = 100_000_000  # weights. A smaller model is done before the compiler would be
@@ -40,12 +46,26 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
         references.read(reference)
     placement = place(options)
     if refuse:
+        _check_ranks_early(options, task, placement)
         memory.refuse_early(options, task)
     checkpoint = inspect(options, task)
+    _check_ranks(checkpoint.config, placement, checkpoint.scheme)
     small = pass_weights(checkpoint.config) < WORTH_COMPILING
     if small and options.compile is None and not options.max_autotune:
         placement = replace(placement, compile=False)
     return size_for(checkpoint, placement, requests, options.batch_size or BATCH_SIZE)
+
+
+def _check_ranks_early(options: ModelOptions, task: str, placement: Placement) -> None:
+    if (options.model or default_model(task)) in (IMAGE_MODEL, GENERAL_MODEL):
+        _check_ranks(EMU35, placement, None)
+
+
+def _check_ranks(config: ModelConfig, placement: Placement, stored: str | None) -> None:
+    cards = None
+    if placement.on_gpu and torchrun.launch() is None:
+        cards = torch.cuda.device_count() - placement.device.index
+    check_ranks(config, placement.ranks, stored or placement.quantize, cards)
 
 
 def size_for(

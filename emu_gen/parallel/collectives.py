@@ -1,0 +1,137 @@
+"""The device mesh of this process, and all that crosses it."""
+
+import contextlib
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from emu_gen.model.placement import Placement
+
+# We notice a dead rank ourselves. PyTorch's watchdog would end the process with a stack dump, and
+# its monitor would keep polling a store that is gone.
+_NO_WATCHDOG = {
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
+    "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
+    "TORCH_NCCL_ENABLE_MONITORING": "0",
+}
+
+_mesh: DeviceMesh | None = None
+_alone = False
+
+
+def join(store: dist.Store, placement: Placement, one_node: bool) -> None:
+    """NCCL on GPUs, gloo on a CPU. Ranks on `one_node` listen on loopback alone."""
+    global _mesh
+    settings, hook = dict(_NO_WATCHDOG), sys.excepthook
+    if one_node:
+        loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
+        settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": f"={loopback}"}
+    with _environment(settings), _stdout_kept_clean():
+        dist.init_process_group(
+            "nccl" if placement.on_gpu else "gloo",
+            store=store,
+            rank=placement.rank,
+            world_size=placement.ranks,
+            device_id=placement.device if placement.on_gpu else None,
+        )
+        sys.excepthook = hook  # PyTorch's puts "[rank0]" before each line of the caller's errors
+        assert dist.group.WORLD is not None
+        _mesh = DeviceMesh.from_group(
+            dist.group.WORLD, placement.device.type, mesh_dim_names=("tensor",)
+        )
+        # NCCL connects and allocates on first use, which must come before the cache is sized.
+        probe = torch.zeros(2**20 if placement.on_gpu else 1, device=placement.device)
+        sum_over_ranks(probe)
+        gather(probe)[0][0].item()
+
+
+def abort() -> None:
+    """From any thread: NCCL's waiting kernels return. It blocks while a graph holds one."""
+    if (group := dist.group.WORLD) is not None and _mesh is not None:
+        with contextlib.suppress(RuntimeError):
+            group.abort()
+
+
+def leave() -> None:
+    """Needs no other rank to be alive. Drop the CUDA graphs first."""
+    global _mesh
+    abort()
+    _mesh = None
+    if dist.is_initialized():
+        with contextlib.suppress(RuntimeError):
+            dist.destroy_process_group()
+
+
+@contextlib.contextmanager
+def alone() -> Iterator[None]:
+    """Sums do nothing, so that a rank can try a path whose failure would strand the others."""
+    global _alone
+    _alone = True
+    try:
+        yield
+    finally:
+        _alone = False
+
+
+def _group() -> dist.ProcessGroup:
+    if _mesh is None:
+        raise RuntimeError("this process has left its tensor-parallel group")
+    return _mesh.get_group()
+
+
+def sum_over_ranks(x: Tensor) -> None:
+    """In place, on the current stream, where a CUDA graph captures it."""
+    (_opaque_sum if torch.compiler.is_compiling() else _sum)(x)
+
+
+def _sum(x: Tensor) -> None:
+    if not _alone:
+        dist.all_reduce(x, group=_group())
+
+
+# The compiler can neither look into an op nor drop it, so compiled code belongs to no group, and a
+# rank that falls back to eager code still meets the others.
+_opaque_sum = torch.library.custom_op("emu_gen::sum_over_ranks", _sum, mutates_args=("x",))
+
+
+def largest_over_ranks(x: Tensor) -> None:
+    dist.all_reduce(x, dist.ReduceOp.MAX, _group())
+
+
+def gather(x: Tensor) -> list[Tensor]:
+    """Every rank's `x` on rank 0. The others get their own back."""
+    group = _group()
+    parts = [torch.empty_like(x) for _ in range(group.size())] if group.rank() == 0 else None
+    dist.gather(x, parts, dst=0, group=group)
+    return parts or [x]
+
+
+@contextlib.contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in settings if name in os.environ}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextlib.contextmanager
+def _stdout_kept_clean() -> Iterator[None]:
+    """Some versions of gloo and NCCL greet on standard output, where `--json` goes."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

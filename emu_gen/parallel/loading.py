@@ -1,0 +1,99 @@
+"""A checkpoint on several ranks. Every rank passes its checks before any reads a weight."""
+
+import socket
+from contextlib import closing
+from dataclasses import replace
+from typing import NamedTuple
+
+from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.capacity import device_name
+from emu_gen.checkpoint.fitting import Verdict
+from emu_gen.checkpoint.preflight import Checkpoint, inspect
+from emu_gen.errors import CheckpointError
+from emu_gen.model.placement import Placement
+from emu_gen.options import ModelOptions
+from emu_gen.parallel.group import Group
+from emu_gen.parallel.rank import Rank
+from emu_gen.parallel.runner import ParallelRunner
+from emu_gen.parallel.shard import Shard
+from emu_gen.parallel.slices import load_slices
+
+
+class RankVerdict(NamedTuple):
+    host: str
+    device: str  # the card's name
+    verdict: Verdict
+
+
+def judge_ranks(
+    checkpoint: Checkpoint, placement: Placement, demand: memory.Demand, options: ModelOptions
+) -> list[RankVerdict]:
+    """Starts the ranks only to have each check its files and its memory."""
+    with closing(Group(placement)) as group:
+        _inspect_everywhere(group, checkpoint, options)
+        return group.ask(_judge, demand, options)
+
+
+def load_runner(
+    group: Group, checkpoint: Checkpoint, demand: memory.Demand, options: ModelOptions
+) -> ParallelRunner:
+    """Rank 0's placement has been through `memory.fit`."""
+    _inspect_everywhere(group, checkpoint, options)
+    group.ask(_fit, demand, options)
+    checkpoint.fetch()  # first here, with a progress bar, for all that share this disk
+    group.ask(_fetch)
+    group.join()
+    group.ask(_load)
+    return ParallelRunner(group)
+
+
+def cache_limit(group: Group, demand: memory.Demand) -> int:
+    return min(group.ask(_cache_limit, demand))
+
+
+def _inspect_everywhere(group: Group, checkpoint: Checkpoint, options: ModelOptions) -> None:
+    group.rank.checkpoint = checkpoint
+    named = replace(options, model=options.model or checkpoint.name)  # the task chose the default
+    group.ask(_inspect, named, _identity(checkpoint))
+
+
+def _identity(checkpoint: Checkpoint) -> object:
+    return checkpoint.config, checkpoint.scheme, dict(checkpoint.entries)
+
+
+def _inspect(rank: Rank, options: ModelOptions, identity: object) -> None:
+    if rank.placement.rank:
+        rank.checkpoint = inspect(options)
+        if _identity(rank.checkpoint) != identity:
+            raise CheckpointError(
+                f"{rank.checkpoint.source.where()} differs from rank 0's in its config or its "
+                "tensors. Give every node the same files."
+            )
+
+
+def _own(rank: Rank, demand: memory.Demand) -> memory.Demand:
+    """The VQ network works on rank 0 alone."""
+    return demand._replace(decode_grid=None, encode_grid=None) if rank.placement.rank else demand
+
+
+def _judge(rank: Rank, demand: memory.Demand, options: ModelOptions) -> RankVerdict:
+    verdict = memory.judge(rank.checkpoint, rank.placement, _own(rank, demand), options)
+    return RankVerdict(socket.gethostname(), device_name(rank.placement.device), verdict)
+
+
+def _fit(rank: Rank, demand: memory.Demand, options: ModelOptions) -> None:
+    if rank.placement.rank:  # offloading changes no exchange, so each rank may choose it
+        rank.placement = memory.fit(rank.checkpoint, rank.placement, _own(rank, demand), options)
+
+
+def _fetch(rank: Rank) -> None:
+    rank.checkpoint.fetch()
+
+
+def _load(rank: Rank) -> None:
+    with rank.on_device():
+        rank.shard = Shard(load_slices(rank.checkpoint, rank.placement, rank.check), rank.placement)
+
+
+def _cache_limit(rank: Rank, demand: memory.Demand) -> int:
+    return memory.cache_limit(rank.checkpoint, rank.placement, _own(rank, demand))

@@ -1,0 +1,140 @@
+"""What each rank holds, rank 0 included, and the steps that `Group` has all of them take."""
+
+import os
+from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from emu_gen import torchrun
+from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.engine import fast_paths
+from emu_gen.engine.engine import is_out_of_memory
+from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, Check
+from emu_gen.engine.job import Work
+from emu_gen.engine.runner import Runner
+from emu_gen.model.config import ModelConfig
+from emu_gen.model.parallel import shard_config
+from emu_gen.model.placement import Placement, choose_device
+from emu_gen.model.transformer import Transformer
+from emu_gen.parallel import collectives, launched
+from emu_gen.parallel.shard import Shard
+from vq_decoder.compiling import first_line
+
+Make = Callable[..., Transformer]  # (a rank's config, its placement, *arguments) -> its part
+
+
+class Rank:
+    checkpoint: Checkpoint
+    shard: Shard
+    runner: Runner
+
+    def __init__(self, index: int, placement: Placement) -> None:
+        """`placement` is rank 0's, until `take_place`."""
+        self.placement = replace(placement, rank=index)
+        self.check: Callable[[], None] = _go_on  # raises once the group has failed
+        self._threads: int | None = None
+
+    def on_device(self) -> AbstractContextManager[Any]:
+        return torch.cuda.device(self.placement.device) if self.placement.on_gpu else nullcontext()
+
+    def take_place(self, first_card: int) -> None:
+        if self.placement.on_gpu and self.placement.rank:
+            launch = torchrun.launch()
+            offset = self.placement.rank if launch is None else launch.local_rank
+            device = choose_device(f"cuda:{first_card + offset}")
+            torch.cuda.set_device(device)  # or pinning memory would start a context on card 0
+            self.placement = replace(self.placement, device=device)
+
+    def join(self, name: str, one_node: bool) -> None:
+        """`name` is a file, or under torchrun a prefix in its store."""
+        ranks = self.placement.ranks
+        if torchrun.launch() is None:
+            store: dist.Store = dist.FileStore(name, ranks)
+        else:
+            store = dist.PrefixStore(name, launched.store(ranks))
+        if not self.placement.on_gpu and "OMP_NUM_THREADS" not in os.environ:
+            self._threads = torch.get_num_threads()
+            torch.set_num_threads(max(1, self._threads // ranks))
+        with self.on_device():
+            collectives.join(store, self.placement, one_node)
+
+    def leave(self) -> None:
+        if hasattr(self, "runner"):
+            self._drop_graphs()  # NCCL waits for ever for a graph that holds one of its kernels
+            del self.runner, self.shard
+        collectives.leave()
+        if self._threads is not None:
+            torch.set_num_threads(self._threads)
+
+    def make(self, config: ModelConfig, make: Make, arguments: Sequence[Any]) -> None:
+        with self.on_device():
+            part = make(shard_config(config, self.placement.ranks), self.placement, *arguments)
+        self.shard = Shard(part, self.placement)
+
+    def try_paths_alone(self, paths: Collection[str] | None) -> list[Check]:
+        with collectives.alone():
+            self.runner = Runner(self.shard, self.placement, paths)
+        self._drop_graphs()  # they hold no sums
+        return self.runner.checks
+
+    def try_capture(self) -> Check:
+        """Captures a sum and never replays it, so a rank that fails leaves no other waiting."""
+        if self.placement.on_gpu:
+            try:
+                with self.on_device():
+                    x = torch.zeros(2, self.shard.config.width, device=self.placement.device)
+                    graph = torch.cuda.CUDAGraph()
+                    with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
+                        collectives.sum_over_ranks(x)
+            except RuntimeError as failure:
+                return Check(GRAPHS, False, first_line(failure))
+        return Check(GRAPHS, True, "")
+
+    def try_graphs_together(self) -> Check:
+        self.runner.forward.graphs = None
+        with torch.inference_mode(), self.on_device():
+            return fast_paths.switch_on(self.runner.forward, [GRAPHS])[0]
+
+    def switch_off(self, names: Collection[str]) -> None:
+        """Padding and capture decide the sums of a pass, so all ranks must take the same paths."""
+        forward = self.runner.forward
+        if KERNEL in names:
+            forward.kernel = False
+        if COMPILED in names:
+            forward.compiled = None
+        if KERNEL in names or GRAPHS in names:
+            self._drop_graphs()
+            forward.graphs = None
+
+    def reserve(self, slots: int) -> bool:
+        # Also where an earlier try left the cache large enough: capturing runs a pass twice, so
+        # every rank has to capture at the same time.
+        self._drop_graphs()
+        try:
+            self.runner.reserve(slots)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            return False
+        return True
+
+    def copy(self, source: int, target: int, length: int) -> None:
+        self.runner.copy(source, target, length)
+
+    def run(self, works: Sequence[Work]) -> list[list[int]]:
+        first_code = self.shard.config.first_code
+        draws = [w.draw for w in works if w.draw and w.draw.allowed.span.start == first_code]
+        self.shard.top_k = max((draw.sampling.top_k for draw in draws), default=1)
+        return self.runner.run(works)
+
+    def _drop_graphs(self) -> None:
+        if self.runner.forward.graphs is not None:
+            self.runner.forward.graphs.clear()
+
+
+def _go_on() -> None:
+    """A rank above 0 is ended from outside."""
