@@ -43,7 +43,9 @@ def save_picture(image: Image.Image, path: Path, settings: Settings | None = Non
     files.write_whole(path, picture_bytes(image, format_for(path), settings))
 
 
-def picture_bytes(image: Image.Image, format: str, settings: Settings | None = None) -> bytes:
+def picture_bytes(
+    image: Image.Image, format: str, settings: Settings | None = None, quality: int = 95
+) -> bytes:
     """`format` is png, jpeg or webp, in either case. With no settings, the file has no metadata."""
     kind = FORMATS.get(f".{format.lower().lstrip('.')}")
     if kind is None:
@@ -59,7 +61,7 @@ def picture_bytes(image: Image.Image, format: str, settings: Settings | None = N
         if kind == "JPEG" and len(exif) > _MAX_JPEG_EXIF:
             log.warning("The settings are too long for a JPEG and are left out. A PNG keeps them.")
             exif = b""
-        image.save(out, kind, exif=exif, quality=95, subsampling=0)
+        image.save(out, kind, exif=exif, quality=quality, subsampling=0)
     return out.getvalue()
 
 

@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 
 from emu_gen.errors import InputError, OptionError
 from emu_gen.media.metadata import read_settings, stored_codes
@@ -56,7 +56,10 @@ def prepare(
         return ImageSegment(picture.grid, picture.codes)
     grid = grid_for_reference(picture.width, picture.height, area, stride)
     own = stored_codes(picture, vq or _claimed_vq(picture))
-    return own if own and (keep_grid or own.grid == grid) else Unencoded(grid, picture)
+    if own and (keep_grid or own.grid == grid):
+        return own
+    # Resized now, on the caller's thread, so that a plan that waits holds little memory.
+    return Unencoded(grid, picture.resize(grid.pixels(stride), Resampling.BICUBIC))
 
 
 def _claimed_vq(picture: Image) -> str:
