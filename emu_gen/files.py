@@ -23,7 +23,7 @@ _STEM_BYTES = 60
 
 def write_whole(path: Path, data: bytes) -> None:
     """A reader sees the old content or the new, never a part. Parent folders are created."""
-    with _writing(path):
+    with writing(path):
         if _is_device(path):
             path.write_bytes(data)
             return
@@ -39,7 +39,7 @@ def write_whole(path: Path, data: bytes) -> None:
 
 def check_writable(path: Path) -> None:
     """Raises now what `write_whole` would raise later. Creates the parent folders, and no file."""
-    with _writing(path):
+    with writing(path):
         if not _is_device(path):
             with _partial_file(path):
                 pass
@@ -74,7 +74,7 @@ def _partial_file(path: Path) -> Iterator[tuple[Path, Path]]:
 
 
 @contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def writing(path: Path) -> Iterator[None]:
     if "\0" in str(path):
         raise InputError(f"cannot write {str(path)!r}: a path cannot hold a NUL")
     try:

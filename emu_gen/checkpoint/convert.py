@@ -22,7 +22,7 @@ from emu_gen.checkpoint.settings import SETTINGS_FILE
 from emu_gen.checkpoint.source import Source
 from emu_gen.checkpoint.weights import read_fused
 from emu_gen.errors import CheckpointError, EmuError
-from emu_gen.files import _writing
+from emu_gen.files import writing
 from emu_gen.model.linear import quantize
 from emu_gen.model.lowbit.formats import relative_error
 from emu_gen.stream.tokenizer import VOCABULARY_FILE
@@ -59,7 +59,7 @@ def convert(
         convert_target.check_space(target, needed, checkpoint.download_bytes(), cache)
         tensors = _converted(read_fused(checkpoint), scheme, device, errors)
         others = _other_files(checkpoint)
-        with _writing(target):
+        with writing(target):
             (made / "vq").mkdir()
             for name, path in others.items():
                 shutil.copyfile(path, made / name)

@@ -11,14 +11,14 @@ from filelock import FileLock, Timeout
 from emu_gen.checkpoint.identify import CONFIG_FILE
 from emu_gen.checkpoint.source import size_text, some
 from emu_gen.errors import DoesNotFitError, InputError
-from emu_gen.files import _writing, write_whole
+from emu_gen.files import write_whole, writing
 
 UNFINISHED = "emu-gen-unfinished"  # all that `kill -9` leaves in the target. The next run clears it
 _LOCK = "lock"
 
 
 def check_empty(target: Path) -> None:
-    with _writing(target):
+    with writing(target):
         if os.path.lexists(target) and not target.is_dir():
             raise InputError(f"{target} is not a folder. Give -o a new or empty one.")
         names = sorted(path.name for path in target.iterdir()) if target.is_dir() else []
@@ -52,7 +52,7 @@ def filling(target: Path, config: bytes) -> Iterator[Path]:
     """Yields a folder whose content moves into `target` at the end. A failure leaves nothing."""
     staging, is_new = target / UNFINISHED, not target.exists()
     lock = FileLock(staging / _LOCK, timeout=0)
-    with _writing(target):
+    with writing(target):
         staging.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -61,11 +61,11 @@ def filling(target: Path, config: bytes) -> Iterator[Path]:
     made, moved = staging / "files", []
     try:
         check_empty(target)  # now that no other run can fill it
-        with _writing(target):
+        with writing(target):
             shutil.rmtree(made, ignore_errors=True)
             made.mkdir()
         yield made
-        with _writing(target):
+        with writing(target):
             for file in filter(Path.is_file, made.rglob("*")):
                 with file.open("r+b") as stream:  # or a power cut could keep the config alone
                     os.fsync(stream.fileno())
