@@ -39,9 +39,10 @@ def _unicode_encoding(data: bytes) -> str:
         if data.startswith(mark):
             return encoding
     # With no mark, UTF-16 shows by the zero half of its spaces, line ends and Latin letters.
-    zeros = data.count(0)
-    is_stray = zeros * 10 < len(data) and not re.search(rb"[\x01-\x08\x0e-\x1f\x80-\xff]", data)
-    if not zeros or is_stray:
+    if not (zeros := data.count(0)):
+        return "utf-8"
+    is_clean = not re.search("[\x01-\x08\x0e-\x1a\ufffd]", data.decode(errors="replace"))
+    if is_clean and zeros * 10 < len(data):  # a stray NUL in UTF-8
         return "utf-8"
 
     def evidence(encoding: str) -> tuple[int, int]:

@@ -167,8 +167,9 @@ def test_joined_files_lose_each_mark():
         "一只戴帽子的猫".encode()[:-1],
         "fox".encode("utf-16")[:-1],
         b"a stray NUL\0 in a line of ordinary text\n",
+        "a stray NUL\0 in a café, and an even length\n".encode(),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_what_is_no_text_is_refused_and_not_garbled(data):
     with pytest.raises(InputError, match=r"a\.txt is no text file"):

@@ -26,7 +26,7 @@ class _Answer:
     parts: "list[TextSegment | ImageSegment | Image]"
     prompt: str = ""
     references: "list[Image]" = field(default_factory=list)
-    ended: str = "end of the file"
+    ended: str = "end_of_file"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -107,7 +107,7 @@ def _read_stream(source: Path, options: ModelOptions, partial: bool) -> _Answer:
         if not partial:
             raise
         segments = read_segments(data, str(source), vocabulary, tokenizer, partial=True)
-        answer = _Answer([*segments], ended="cut off")
+        answer = _Answer([*segments], ended="cut_off")
         log.warning("%s is cut off. Only finished rows are rendered.", source)
     if not _count(answer):
         what = "finished row of an image" if partial else "image"

@@ -61,7 +61,7 @@ class StoryFolder:
         return path
 
     def finish(self, ended: str) -> None:
-        """`ended` says why, in a word or a few."""
+        """`ended` says why, as a key of `story_page.ENDINGS`."""
         self._record["ended"] = ended
         self._save()
         if left := set(self.folder.glob("image-[0-9][0-9][0-9].png")) - set(self.pictures):

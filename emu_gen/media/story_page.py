@@ -5,6 +5,17 @@ from typing import Any
 
 MARK = '<meta name="generator" content="emu-gen story">'
 
+ENDINGS = {  # `segments.json` has the key, for programs, and the page has the words
+    "complete": "the answer is complete",
+    "max_images": "it reached --max-images",
+    "max_text_tokens": "it reached --max-text-tokens",
+    "context": "the context has no room for more",
+    "interrupted": "it was interrupted",
+    "failed": "it failed",
+    "end_of_file": "the file ends here",
+    "cut_off": "the file is cut off",
+}
+
 _REASONING = {"global_cot": "Reasoning about the answer", "image_cot": "Reasoning about a picture"}
 _STYLE = """
 :root { color-scheme: light dark; }
@@ -39,7 +50,7 @@ def render(record: dict[str, Any]) -> str:
         if label := _REASONING.get(segment["type"]):
             text = f"<details><summary>{label}</summary>{text}</details>"
         body.append(text)
-    ended = record["ended"]
+    ended = ENDINGS.get(record["ended"], record["ended"])
     lines = [
         "<!doctype html>",
         '<meta charset="utf-8">',

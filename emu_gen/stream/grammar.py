@@ -44,7 +44,7 @@ class Grammar:
         self._blocks = {v.global_cot_start: v.global_cot_end, v.image_cot_start: v.image_cot_end}
         self._letters = {v.star: "*"} | {token: str(n) for n, token in enumerate(v.digits)}
         text = range(v.text_size)
-        self._text = {  # by the id that closes the open block
+        self._text: dict[int | None, Allowed] = {  # by the id that closes the open block
             None: Allowed(text, (*self._blocks, v.image_start, v.answer_end, v.sequence_end)),
             **{end: Allowed(text, (end,)) for end in self._blocks.values()},
         }

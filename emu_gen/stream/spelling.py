@@ -13,7 +13,9 @@ _SPECIALS = (  # in the order of their ids
     *("<|image token|>", "<|image start|>", "<|image end|>"),
 )
 _OFFSETS = {spelling: offset for offset, spelling in enumerate(_SPECIALS)}
-_TOKEN = re.compile(r"<\|(?:visual token ([0-9]{6})|[a-z_ 0-9]{1,11})\|>")
+# A stream copied from a web page may have no-break spaces.
+_OFFSETS |= {spelling.replace(" ", "\xa0"): offset for spelling, offset in _OFFSETS.items()}
+_TOKEN = re.compile(r"<\|(?:visual[ \xa0]token[ \xa0]([0-9]{6})|[a-z_ \xa00-9]{1,11})\|>")
 _HALF_TOKEN = re.compile(r"<(\|[a-z_ 0-9]*\|?)?\Z")
 
 

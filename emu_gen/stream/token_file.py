@@ -20,7 +20,6 @@ SUFFIXES = (".json", ".npy", ".txt")
 _FORMS = "Give a JSON list of ids, ids between commas or spaces, .npy, or the spelled-out form."
 _ITEM = re.compile(r'"[^"\n]{0,40}"|[^\s,;]+')
 _NUMBER = re.compile(r"[+-]?\d{1,20}(\.\d{0,30})?([eE][+-]?\d{1,2})?", re.ASCII)
-_THOUSANDS = re.compile(r"^\d{1,3},\d{3}$", re.MULTILINE)
 
 
 def read_segments(
@@ -106,7 +105,7 @@ def _from_npy(data: bytes, name: str) -> list[int]:
 
 
 def _from_text(text: str, name: str, partial: bool) -> list[int]:
-    start, end = re.match(r"[\[\s]*", text).end(), len(text.rstrip("] \t\n"))  # type: ignore[union-attr]
+    start, end = len(text) - len(text.lstrip("[ \t\n")), len(text.rstrip("] \t\n"))
     opened, closed = text.count("[", 0, start), text.count("]", end)  # a batch of one has two
     if opened and not closed and partial:
         end = len(text.rstrip("0123456789"))  # the last id may have lost digits
@@ -116,8 +115,8 @@ def _from_text(text: str, name: str, partial: bool) -> list[int]:
         )
     elif opened < closed:
         end = len(text)
-    if not opened and _has_thousands_marks(text):
-        raise InputError(f"{name}: 151,852 could be one id or two. Save it without such commas.")
+    if not opened and (grouped := _thousands_mark(text)):
+        raise InputError(f"{name}: {grouped!r} could be one id or two. Save ids as plain digits.")
     ids = []
     for found in _ITEM.finditer(text, start, end):
         item = found[0]
@@ -131,10 +130,17 @@ def _from_text(text: str, name: str, partial: bool) -> list[int]:
     return ids
 
 
-def _has_thousands_marks(text: str) -> bool:
-    """One id a line, as a spreadsheet shows them."""
-    marked = len(_THOUSANDS.findall(text))
-    return marked > 1 and marked == text.count(",")
+def _thousands_mark(text: str) -> str | None:
+    """An id that a spreadsheet has grouped, which would pass for two text ids."""
+    for mark, stronger in ((",", ";\t"), (" \xa0\u202f", ",;\t")):
+        grouped = rf"\d{{1,3}}[{mark}]\d{{3}}"
+        if not (found := re.search(rf"(?<!\d){grouped}(?!\d)", text)):
+            continue
+        other_lines = re.sub(rf"(?m)^{grouped}$", "", text)
+        is_column = "\n" in text and not re.search(rf"[{mark}]\d", other_lines)
+        if is_column or re.search(rf"\d[{stronger}] ?\d", text):
+            return found[0]
+    return None
 
 
 def _other_number(item: str) -> int | None:

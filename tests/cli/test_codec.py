@@ -7,7 +7,6 @@ from PIL import Image
 
 from emu_gen.checkpoint import hub
 from emu_gen.cli import streams
-from emu_gen.media.metadata import read_settings
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment, TextSegment, parse
 from emu_gen.stream.vocabulary import Vocabulary
@@ -69,16 +68,10 @@ def test_decode_gives_baais_pictures(capsys, small):
     assert "The text is left out" in printed.err
 
 
-@pytest.mark.parametrize("name", ["a.json", "a.npy", "a.txt"])
-def test_a_decoded_picture_encodes_to_its_own_codes(capsys, model, name):
+def test_a_decoded_picture_encodes_to_its_own_codes_unless_an_area_is_given(capsys, model):
     assert succeeds(capsys, "decode", "one.json", *model, "-o", "a.png").out == "a.png\n"
-    succeeds(capsys, "encode", "a.png", *model, "-o", name)
-    succeeds(capsys, "decode", name, *model, "-o", "b.png")
-    assert read_settings("b.png").codes == IMAGE.codes
-
-
-def test_an_area_encodes_afresh(capsys, model):
-    succeeds(capsys, "decode", "one.json", *model, "-o", "a.png")
+    succeeds(capsys, "encode", "a.png", *model, "-o", "a.npy")
+    assert np.load("a.npy").tolist() == ONE
     assert reports(capsys, "encode", "a.png", *model, "--area", "64x96")["grid"] == [6, 4]
 
 

@@ -109,7 +109,8 @@ def test_an_earlier_story_is_replaced_from_the_first_addition_on(tmp_path, caplo
     assert record(tmp_path)["prompt"] == "first"
     second.add_picture(PICTURE, None)
     second.finish("complete")
-    assert len(record(tmp_path)["segments"]) == 1
+    assert (len(record(tmp_path)["segments"]), record(tmp_path)["ended"]) == (1, "complete")
+    assert Page(tmp_path).items[-1] == ("footer", "Ended: the answer is complete")
     assert "image-002.png" in caplog.text
 
 

@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import pickle
+import textwrap
 
 import numpy as np
 import pytest
@@ -53,6 +54,9 @@ TEXT_FORMS = {
     "pandas floats": joined("\n", "{}.0"),
     "numpy.savetxt": joined("\n", "{:.18e}"),
     "spelled": SPELLED + "\n",
+    "spelled with no-break spaces": SPELLED.replace(" ", "\xa0"),
+    "wrapped lines": "\n".join(textwrap.wrap(joined(" "), 30)),
+    "wrapped commas": "\n".join(textwrap.wrap(joined(", "), 30)),
 }
 
 
@@ -98,6 +102,9 @@ def test_an_unknown_spelling_is_text():
         ("[1 2 ... 5]", "'...' is no id"),
         ("[-100]", "token 0: -100 is no id"),
         ("1,723\n151,852\n20", "could be one id or two"),
+        ("1 723\n151\xa0852\n20", "'1 723' could be one id or two"),
+        ("20;151 852;9", "'151 852' could be one id or two"),
+        ("20\t151,852\t9", "'151,852' could be one id or two"),
         ("[[1, 2], [3, 4]]", "Give one stream"),
         ("[1, 2]\n[3, 4]", "Give one stream"),
         ('{"ids": [1, 2]}', "Give a JSON list"),
