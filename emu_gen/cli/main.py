@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from emu_gen import __version__
 from emu_gen.cli.notes import showing_notes
+from emu_gen.cli.ranks import taking_part
 from emu_gen.errors import EmuError, InputError
 from emu_gen.terminal import printable
 
@@ -17,6 +18,8 @@ COMMANDS = {
     "generate": "make a picture, or a story with pictures",
     "edit": "change a picture, or combine up to three",
     "ask": "answer a question, about pictures too, in text",
+    "serve": "serve the OpenAI Images API and a web page",
+    "batch": "make many prompts from a file, resumably, on one machine or many",
     "check": "see whether a model is complete and a request fits this machine",
     "convert": "save a quantised copy of a model",
     "bench": "measure speed and memory beside the baseline",
@@ -56,7 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with showing_notes():
             args = _parse(list(sys.argv[1:] if argv is None else argv))
-            return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
+            with taking_part(args):
+                return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
     except EmuError as error:
         print(f"emu-gen: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1

@@ -1,0 +1,75 @@
+"""`emu-gen serve`."""
+
+import argparse
+import importlib.util
+import logging
+import os
+from contextlib import closing
+
+from emu_gen import values
+from emu_gen.cli import arguments
+from emu_gen.errors import InputError, OptionError
+from emu_gen.request import Request
+from emu_gen.server.access import KEY_VARIABLE, Access
+from emu_gen.server.address import bind, url_of
+
+log = logging.getLogger("emu_gen")
+
+HOST, PORT, MAX_QUEUE = "127.0.0.1", 8000, 64
+_PACKAGES = ("fastapi", "uvicorn", "python_multipart", "prometheus_client")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The request options are defaults, for callers who do not give their own."
+    parser.add_argument("--host", metavar="H", help=f"the address to listen on (default: {HOST})")
+    parser.add_argument("--port", metavar="P", help=f"0 takes a free one (default: {PORT})")
+    parser.add_argument(
+        "--api-key",
+        metavar="KEY",
+        help=f"what callers must send; needed on any address but loopback (or set {KEY_VARIABLE})",
+    )
+    parser.add_argument(
+        "--no-api-key", action="store_true", default=None, help="let everyone in, on any address"
+    )
+    parser.add_argument(
+        "--max-queue", metavar="N", help=f"answers that may wait for a place (default: {MAX_QUEUE})"
+    )
+    parser.add_argument(
+        "--page", action=argparse.BooleanOptionalAction, help="serve the web page (default: yes)"
+    )
+    parser.add_argument("--config", metavar="FILE", help="options in YAML; flags win over it")
+    arguments.add_model_arguments(parser)
+    arguments.add_request_arguments(parser, without=("image", "task", "seed"))
+
+
+def run(args: argparse.Namespace) -> int:
+    given = arguments.gather(args)
+    if not (host := arguments.read(given, "host", values.text, HOST).strip().strip("[]")):
+        raise OptionError("host", f"is empty. Give an address, such as {HOST}.")
+    port = arguments.read(given, "port", values.whole(0, 65535), PORT)
+    max_queue = arguments.read(given, "max_queue", values.whole(0), MAX_QUEUE)
+    page = arguments.read(given, "page", values.switch, True)
+    key = arguments.read(given, "api_key", values.text, os.environ.get(KEY_VARIABLE) or None)
+    access = Access.for_host(host, key, arguments.read(given, "no_api_key", values.switch, False))
+    options, defaults = arguments.model_options(given), arguments.request_options(given)
+    Request("any", task="story", **defaults)  # a story takes every option, so this checks them all
+    for package in (*_PACKAGES, "gradio") if page else _PACKAGES:
+        if importlib.util.find_spec(package) is None:
+            raise InputError(f'serve needs {package}. In the project, run: pip install ".[serve]"')
+
+    with bind(host, port) as bound:
+        from emu_gen.pipeline import Pipeline
+        from emu_gen.pipeline.sizing import BATCH_SIZE
+        from emu_gen.server.app import create_app
+        from emu_gen.server.planning import usual_requests
+        from emu_gen.server.process import listening, stopping_on_signals
+        from emu_gen.server.worker import Worker
+
+        requests = usual_requests(defaults, options.batch_size or BATCH_SIZE)
+        with closing(Pipeline.load(options, requests)) as pipeline:
+            worker = Worker(pipeline, max_queue)
+            app = create_app(worker, access, defaults, page)
+            with stopping_on_signals(worker), listening(app, bound, worker):
+                log.info("Serving %s on %s", pipeline.checkpoint.name, url_of(bound))
+                worker.run()
+    return 0

@@ -1,0 +1,97 @@
+"""Who may call: the API key, and the checks that keep other web sites from using this one."""
+
+import base64
+import hmac
+import ipaddress
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from emu_gen.errors import OptionError
+from emu_gen.server.refusals import Refusal
+
+KEY_VARIABLE = "EMU_GEN_API_KEY"
+
+
+def is_loopback(host: str) -> bool:
+    """No name is looked up: one that resolves to loopback today need not tomorrow."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower().rstrip(".") == "localhost"
+
+
+@dataclass(frozen=True)
+class Access:
+    key: str | None = field(default=None, repr=False)
+    any_name: bool = False  # answer whatever the Host header says
+
+    @classmethod
+    def for_host(cls, host: str, key: str | None, without_key: bool = False) -> "Access":
+        if key is not None and without_key:
+            raise OptionError("no_api_key", f"a key is set too, by --api-key or {KEY_VARIABLE}")
+        if key is not None and not re.fullmatch(r"[!-~]+", key):
+            raise OptionError("api_key", "must be ASCII letters, digits or signs, with no spaces")
+        if key is None and not without_key and not is_loopback(host):
+            raise OptionError(
+                "host",
+                f"{host} can be reached from other machines, so it needs a key. Set "
+                f"{KEY_VARIABLE} or --api-key, or let everyone in with --no-api-key.",
+            )
+        return cls(key, any_name=key is not None or without_key)
+
+    def check(self, method: str, path: str, headers: Mapping[str, str]) -> None:
+        """`headers` has names in lower case."""
+        if not self.any_name and not is_loopback(_name(headers.get("host", "localhost"))):
+            # Another site can point its own name at 127.0.0.1, and is then its own origin.
+            raise Refusal(
+                403,
+                "host_not_allowed",
+                "with no API key, the server answers only as localhost or 127.0.0.1. Behind a "
+                "proxy, start it with --api-key or --no-api-key.",
+            )
+        if _from_another_site(method, headers):
+            raise Refusal(
+                403, "origin_not_allowed", "pages of other sites may not call this server"
+            )
+        if self.key is None or path == "/health":
+            return
+        if not hmac.compare_digest(_offered(headers.get("authorization", "")), self.key.encode()):
+            # Basic makes a browser ask for the key, and send it with all that the page loads.
+            scheme = "Bearer" if path.startswith("/v1/") else 'Basic realm="emu-gen"'
+            raise Refusal(
+                401,
+                "invalid_api_key",
+                "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`. In a "
+                "browser, give it as the password, with any user name.",
+                headers={"WWW-Authenticate": scheme},
+            )
+
+
+def _name(host: str) -> str:
+    try:
+        return urlsplit(f"//{host}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def _from_another_site(method: str, headers: Mapping[str, str]) -> bool:
+    """A browser lets any page post a form to any address, with the password that it remembers."""
+    if method == "GET" and headers.get("sec-fetch-dest") == "document":
+        return False  # a link to the page was followed
+    if site := headers.get("sec-fetch-site"):  # this holds behind a proxy that rewrites Host
+        return site not in ("same-origin", "none")
+    if (origin := headers.get("origin")) is None:
+        return False
+    return origin.partition("://")[2].lower() != headers.get("host", "").lower()
+
+
+def _offered(authorization: str) -> bytes:
+    scheme, _, value = authorization.partition(" ")
+    if scheme.lower() == "bearer":
+        return value.strip().encode()
+    try:
+        return base64.b64decode(value).partition(b":")[2] if scheme.lower() == "basic" else b""
+    except ValueError:
+        return b""

@@ -1,0 +1,95 @@
+"""A request's body, JSON or multipart, as its fields and the bytes of its references."""
+
+import base64
+import binascii
+import json
+import re
+from typing import Any, NamedTuple
+
+from starlette.datastructures import UploadFile
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+
+from emu_gen.request import MAX_REFERENCES
+from emu_gen.server.planning import Planner
+from emu_gen.server.refusals import Refusal, bad_field
+
+_REFERENCE = re.compile(r"images?(\[\d*\])?")
+_DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+_NOT_FETCHED = (
+    "the server fetches no URL and opens no path or file id. Upload the picture itself, or give "
+    "it as a data: URL in base64."
+)
+
+
+class Body(NamedTuple):
+    fields: dict[str, Any]
+    references: list[bytes]
+
+
+async def read_body(request: Request, planner: Planner) -> Body:
+    if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
+        return await _from_form(request)
+    # Whatever type it claims: `curl -d` calls its JSON a form.
+    if len(data := await request.body()) < 1 << 16:
+        return _from_json(data)
+    return await planner.read(_from_json, data)
+
+
+def _from_json(data: bytes) -> Body:
+    try:
+        fields = json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise Refusal(400, "invalid_json", f"the body is not JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise Refusal(400, "invalid_json", 'the body must be an object, as in {"prompt": "a fox"}')
+    references = []
+    for name in [name for name in fields if _REFERENCE.fullmatch(name)]:
+        given = fields.pop(name)
+        listed = given if isinstance(given, list) else [] if given is None else [given]
+        references += [(name, one) for one in listed]
+    _check_count(len(references))
+    fields = {name: value for name, value in fields.items() if value is not None}
+    return Body(fields, [_inline(name, one) for name, one in references])
+
+
+async def _from_form(request: Request) -> Body:
+    try:
+        form = await request.form(max_files=32, max_fields=100)
+    except HTTPException as error:
+        raise Refusal(400, "invalid_form", f"the form cannot be read: {error.detail}") from None
+    try:
+        body = Body({}, [])
+        _check_count(sum(bool(_REFERENCE.fullmatch(name)) for name, _ in form.multi_items()))
+        for name, value in form.multi_items():
+            if _REFERENCE.fullmatch(name):
+                is_file = isinstance(value, UploadFile)
+                body.references.append(await value.read() if is_file else _inline(name, value))
+            elif name in body.fields:
+                raise bad_field(name, "is given twice")
+            elif value != "":  # how a form says null
+                body.fields[name] = "(a file)" if name in ("mask", "markup") else _text(name, value)
+        return body
+    finally:
+        await form.close()
+
+
+def _text(name: str, value: str | UploadFile) -> str:
+    if not isinstance(value, str):
+        raise bad_field(name, "cannot be a file. Pictures go in image or image[].")
+    return value
+
+
+def _check_count(count: int) -> None:
+    if count > MAX_REFERENCES:
+        raise bad_field("image", f"{count} references, and the limit is {MAX_REFERENCES}")
+
+
+def _inline(name: str, given: Any) -> bytes:
+    url = given.get("image_url") if isinstance(given, dict) and len(given) == 1 else given
+    if not isinstance(url, str) or not (start := _DATA_URL.match(url)):
+        raise bad_field(name, _NOT_FETCHED, "unsupported_value")
+    try:
+        return base64.b64decode("".join(url[start.end() :].split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise bad_field(name, "the data: URL is not valid base64") from None

@@ -1,0 +1,137 @@
+"""What the fields of an API request ask for. Each is honoured, or refused by name."""
+
+import difflib
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from emu_gen import values
+from emu_gen.request import OPTIONS
+from emu_gen.server.refusals import Refusal, bad_field
+
+MAX_COUNT = 10
+MAX_PARTIALS = 3
+
+_OURS = [name for name in OPTIONS if name not in ("image", "images")]
+_OPENAI_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e)-.*")
+
+# OpenAI's fields that we cannot honour: the values that ask for nothing more than we do, and why.
+_FIXED: dict[str, tuple[tuple[str, ...], str]] = {
+    "mask": ((), "the model edits the whole picture. Say in the prompt what is to change."),
+    "markup": ((), "the model takes no overlay. Draw it on the picture itself."),
+    "background": (("auto", "opaque"), "the model draws opaque pictures only"),
+    "response_format": (("b64_json",), "the server keeps no pictures, and replies in base64"),
+    "quality": (
+        ("auto", "high", "standard"),
+        "the model has one quality. A smaller size is faster.",
+    ),
+    "input_fidelity": (("high",), "references are always read in full"),
+    "moderation": (("auto", "low"), "the server has no content filter"),
+    "store": (("false",), "the server stores no edits"),
+    "style": ((), "describe the style in the prompt"),
+    "complexity": ((), "the model has no such setting"),
+    "frame_count": ((), "the model draws still pictures only"),
+    "frame_duration_ms": ((), "the model draws still pictures only"),
+    "svg": ((), "the model draws pixels only"),
+    "previous_request_id": ((), "the server stores no edits. Send the picture again."),
+    "encrypted_edit_state": ((), "a PNG from this server carries its own state"),
+}
+_READERS: dict[str, values.Reader] = {
+    "model": values.text,
+    "n": values.whole(1, MAX_COUNT),
+    "stream": values.switch,
+    "partial_images": values.whole(0, MAX_PARTIALS),
+    "output_format": values.one_of(("png", "jpeg", "webp")),
+    "output_compression": values.whole(0, 100),
+    "safety_identifier": values.text,
+    "user": values.text,
+}
+
+
+@dataclass(frozen=True)
+class Wish:
+    options: dict[str, Any]  # for `Request`
+    count: int
+    stream: bool
+    partials: int
+    format: str
+    compression: int | None
+    caller: str | None  # OpenAI's safety identifier, which is only echoed
+    notes: list[str]
+
+
+def read_fields(
+    fields: Mapping[str, Any], model: str, without: Collection[str] = (), stream: bool = False
+) -> Wish:
+    """`without` are the fields that the route lacks, and `stream` is its default."""
+    known = [name for name in (*_OURS, "guidance_scale", *_READERS) if name not in without]
+    options: dict[str, Any] = {}
+    read: dict[str, Any] = {}
+    for name, value in fields.items():
+        if (stem := name.partition("[")[0]) in _FIXED:
+            _check_fixed(stem, value)
+        elif name not in known:
+            close = difflib.get_close_matches(name[:100], known, n=1)
+            remedy = f" Did you mean {close[0]}?" if close else ""
+            raise bad_field(name, f"this route has no such field.{remedy}", "unknown_parameter")
+        elif name in _READERS:
+            try:
+                read[name] = _READERS[name](value)
+            except ValueError as error:
+                raise bad_field(name, str(error)) from None
+        else:
+            options[name] = value
+    notes = _model_notes(read.get("model", model), model)
+    if "moderation" in fields:
+        notes.append("The server has no content filter, so moderation has no effect.")
+    wish = Wish(
+        _as_options(options),
+        read.get("n", 1),
+        read.get("stream", stream),
+        read.get("partial_images", 0),
+        read.get("output_format", "png"),
+        read.get("output_compression"),
+        read.get("safety_identifier") or read.get("user"),
+        notes,
+    )
+    if wish.partials and not wish.stream:
+        raise bad_field("partial_images", "needs stream to be true")
+    if wish.format == "png" and wish.compression not in (None, 100):
+        raise bad_field("output_compression", "applies to jpeg and webp. A png loses nothing.")
+    return wish
+
+
+def _check_fixed(name: str, value: Any) -> None:
+    allowed, reason = _FIXED[name]
+    if not allowed:
+        raise bad_field(name, f"is not supported: {reason}", "unsupported_parameter")
+    if (given := str(value).strip().lower()) not in allowed:
+        cause = f"{given[:40]} is not supported, only {', '.join(allowed)}: {reason}"
+        raise bad_field(name, cause, "unsupported_value")
+
+
+def _as_options(options: dict[str, Any]) -> dict[str, Any]:
+    if "prompt" not in options:
+        raise bad_field("prompt", "is required", "missing_required_parameter")
+    if "guidance_scale" in options:
+        if "guidance" in options:
+            raise bad_field("guidance", "is another name for guidance_scale. Give one of the two.")
+        options["guidance"] = options.pop("guidance_scale")
+    if str(options.get("size")).strip().lower() == "auto":
+        del options["size"]
+    return options
+
+
+def _model_notes(asked: str, loaded: str) -> list[str]:
+    """Many programs have one of OpenAI's names built in, so those are let through, with a note."""
+    if asked.lower() in (loaded.lower(), loaded.lower().rpartition("/")[2]):
+        return []
+    if _OPENAI_MODEL.fullmatch(asked):
+        return [f"This server runs {loaded}, not {asked[:100]}."]
+    raise no_such_model(asked, loaded)
+
+
+def no_such_model(asked: str, loaded: str) -> Refusal:
+    message = f"model: this server runs {loaded}, not {asked[:100]}"
+    return Refusal(404, "model_not_found", message, "model")

@@ -1,0 +1,89 @@
+"""What every request passes first: who may call, and how much they may send."""
+
+import asyncio
+import logging
+import time
+
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from emu_gen.files import MIB
+from emu_gen.server.access import Access
+from emu_gen.server.metrics import Metrics
+from emu_gen.server.refusals import Refusal
+from emu_gen.server.replies import error_reply
+
+log = logging.getLogger("emu_gen")
+
+MAX_BODY = 64 * MIB
+STALL = 60  # seconds without a byte of a body, whose sender holds a place in the queue
+HUNG_UP = 499  # nginx's status for it, and never sent
+COUNTED = ("/v1/images/generations", "/v1/images/edits", "/v1/answers")
+_HEADERS = [
+    # The browser itself then loads nothing from another host. Gradio needs inline code and eval.
+    (
+        b"content-security-policy",
+        b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'",
+    ),
+    (b"x-content-type-options", b"nosniff"),
+]
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+        self._app, self._access, self._metrics = app, access, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        began, status, headers = time.perf_counter(), None, Headers(scope=scope)
+
+        async def answer(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                message["headers"] = [*message.get("headers", ()), *_HEADERS]
+            await send(message)
+
+        try:
+            self._access.check(scope["method"], scope["path"], headers)
+            _check_size(int(headers.get("content-length", 0)))
+            await self._app(scope, _limited(receive), answer)
+        except ClientDisconnect:
+            status = HUNG_UP
+        except Exception as error:
+            if status is not None:
+                raise
+            if not isinstance(error, Refusal):
+                log.exception("A request failed.")
+            await error_reply(error)(scope, receive, answer)
+        finally:
+            if (route := scope["path"]) in COUNTED:
+                self._metrics.requests.labels(route, str(status or HUNG_UP)).inc()
+                self._metrics.request_seconds.labels(route).observe(time.perf_counter() - began)
+
+
+def _check_size(size: int) -> None:
+    if size > MAX_BODY:
+        message = f"the request is larger than the limit of {MAX_BODY // MIB} MiB"
+        raise Refusal(413, "request_too_large", message)
+
+
+def _limited(receive: Receive) -> Receive:
+    """A chunked body states no length, so it is counted as it comes."""
+    size, more = 0, True
+
+    async def limited() -> Message:
+        nonlocal size, more
+        try:
+            async with asyncio.timeout(STALL if more else None):
+                message = await receive()
+        except TimeoutError:
+            raise Refusal(408, "timeout", f"the body stalled for {STALL} seconds") from None
+        size, more = size + len(message.get("body", b"")), message.get("more_body", False)
+        _check_size(size)
+        return message
+
+    return limited

@@ -1,0 +1,96 @@
+"""Replies: JSON, server-sent events, and giving up when the caller does."""
+
+import asyncio
+import base64
+import json
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+from PIL.Image import Image
+from starlette.requests import ClientDisconnect
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from emu_gen.errors import EmuError
+from emu_gen.media.metadata import Settings, picture_bytes
+from emu_gen.server.fields import Wish
+from emu_gen.server.refusals import as_refusal
+
+log = logging.getLogger("emu_gen")
+
+KEEP_ALIVE = 15  # seconds. Proxies close a stream that is silent for long
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+Events = AsyncIterator[dict[str, Any] | None]  # None keeps the connection alive
+
+
+def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    # In ASCII, since a message may quote half of a surrogate pair.
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_reply(error: BaseException) -> Response:
+    refusal = as_refusal(error)
+    return json_reply(refusal.body(), refusal.status, refusal.headers)
+
+
+async def encoded(image: Image, wish: Wish, settings: Settings | None = None) -> str:
+    def encode() -> str:
+        quality = {} if wish.compression is None else {"quality": wish.compression}
+        return base64.b64encode(picture_bytes(image, wish.format, settings, **quality)).decode()
+
+    return await asyncio.to_thread(encode)
+
+
+class Deferred(Response):
+    """Leaves the whole exchange to `handle`, so that one `with` block can span it."""
+
+    def __init__(self, handle: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._handle = handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._handle(scope, receive, send)
+
+
+async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
+    """Cancels `work` the moment that the caller hangs up. The body must have been read."""
+
+    async def hang_up() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, listening = asyncio.ensure_future(work), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            raise ClientDisconnect
+        working.result()
+    finally:
+        working.cancel()
+        listening.cancel()
+
+
+async def send_events(send: Send, events: Events) -> None:
+    """The status is sent by then, so a failure becomes an `error` event."""
+
+    async def write(event: dict[str, Any] | None) -> None:
+        text = f"event: {event['type']}\ndata: {json.dumps(event)}" if event else ": waiting"
+        await send(
+            {"type": "http.response.body", "body": f"{text}\n\n".encode(), "more_body": True}
+        )
+
+    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    try:
+        async for event in events:
+            await write(event)
+    except Exception as error:
+        if not isinstance(error, EmuError):
+            log.exception("A reply failed.")
+        await write({"type": "error"} | as_refusal(error).body())
+    await send({"type": "http.response.body", "body": b""})
