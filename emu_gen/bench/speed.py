@@ -9,7 +9,6 @@ from emu_gen.bench.measure import seconds
 from emu_gen.bench.passes import Timer
 from emu_gen.bench.report import Row
 from emu_gen.bench.subject import PROMPT_LENGTHS, Subject, release
-from emu_gen.checkpoint import memory
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
 from emu_gen.model.cache import slot_bytes
@@ -45,7 +44,7 @@ def bandwidth(device: torch.device) -> float:
 
 def pass_bytes(subject: Subject, context: int) -> int:
     """What a serial pass has to read: the layers, the codes' head, and both branches' caches."""
-    config, placement = subject.config, subject.placement
+    config, placement = subject.share, subject.placement
     layer = sum(linear_bytes(shape, placement) for shape in config.layer_shapes().values())
     head = linear_bytes(config.head_shapes()["code_head"], placement, head=True)
     return config.layers * layer + head + 2 * context * slot_bytes(config, placement)
@@ -101,8 +100,8 @@ class Speed:
     def _has_room(self, timer: Timer, sequences: int) -> bool:
         release()
         subject = timer.subject
-        size = sequences * timer.stride * slot_bytes(subject.config, subject.placement)
-        return 1.1 * size + 2**30 < memory.available(subject.placement.device)
+        size = sequences * timer.stride * slot_bytes(subject.share, subject.placement)
+        return 1.1 * size + 2**30 < subject.room()
 
     def _lengths(self, timer: Timer) -> Iterator[Row]:
         short, long = timer.one_pass(1, cached=max(1, self.context // 10)), timer.one_pass(1)

@@ -8,16 +8,22 @@ from functools import cached_property
 import torch
 
 from emu_gen.bench import shapes
+from emu_gen.checkpoint.capacity import available
+from emu_gen.checkpoint.footprint import Demand
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.engine import Engine
 from emu_gen.engine.job import JobSpec
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
+from emu_gen.engine.window import WINDOWS
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.model.transformer import Transformer
 from emu_gen.options import ModelOptions
+from emu_gen.parallel.loading import load_runner
+from emu_gen.parallel.runner import start_runner
 from emu_gen.sizes import Grid
 from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.rules import Rules
@@ -27,6 +33,7 @@ from vq_decoder import VQConfig
 
 GUIDANCE, CODES = TASKS["t2i"]["guidance"], Sampling(TASKS["t2i"]["top_k"])
 PROMPT_LENGTHS = (30, 12)  # a short prompt in its template, and the unconditional one
+DEMAND = Demand(4200, 2048, WINDOWS[-1], None)  # of the timed passes
 
 
 @dataclass(frozen=True)
@@ -41,6 +48,11 @@ class Subject:
     @property
     def config(self) -> ModelConfig:
         return self.checkpoint.config if self.checkpoint else shapes.SHAPES[str(self.shape)]
+
+    @property
+    def share(self) -> ModelConfig:
+        """What one rank holds."""
+        return shard_config(self.config, self.placement.ranks)
 
     @property
     def vq_config(self) -> VQConfig:
@@ -61,7 +73,12 @@ class Subject:
         """The precision, as the rows name it."""
         placement = self.placement
         weights = placement.quantize or str(placement.dtype).removeprefix("torch.")
-        return weights + (" with int8 cache" if placement.kv_cache else "")
+        ranks = f" on {placement.ranks} ranks" * (placement.ranks > 1)
+        return weights + (" with int8 cache" if placement.kv_cache else "") + ranks
+
+    def room(self) -> int:
+        """The free memory of one rank."""
+        return available(self.placement.device) // self.placement.sharers
 
     def but(self, **options: object) -> "Subject":
         return Subject(replace(self.options, **options), self.shape)  # type: ignore[arg-type]
@@ -73,7 +90,13 @@ class Subject:
         return shapes.random_model(self.config, self.placement)
 
     def runner(self) -> Runner:
-        return Runner(self.model(), self.placement)
+        """On several ranks it is a `ParallelRunner`, which has to be closed."""
+        if self.placement.ranks == 1:
+            return Runner(self.model(), self.placement)
+        release()
+        if self.checkpoint:
+            return load_runner(self.checkpoint, self.placement, DEMAND, self.options)
+        return start_runner(self.config, self.placement, shapes.random_model)
 
     def engine(self, runner: Runner, jobs: int = 1) -> Engine:
         return Engine(runner, self.vocabulary, 2**31, jobs)

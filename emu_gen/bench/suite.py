@@ -3,6 +3,7 @@
 import logging
 import platform
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,16 +16,24 @@ from emu_gen.bench.quality import runnable_schemes
 from emu_gen.bench.report import Row
 from emu_gen.bench.rows import quality_rows, vq_rows
 from emu_gen.bench.speed import PICTURE, Speed
-from emu_gen.bench.subject import Subject, release
+from emu_gen.bench.subject import DEMAND, Subject, release
 from emu_gen.checkpoint import memory
 from emu_gen.engine.engine import is_out_of_memory
 from emu_gen.engine.window import WINDOWS
 from emu_gen.errors import EmuError
 from emu_gen.model.linear import check_scheme
+from emu_gen.model.parallel import check_ranks
 from emu_gen.options import ModelOptions
+from emu_gen.parallel.runner import ParallelRunner
 from emu_gen.sizes import Grid
 
 log = logging.getLogger("emu_gen")
+
+_ONE_CARD = {
+    "start": "Start and memory",
+    "baseline": "Baseline",
+    "quality": "Quality under quantisation",
+}
 
 
 def describe(subject: Subject) -> dict[str, Any]:
@@ -42,6 +51,11 @@ def describe(subject: Subject) -> dict[str, Any]:
 
 def run(subject: Subject, sections: Collection[str], grid: Grid, context: int) -> Iterator[Row]:
     check_scheme(subject.placement.quantize, subject.placement.device)
+    check_ranks(subject.config, subject.placement.ranks, subject.placement.quantize)
+    if subject.placement.ranks > 1:
+        for name in (name for name in _ONE_CARD if name in sections):
+            yield Row("all", None, "needs one card", section=_ONE_CARD[name])
+        sections = set(sections) - set(_ONE_CARD)
     precisions = _precisions(subject)
     fitting = [one for one in precisions if _fits(one)]
     if "start" in sections and fitting:
@@ -99,9 +113,8 @@ def _precisions(subject: Subject) -> list[Subject]:
 
 def _fits(subject: Subject) -> bool:
     release()
-    demand = memory.Demand(4200, 2048, WINDOWS[-1], None)
-    need = memory.estimate(subject.config, subject.vq_config, subject.placement, demand)
-    return need.total <= memory.available(subject.placement.device)
+    need = memory.estimate(subject.config, subject.vq_config, subject.placement, DEMAND)
+    return need.total <= subject.room()
 
 
 def _section(title: str, rows: Iterable[Row]) -> Iterator[Row]:
@@ -119,4 +132,6 @@ def _section(title: str, rows: Iterable[Row]) -> Iterator[Row]:
 
 
 def _passes(speed: Speed, subject: Subject, thorough: bool) -> Iterator[Row]:
-    yield from speed.ours(subject, subject.runner(), thorough)
+    runner = subject.runner()
+    with closing(runner) if isinstance(runner, ParallelRunner) else nullcontext():
+        yield from speed.ours(subject, runner, thorough)

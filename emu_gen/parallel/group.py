@@ -57,7 +57,7 @@ class Group:
         Group._open = self
         atexit.register(self.close)
         launch = torchrun.launch()
-        try:
+        with self.closed_on_error():
             for index in range(1, placement.ranks):
                 peer = launched.connect(index, placement.ranks) if launch else start_peer(index)
                 self.peers[peer] = replies = SimpleQueue()
@@ -65,6 +65,11 @@ class Group:
                 peer.link.send(Rank(index, placement))
             index = placement.device.index or 0
             self.ask(Rank.take_place, index - (launch.local_rank if launch else 0))
+
+    @contextmanager
+    def closed_on_error(self) -> Iterator["Group"]:
+        try:
+            yield self
         except BaseException:
             self.close()
             raise

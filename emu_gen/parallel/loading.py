@@ -3,6 +3,7 @@
 import socket
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from emu_gen.checkpoint import memory
@@ -35,20 +36,22 @@ def judge_ranks(
 
 
 def load_runner(
-    group: Group, checkpoint: Checkpoint, demand: memory.Demand, options: ModelOptions
+    checkpoint: Checkpoint, placement: Placement, demand: memory.Demand, options: ModelOptions
 ) -> ParallelRunner:
-    """Rank 0's placement has been through `memory.fit`."""
-    _inspect_everywhere(group, checkpoint, options)
-    group.ask(_fit, demand, options)
-    checkpoint.fetch()  # first here, with a progress bar, for all that share this disk
-    group.ask(_fetch)
-    group.join()
-    group.ask(_load)
-    return ParallelRunner(group)
+    """Starts the ranks and loads them. `placement` has been through `memory.fit`. Close it."""
+    with Group(placement).closed_on_error() as group:
+        group.advice = partial(memory.advice, checkpoint, placement)
+        _inspect_everywhere(group, checkpoint, options)
+        group.ask(_fit, demand, options)
+        checkpoint.fetch()  # first here, with a progress bar, for all that share this disk
+        group.ask(_fetch)
+        group.join()
+        group.ask(_load)
+        return ParallelRunner(group)
 
 
-def cache_limit(group: Group, demand: memory.Demand) -> int:
-    return min(group.ask(_cache_limit, demand))
+def cache_limit(runner: ParallelRunner, demand: memory.Demand) -> int:
+    return min(runner.group.ask(_cache_limit, demand))
 
 
 def _inspect_everywhere(group: Group, checkpoint: Checkpoint, options: ModelOptions) -> None:

@@ -62,14 +62,10 @@ def start_runner(
     name and return a transformer of that config.
     """
     check_ranks(config, placement.ranks, placement.quantize)
-    group = Group(placement)
-    try:
+    with Group(placement).closed_on_error() as group:
         group.join()
         group.ask(Rank.make, config, make, arguments)
         return ParallelRunner(group, paths)
-    except BaseException:
-        group.close()
-        raise
 
 
 def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[Check]:

@@ -52,9 +52,7 @@ class Pipeline:
             checkpoint, sizing.placement, sizing.demand, options
         )
         self._advice = partial(memory.advice, checkpoint, placement)
-        self._group = Group(placement) if placement.ranks > 1 else None
-        # Also when the pipeline is dropped without `close`.
-        self._end_ranks = weakref.finalize(self, self._group.close if self._group else lambda: None)
+        self._group: Group | None = None
         try:
             with _advising("loading", self._advice):
                 self._load(sizing)
@@ -74,18 +72,18 @@ class Pipeline:
         self._seconds = {"load": time.perf_counter() - began, "encode": 0.0, "decode": 0.0}
 
     def _load(self, sizing: Sizing) -> None:
-        checkpoint, placement, group = self.checkpoint, self.placement, self._group
-        if group is None:
+        checkpoint, placement, demand = self.checkpoint, self.placement, sizing.demand
+        if placement.ranks == 1:
             runner = Runner(load_model(checkpoint, placement), placement)
+            limit = partial(memory.cache_limit, checkpoint, placement)
         else:
-            group.advice = self._advice
-            runner = loading.load_runner(group, checkpoint, sizing.demand, self.options)
+            runner = loading.load_runner(checkpoint, placement, demand, self.options)
+            limit, self._group = partial(loading.cache_limit, runner), runner.group
+            weakref.finalize(self, runner.close)  # for a pipeline that is dropped unclosed
         self.painter = Painter(load_codec(checkpoint, placement), placement)
-        if group is None:
-            slots = memory.cache_limit(checkpoint, placement, sizing.demand)
-        else:
-            slots = loading.cache_limit(group, sizing.demand)
-        self.engine = Engine(runner, checkpoint.vocabulary, slots, self.batch_size, self._advice)
+        self.engine = Engine(
+            runner, checkpoint.vocabulary, limit(demand), self.batch_size, self._advice
+        )
         if isinstance(runner, ParallelRunner):
             self.engine.cost = runner.cost
         self.painter.warm_up(sizing.demand.decode_grid)
@@ -111,6 +109,10 @@ class Pipeline:
             self.cancel(key)
         self._closed = True
         self._end_ranks()
+
+    def _end_ranks(self) -> None:
+        if self._group is not None:
+            self._group.close()
 
     def __enter__(self) -> "Pipeline":
         return self
