@@ -39,6 +39,7 @@ class EmuPipelineOutput(BaseOutput):
 class EmuPipeline(DiffusionPipeline):
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
+        self.register_to_config()
         self._options = options
         self._loaded: Pipeline | None = Pipeline.load(options)
         self._interrupt = False  # a callback sets it to stop, as in diffusers' own pipelines
@@ -54,7 +55,7 @@ class EmuPipeline(DiffusionPipeline):
         return cls(ModelOptions(**{"model": model} | named))
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:  # type: ignore[override]
-        """A self-contained folder, quantised as this pipeline is. `emu-gen convert` does the same."""
+        """A self-contained folder, as `emu-gen convert` writes it, in this pipeline's scheme."""
         from emu_gen.checkpoint.convert import convert
 
         checkpoint, placement = self.pipeline.checkpoint, self.pipeline.placement

@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from emu_gen import options, request, values
-from emu_gen.errors import OptionError
 from emu_gen.options import ModelOptions
 from emu_gen.request import overlay
 
@@ -90,10 +89,7 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
 
 def read(given: Mapping[str, Any], name: str, reader: values.Reader, default: Any = None) -> Any:
     """An option of the command's own."""
-    try:
-        return reader(given[name]) if name in given else default
-    except (TypeError, ValueError) as error:
-        raise OptionError(name, str(error)) from None
+    return values.read_value(name, given[name], reader) if name in given else default
 
 
 def model_options(given: Mapping[str, Any]) -> ModelOptions:

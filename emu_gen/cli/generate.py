@@ -4,7 +4,6 @@ import argparse
 import logging
 import sys
 from collections.abc import Collection
-from typing import Any
 
 from emu_gen import values
 from emu_gen.cli import arguments
@@ -44,7 +43,7 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
 
     given = arguments.gather(args)
     if "from" in given:
-        given = overlay(stored_options(arguments.read(given, "from", values.path), given), given)
+        given = overlay(stored_options(arguments.read(given, "from", values.named_path), given), given)
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')
     first = Request.from_options(overlay(arguments.request_options(given), {"task": task}))
@@ -64,6 +63,5 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     session = Session(pipeline, requests, places, sys.stderr if as_json else sys.stdout)
     session.run()
     if as_json:
-        report: dict[str, Any] = session.report()
-        print(json_line(report))
+        print(json_line(session.report()))
     return 0

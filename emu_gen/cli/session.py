@@ -11,6 +11,7 @@ from tqdm import tqdm
 from emu_gen.cli.destination import Destination
 from emu_gen.cli.progress import RowBar
 from emu_gen.errors import EmuError
+from emu_gen.media.story_page import ENDINGS
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result, Rows, Text
 from emu_gen.request import Request
 from emu_gen.stream.parser import TextSegment
@@ -19,12 +20,6 @@ from emu_gen.terminal import printable
 
 log = logging.getLogger("emu_gen")
 
-ENDINGS = {
-    "complete": "the answer is complete",
-    "max_images": "it reached --max-images",
-    "max_text_tokens": "it reached --max-text-tokens",
-    "context": "the context has no room for more",
-}
 
 
 class Session:
@@ -84,7 +79,7 @@ class Session:
                 if tokens := self._pipeline.cancel(index):
                     if path := self._places[index].save_tokens(tokens):
                         log.info("The tokens so far are in %s: see `decode --partial`.", path)
-                    self._places[index].finish("it was interrupted")
+                    self._places[index].finish("interrupted")
 
     def _handle(self, index: int, event: Event) -> None:
         place = self._places[index]
@@ -111,7 +106,7 @@ class Session:
             self._open.discard(index)
             if event.tokens and (path := place.save_tokens(event.tokens, rescue=True)):
                 log.warning("The tokens are saved. To render them: emu-gen decode %s", path)
-                place.finish("it failed")
+                place.finish("failed")
             self._errors.append(event.error)
 
     def _end_line(self) -> None:
@@ -140,7 +135,7 @@ class Session:
         self._open.discard(index)
         place = self._places[index]
         place.save_tokens(result.tokens)
-        place.finish(ENDINGS[result.ended])
+        place.finish(result.ended)
         self._texts[index] = [one for one in result.segments if isinstance(one, TextSegment)]
         self._ended[index] = result.ended
         self._notes |= dict.fromkeys(result.notes)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import torch
 
-from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.job import Job, JobSpec, Tally
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.scheduler import FIRST_SLOT, Scheduler
@@ -40,7 +39,7 @@ class Engine:
     ) -> None:
         self.runner, self._vocabulary, self._advice = runner, vocabulary, advice
         self.scheduler = Scheduler(max_slots, max_jobs, prefill_chunk(runner.placement))
-        self.cost = pass_cost(runner.config, runner.placement)
+        self.cost = runner.cost
         self.tally = Tally()  # of all jobs, a shared pass counting once
 
     @property

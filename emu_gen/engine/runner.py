@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.engine import fast_paths
+from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.job import Draw, Feed, Work
 from emu_gen.engine.packing import integers, upload
@@ -39,6 +40,7 @@ class Runner:
     ) -> None:
         """`paths` names the fast paths to try, by default all that suit the placement."""
         self.config, self.placement, self._model = model.config, placement, model
+        self.cost = pass_cost(model.config, placement)
         self._masks: dict[Allowed, Tensor] = {}
         with self._working():
             self.forward = Forward(model, placement)
