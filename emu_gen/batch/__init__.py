@@ -1,0 +1,1 @@
+"""Many prompts into one folder, resumably, on one process or on many."""

@@ -1,0 +1,107 @@
+"""A prompt file and its folder together: what is there, and what is still to be made."""
+
+import logging
+import os
+import secrets
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from emu_gen.batch import identity
+from emu_gen.batch.folder import Folder, Record
+from emu_gen.batch.layouts import MANIFEST, REPLACED, SHEET, Item
+from emu_gen.batch.rows import Row
+from emu_gen.batch.shards import WHOLE, Shard
+from emu_gen.errors import InputError
+
+log = logging.getLogger("emu_gen")
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: list[Row]
+    folder: Folder
+    model: Record
+    seed: int
+    seed_is_given: bool
+
+    @classmethod
+    def look(cls, rows: list[Row], folder: Folder, model: Record, seed: int | None) -> "Batch":
+        """Reads the folder and changes nothing. Raises if this batch cannot go there."""
+        # Looked for before the header, which another shard writes before them.
+        pages = [path for name in (MANIFEST, SHEET) if os.path.lexists(path := folder.home / name)]
+        header = folder.read_header()
+        if header is None and pages and not folder.header_file.parent.exists():
+            raise InputError(f"{pages[0]} is not from this batch. Choose another folder.")
+        known = seed if seed is not None or header is None else header["seed"]
+        drawn = secrets.randbelow(2**32) if known is None else known
+        batch = cls(rows, folder, model, drawn, seed is not None)
+        if header is not None:
+            batch._check_model(header["model"])
+        for item in batch.items():
+            path = folder.output / item.name
+            if os.path.lexists(path) and folder.record(item.name) is None:
+                raise InputError(f"{path} is not from this batch. Move it, or use another folder.")
+        return batch
+
+    def _has_results(self) -> bool:
+        return any(os.path.lexists(self.folder.output / n) for n in self.folder.recorded_names())
+
+    def _check_model(self, stored: Record) -> None:
+        if identity.is_same(stored, self.model):
+            changed = [key for key in identity.DETAILS if stored.get(key) != self.model[key]]
+            if changed and self._has_results():
+                flags = ", ".join(f"--{key.replace('_', '-')}" for key in changed)
+                log.warning("This batch began with another %s. What is finished stays.", flags)
+        elif self._has_results():
+            ours = self.model["name"]
+            other = "other weights of that name" if ours == stored["name"] else ours
+            raise InputError(
+                f"{self.folder.output} holds the work of the model {stored['name']}, and this run "
+                f"would use {other}. Give the same --model, or choose another folder."
+            )
+
+    def open(self) -> "Batch":
+        """Makes the folder ready. The seed may turn out to be another shard's."""
+        folder = self.folder
+        header = folder.create(self.seed, self.model)
+        folder.check_writable()
+        self._check_model(header["model"])
+        seed = self.seed if self.seed_is_given else header["seed"]
+        model = header["model"] if self._has_results() else self.model
+        if (seed, model) != (header["seed"], header["model"]):
+            folder.write_header(seed, model)
+        batch = replace(self, seed=seed, model=model)
+        batch._tidy()
+        return batch
+
+    def _tidy(self) -> None:
+        folder, strays = self.folder, set(self.folder.recorded_names())
+        changed = 0
+        for item in self.items():
+            if item.name in strays and os.path.lexists(folder.output / item.name):
+                if (folder.record(item.name) or {}).get("digest") == item.digest:
+                    folder.write_companion(item)  # a row's data can change without its pictures
+                else:
+                    changed += 1
+            strays.discard(item.name)
+        kept = folder.home / REPLACED
+        if changed:
+            log.warning("Changed since they were made: %d. The old ones move to %s.", changed, kept)
+        left = sorted(name for name in strays if os.path.lexists(folder.output / name))
+        if left:
+            fate = f"move to {kept}" if folder.layout.is_scored else "stay, but not in the manifest"
+            log.warning("Given by no row now: %d, such as %s. They %s.", len(left), left[0], fate)
+        for name in left if folder.layout.is_scored else ():
+            folder.forget(name)
+
+    def items(self, shard: Shard = WHOLE) -> Iterator[Item]:
+        return self.folder.layout.items(shard.of(self.rows), self.seed)
+
+    def unfinished(self, shard: Shard = WHOLE) -> Iterator[Item]:
+        """Each is looked up as it is reached, so what another process made meanwhile is skipped."""
+        return (item for item in self.items(shard) if not self.folder.is_done(item))
+
+    def count(self) -> Counter[str]:
+        """Items by status."""
+        return Counter(self.folder.state(item)["status"] for item in self.items())

@@ -1,0 +1,238 @@
+"""The output folder, which any number of processes may write at once with no lock.
+
+Each item has a record of its own, `.emu-gen/items/NAME.json`, and only the process that makes the
+item writes either. The record goes first and the item is renamed into place after it, so a file
+that is there is whole and is the one that its record describes, wherever a run was killed.
+"""
+
+import contextlib
+import errno
+import filecmp
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+from emu_gen import files
+from emu_gen.batch.layouts import FAILED, REPLACED, Item, Layout
+from emu_gen.errors import InputError
+
+VERSION = 1  # raised only where an older release would misread the folder; new keys are ignored
+STATE = ".emu-gen"
+Record = dict[str, Any]
+
+_PROBE = ".probe"  # a name to try writing under. No file is left
+
+
+@dataclass(frozen=True)
+class Folder:
+    output: Path
+    layout: Layout
+
+    @property
+    def home(self) -> Path:
+        return self.layout.home(self.output)
+
+    @property
+    def header_file(self) -> Path:
+        return self.home / STATE / "batch.json"
+
+    def read_header(self) -> Record | None:
+        path = self.header_file
+        if not os.path.lexists(path):
+            return None
+        try:
+            header: Record = json.loads(files.read_bytes(path))
+            if header["version"] > VERSION:
+                raise InputError(
+                    f"{self.output} is a batch of format version {header['version']}, and this "
+                    f"release reads up to version {VERSION}. Upgrade emu-gen."
+                )
+            model = header["model"]
+            if type(header["seed"]) is not int or not {"name", "weights"} <= model.keys():
+                raise ValueError
+            if header["layout"] != self.layout.name:
+                raise InputError(
+                    f"{self.output} has the {header['layout']} layout. Give --layout "
+                    f"{header['layout']}, or choose another folder."
+                )
+        except (ValueError, TypeError, LookupError, AttributeError):
+            raise InputError(
+                f"{path} is damaged. Delete it, and give the batch's --seed to resume."
+            ) from None
+        return header
+
+    def create(self, seed: int, model: Record) -> Record:
+        """Of several processes that start together one wins, and all get its header."""
+        state = self.home / STATE
+        if not state.exists():
+            # Renaming a folder onto one that has files fails, on network disks too.
+            draft = state.with_name(f"{STATE}-{secrets.token_hex(8)}")
+            files.check_writable(self.home / _PROBE)
+            try:
+                files.write_whole(draft / self.header_file.name, self._header(seed, model))
+                with contextlib.suppress(OSError):
+                    draft.rename(state)
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+        return self.read_header() or self.write_header(seed, model)
+
+    def write_header(self, seed: int, model: Record) -> Record:
+        self.write(self.header_file, [data := self._header(seed, model)])
+        return dict(json.loads(data))
+
+    def _header(self, seed: int, model: Record) -> bytes:
+        header = {"format": "emu-gen batch", "version": VERSION, "layout": self.layout.name}
+        return json.dumps(header | {"seed": seed, "model": model}, indent=2).encode() + b"\n"
+
+    def check_writable(self) -> None:
+        for folder in (self.output, self.home / STATE):
+            files.check_writable(folder / _PROBE)
+
+    def _record_file(self, name: str) -> Path:
+        flat = name.replace("%", quote("%")).replace("/", quote("/", safe=""))
+        return self.home / STATE / "items" / f"{flat}.json"
+
+    def recorded_names(self) -> Iterator[str]:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.home / STATE / "items") as it:
+            yield from (unquote(one.name[:-5]) for one in it if one.name.endswith(".json"))
+
+    def record(self, name: str) -> Record | None:
+        """Empty if it is damaged, which has the item made again."""
+        try:
+            record = json.loads(self._record_file(name).read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        except ValueError:
+            return {}
+        return record if isinstance(record, dict) else {}
+
+    def state(self, item: Item) -> Record:
+        """The item's record, with a `status` of done, failed or missing."""
+        record = self.record(item.name) or {}
+        if record.get("digest") == item.digest:
+            status = record.get("status")
+            if status == "failed" or (status == "done" and self._is_whole(item.name, record)):
+                return record
+        return {"status": "missing"}
+
+    def is_done(self, item: Item) -> bool:
+        return bool(self.state(item)["status"] == "done")
+
+    def _is_whole(self, name: str, record: Record) -> bool:
+        path = self.output / name
+        try:
+            if "files" in record:
+                return all((path / file).exists() for file in record["files"])
+            if path.stat().st_size == record.get("bytes") or path.suffix == ".txt":
+                return True
+            from emu_gen.media.pictures import open_picture
+
+            open_picture(path)  # recompressed or retouched is the user's affair. Cut off is not
+        except (OSError, InputError):
+            return False
+        return True
+
+    def begin(self, item: Item) -> None:
+        """Clears a story's place. The record says that whatever appears there is unfinished."""
+        record = self.record(item.name) or {}
+        if record.get("digest") == item.digest and record.get("status") in ("begun", "failed"):
+            shutil.rmtree(self.output / item.name, ignore_errors=True)  # about to be made again
+        self.set_aside(item.name)
+        self.write_record(item, {"status": "begun"})
+
+    def save(self, item: Item, data: bytes, facts: Record) -> None:
+        self.set_aside(item.name)
+        self.write_record(item, {"status": "done", "bytes": len(data)} | facts)
+        self.write_companion(item)
+        self.write(self.output / item.name, [data])
+
+    def fail(self, item: Item, cause: str, tokens: list[int]) -> None:
+        if self.is_done(item):  # by the same command, running elsewhere
+            return
+        record = {"status": "failed", "error": cause}
+        if tokens:
+            record["tokens_file"] = f"{FAILED}/{self._record_file(item.name).name}"
+            self.write(self.home / record["tokens_file"], [json.dumps(tokens).encode()])
+        if self.record(item.name) != {"digest": item.digest, "status": "begun"}:  # a story's part
+            self.set_aside(item.name)
+        self.write_record(item, record)
+
+    def write_record(self, item: Item, record: Record) -> None:
+        path = self._record_file(item.name)
+        self.write(path, [json.dumps({"digest": item.digest} | record).encode(), b"\n"])
+        if record["status"] == "done":
+            with contextlib.suppress(OSError):
+                (self.home / FAILED / path.name).unlink()
+                (self.home / FAILED).rmdir()
+
+    def write_companion(self, item: Item) -> None:
+        if companion := self.layout.companion(item):
+            path = self.output / companion[0]
+            with contextlib.suppress(OSError):
+                if path.read_bytes() == companion[1]:
+                    return
+            self.write(path, [companion[1]])
+
+    def set_aside(self, name: str) -> None:
+        """Moves it to `replaced/`, under a name that is free there."""
+        path = self.output / name
+        if not os.path.lexists(path):
+            return
+        # Another shard may be quicker at it.
+        with files.writing(path), contextlib.suppress(FileNotFoundError):
+            target, number = self.home / REPLACED / name, 1
+            while os.path.lexists(target):
+                number += 1
+                target = target.with_name(f"{path.stem}~{number}{path.suffix}")
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(path, target)
+
+    def forget(self, name: str) -> None:
+        self.set_aside(name)
+        self._record_file(name).unlink(missing_ok=True)
+        if self.layout.name == "geneval":  # its scorer stops at a row's folder with no samples
+            samples = (self.output / name).parent
+            with contextlib.suppress(OSError):
+                samples.rmdir()
+                self.set_aside(f"{samples.parent.name}/metadata.jsonl")
+                samples.parent.rmdir()
+
+    def write(self, path: Path, parts: Iterable[bytes]) -> None:
+        """Whole or not at all, with no trace among the pictures if it is killed. A file that
+        already has this content is left untouched."""
+        draft = self.home / STATE / files.PARTIAL_FILES.replace("*", secrets.token_hex(8))
+        with files.writing(path):
+            try:
+                with draft.open("wb") as file:
+                    file.writelines(parts)
+                    file.flush()
+                    os.fsync(file.fileno())
+                if not (path.is_file() and filecmp.cmp(draft, path, shallow=False)):
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    _move(draft, path)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    def sweep(self, before: float) -> None:
+        """Removes what killed runs left half written, up to that time."""
+        for path in (self.home / STATE).glob(files.PARTIAL_FILES):
+            with contextlib.suppress(OSError):
+                if path.stat().st_mtime < before:
+                    path.unlink()
+
+
+def _move(draft: Path, path: Path) -> None:
+    try:
+        draft.replace(path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:  # the pictures' folder is a mount of its own
+            raise
+        files.write_whole(path, draft.read_bytes())

@@ -1,0 +1,46 @@
+"""Which model a batch folder belongs to, told without loading one or asking the hub."""
+
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+from emu_gen import values
+from emu_gen.options import ModelOptions
+
+_SAMPLE = 64 * 1024
+PRECISION = ("dtype", "quantize", "kv_cache")
+DETAILS = (*PRECISION, "vq")  # a batch may be resumed with others, as after running out of memory
+
+
+def describe(options: ModelOptions) -> dict[str, Any]:
+    """No local path: the same folder may be mounted elsewhere on the next machine."""
+    name, weights = str(options.model), None
+    if name != "demo" and os.path.isdir(folder := values.path(name)):  # noqa: PTH112
+        name, weights = folder.resolve().name, _sample_weights(options)
+    elif name.startswith(("/", "~", ".")) or name.count("/") > 1:  # a folder that is not here
+        name = folder.name
+    described = {"name": name, "weights": weights, "vq": options.vq and Path(options.vq).name}
+    return described | {key: getattr(options, key) for key in PRECISION}
+
+
+def is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    """Two training runs both have a `checkpoint-500`, so the weights decide where they can."""
+    key = "weights" if one["weights"] and other["weights"] else "name"
+    return bool(one[key] == other[key])
+
+
+def _sample_weights(options: ModelOptions) -> str | None:
+    """A few stretches of each shard. Reading all 68 GB would take minutes."""
+    digest = hashlib.sha256()
+    try:
+        shards = sorted(values.path(str(options.model)).glob("*.safetensors"))
+        for shard in shards:
+            size = shard.stat().st_size
+            with shard.open("rb") as file:
+                for eighth in range(1, 8):
+                    file.seek(size * eighth // 8)
+                    digest.update(file.read(_SAMPLE))
+    except OSError:  # the checkpoint's own checks say what is wrong
+        return None
+    return digest.hexdigest()[:16] if shards else None

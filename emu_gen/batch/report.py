@@ -1,0 +1,75 @@
+"""The manifest and the contact sheet. Both are views of the records, and are never read back."""
+
+import itertools
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from emu_gen.batch import sheet
+from emu_gen.batch.batch import Batch
+from emu_gen.batch.folder import VERSION, Record
+from emu_gen.batch.layouts import MANIFEST, SHEET
+
+STATUSES = ("done", "failed", "missing")
+_TRIES = 3
+
+
+def write_report(batch: Batch, final: bool = True) -> Counter[str]:
+    """Returns the items by status.
+
+    A shard that ends at the same moment may have its fuller report overwritten by this one. So
+    the last word is to count again, and to write again if the folder has moved on.
+    """
+    folder, counts = batch.folder, batch.count()
+    title = folder.output.resolve().name
+    pictures = Path(os.path.relpath(folder.output, folder.home)).as_posix()
+    for attempt in itertools.count(1):
+        page = sheet.render(title, _summary(batch), counts, pictures, _entries(batch))
+        folder.write(folder.home / MANIFEST, map(_encode, _manifest(batch, counts)))
+        folder.write(folder.home / SHEET, map(_encode, page))
+        written, counts = counts, batch.count() if final else counts
+        if counts == written or (counts["missing"] and attempt >= _TRIES):  # others still work
+            break
+    return counts
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")  # a file's name need not be UTF-8
+
+
+def _summary(batch: Batch) -> Record:
+    return {"layout": batch.folder.layout.name, "model": batch.model["name"], "seed": batch.seed}
+
+
+def _manifest(batch: Batch, counts: Counter[str]) -> Iterator[str]:
+    """One JSON object, with a line for each item so that none has to wait in memory."""
+    head = {"format": "emu-gen batch manifest", "version": VERSION} | _summary(batch)
+    head |= {status: counts[status] for status in STATUSES}
+    yield json.dumps(head, ensure_ascii=False).removesuffix("}") + ', "items": ['
+    for number, entry in enumerate(_entries(batch)):
+        yield ("," if number else "") + "\n" + json.dumps(entry, ensure_ascii=False)
+    yield "\n]}\n"
+
+
+def _entries(batch: Batch) -> Iterator[Record]:
+    for item in batch.items():
+        row, state = item.row, batch.folder.state(item)
+        options = row.request.options()
+        entry = {
+            "row": row.index,
+            "sample": item.sample,
+            "id": row.id,
+            "line" if isinstance(row.place, int) else "source": row.place,
+            "path": item.name,
+            "status": state["status"],
+            "prompt": options.pop("prompt"),
+            "task": options.pop("task"),
+            "seed": item.first_seed,
+            "options": {name: value for name, value in options.items() if name != "seed"},
+            "references": [Path(str(one)).name for one in row.request.images],
+            "data": row.data,
+        }
+        entry |= {key: value for key, value in state.items() if key not in ("digest", "bytes")}
+        yield {key: value for key, value in entry.items() if value not in (None, [], {})}

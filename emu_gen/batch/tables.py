@@ -1,0 +1,106 @@
+"""CSV and its relatives, as spreadsheets export them and as people type them."""
+
+import csv
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from emu_gen.batch.entries import Entry, Faults, column_name
+
+log = logging.getLogger("emu_gen")
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # in a table of one column, commas belong to the prompts
+_TITLE_LINES = 50
+
+
+@dataclass(frozen=True)
+class Header:
+    index: int  # of its line
+    delimiter: str
+    names: list[str]
+
+
+def find_header(lines: list[str]) -> Header | None:
+    """The first line that has a `prompt` cell. A bare title `Prompts` yields to a later one."""
+    title = None
+    for index, line in enumerate(lines[:_TITLE_LINES]):
+        found = []
+        for delimiter in _DELIMITERS:
+            names = _split(line[:10_000], delimiter)
+            if "prompt" in map(column_name, names):
+                found.append(Header(index, delimiter if len(names) > 1 else _NO_DELIMITER, names))
+        if found:
+            header = max(found, key=lambda one: len(one.names))
+            if [name.lower() for name in header.names if name] != ["prompts"]:
+                return header
+            title = title or header
+    return title
+
+
+def read_table(lines: list[str], header: Header, faults: Faults) -> Iterator[Entry]:
+    above = [line for line in lines[: header.index] if line.strip(f'{_DELIMITERS} "')]
+    if titles := [line for line in above if not re.fullmatch(r'"?sep=."?\s*', line)]:
+        log.info(
+            "%s: the header is on line %d, and what is above it (%r) is taken as a title.",
+            *(faults.source, header.index + 1, titles[0].strip(f'{_DELIMITERS} "')[:40]),
+        )
+    names = header.names
+    named = [name for name in names if name]
+    for name in sorted({name for name in named if named.count(name) > 1}):
+        faults.add(header.index + 1, f"the column {name!r} is given twice")
+    numbered = False
+    for line, cells in _records(lines, header, faults):
+        if not any(cells) or [cell for cell in cells if cell] == named:  # files joined with `cat`
+            continue
+        if not names[0] and cells[0].isdecimal():  # the index that pandas and R write
+            cells[0], numbered = "", True
+        if any(cell and (at >= len(names) or not names[at]) for at, cell in enumerate(cells)):
+            faults.add(
+                line,
+                "a value is under no column name. Name its column, or put text that holds "
+                f"{header.delimiter!r} in double quotes.",
+            )
+        else:
+            pairs = zip(names, cells, strict=False)
+            yield Entry(line, {name: cell for name, cell in pairs if cell})
+    if numbered:
+        log.info("%s: the first column has no name, and is taken as row numbers.", faults.source)
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+    return [cell.strip() for cell in cells]
+
+
+def _records(lines: list[str], header: Header, faults: Faults) -> Iterator[tuple[int, list[str]]]:
+    """Each with its first line's number. Reading goes on at the line after a faulty one."""
+    at, delimiter = header.index + 1, header.delimiter
+    padding = re.compile(f'" +(?={re.escape(delimiter)}|$)')
+    while at < len(lines):
+        first = at + 1
+        try:
+            cells, used = _record(lines, at, delimiter)
+        except csv.Error:
+            cells, used = [], 1
+            try:  # columns lined up with spaces after the closing quotes
+                cells, _ = _record([padding.sub('"', lines[at])], 0, delimiter)
+            except csv.Error:
+                if delimiter in ("\t", _NO_DELIMITER):  # such files often know no quoting at all
+                    cells = lines[at].split(delimiter)
+                else:
+                    faults.add(
+                        first,
+                        "a cell starts with a quote and does not end with one. Put the whole "
+                        'cell in quotes, and write each quote inside it twice ("").',
+                    )
+        at += used
+        yield first, [cell.strip() for cell in cells]
+
+
+def _record(lines: list[str], at: int, delimiter: str) -> tuple[list[str], int]:
+    """The cells, and how many lines they took. Lenient reading would swallow rows in silence."""
+    rest = (f"{lines[index]}\n" for index in range(at, len(lines)))
+    reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
+    return next(reader), reader.line_num

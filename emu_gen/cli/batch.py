@@ -1,0 +1,135 @@
+"""`emu-gen batch`."""
+
+import argparse
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from emu_gen import torchrun, values
+from emu_gen.batch import ray_setup
+from emu_gen.batch.folder import Folder
+from emu_gen.batch.layouts import LAYOUTS, MANIFEST, SHEET, Layout
+from emu_gen.batch.report import STATUSES
+from emu_gen.batch.rows import read_count
+from emu_gen.batch.run import Order, Summary, run_batch
+from emu_gen.batch.shards import WHOLE, read_shard
+from emu_gen.cli import arguments
+from emu_gen.errors import EmuError, InputError, OptionError
+from emu_gen.request import SEEDS
+from emu_gen.terminal import json_line, printable
+
+log = logging.getLogger("emu_gen")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    parser.add_argument(
+        "file", metavar="FILE", help="prompts as text, CSV, JSON, JSON Lines or YAML, or a folder"
+    )
+    parser.add_argument("-o", "--output", metavar="DIR", help="the same command resumes it")
+    parser.add_argument("-n", metavar="N", help="answers for each row (default: 1; benchmarks: 4)")
+    parser.add_argument("--layout", metavar="NAME", help="plain (default), geneval or dpg")
+    parser.add_argument("--format", metavar="NAME", help="png (default), jpg or webp")
+    parser.add_argument(
+        "--keep", action="append", metavar="COLUMN", help="carry it into the manifest as data"
+    )
+    parser.add_argument("--metadata", **switch, help="store settings in pictures (default: yes)")
+    parser.add_argument("--dry-run", **switch, help="run every check, and load no weights")
+    arguments.add_request_arguments(parser)
+    arguments.add_model_arguments(parser)
+    group = parser.add_argument_group("several processes")
+    group.add_argument(
+        "--shard", metavar="I/N", help="every Nth row from row I; auto asks Slurm or torchrun"
+    )
+    group.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster, or local to start one")
+    group.add_argument("--workers", metavar="N", help="with --ray (default: as the GPUs allow)")
+    arguments.add_common_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    given = arguments.gather(args)
+    as_json = arguments.read(given, "json", values.switch, False)
+    order = _order(given)
+    summary = run_batch(order)
+    home, progress, counts = order.folder.home, summary.progress, summary.counts
+    if order.dry_run:
+        log.info("All checks passed. %d of %d are to be made.", progress.total, counts.total())
+    else:
+        log.info("%s", _in_words(summary))
+    if as_json:
+        report = {
+            "output": str(order.folder.output),
+            "manifest": None if order.dry_run else str(home / MANIFEST),
+            "sheet": None if order.dry_run else str(home / SHEET),
+            "seed": order.seed if order.dry_run else summary.batch.seed,
+            "rows": len(summary.batch.rows),
+            "made": progress.made,
+        }
+        print(json_line(report | {status: counts[status] for status in STATUSES}))
+    elif not order.dry_run:
+        print(printable(str(home / SHEET)))
+    if progress.failed:
+        raise EmuError(
+            f"{progress.failed} of {progress.total} failed. {home / MANIFEST} has the causes, "
+            "and the same command tries them again."
+        )
+    return 0
+
+
+def _in_words(summary: Summary) -> str:
+    counts = summary.counts
+    words = f"Made {summary.progress.made:,}. {counts['done']:,} of {counts.total():,} are done"
+    if others := counts.total() - counts["done"] - summary.progress.failed:
+        words += f", and {others:,} are left to other shards"
+    return f"{words}."
+
+
+def _order(given: Mapping[str, Any]) -> Order:
+    if "output" not in given:
+        raise InputError("no folder. Give one, as in: emu-gen batch prompts.txt -o outputs/first")
+    layout = Layout(
+        arguments.read(given, "layout", values.one_of(LAYOUTS), "plain"),
+        arguments.read(given, "format", _format, "png"),
+    )
+    defaults = {k: v for k, v in arguments.request_options(given).items() if k != "seed"}
+    if "image" in defaults:  # a Ray worker has another working directory
+        defaults["image"] = [path.absolute() for path in arguments.read(given, "image", _paths)]
+    count = arguments.read(given, "n", read_count)
+    options = arguments.model_options(given)
+    ranks = options.tensor_parallel or 1
+    order = Order(
+        arguments.read(given, "file", values.named_path),
+        Folder(arguments.read(given, "output", values.named_path), layout),
+        layout.reading(defaults, count, arguments.read(given, "keep", _columns, [])),
+        options,
+        seed=arguments.read(given, "seed", values.whole(0, SEEDS - 1)),
+        metadata=arguments.read(given, "metadata", values.switch, True),
+        dry_run=arguments.read(given, "dry_run", values.switch, False),
+        shard=read_shard(given["shard"], ranks) if "shard" in given else WHOLE,
+        ray=arguments.read(given, "ray", values.text),
+        workers=arguments.read(given, "workers", values.whole(1, 10_000)),
+    )
+    if order.ray is not None:
+        if "shard" in given:
+            raise OptionError("shard", "Ray deals out the rows itself. Give one of the two.")
+        ray_setup.check_options(order.ray, options)
+    elif order.workers is not None:
+        raise OptionError("workers", "counts Ray's workers. Add --ray local, or an address.")
+    launch = torchrun.launch()
+    if launch and launch.replica(ranks)[1] > 1 and "shard" not in given:
+        raise OptionError("shard", "under torchrun, all would make every row. Add --shard auto.")
+    return order
+
+
+def _format(value: Any) -> str:
+    name = str(value).lower().lstrip(".").replace("jpeg", "jpg")
+    return str(values.one_of(("png", "jpg", "webp"))(name))
+
+
+def _paths(value: Any) -> list[Any]:
+    return [values.named_path(one) for one in value]
+
+
+def _columns(value: Any) -> list[str]:
+    listed = value if isinstance(value, list) else [value]
+    return [name.strip() for one in listed for name in values.text(one).split(",")]
