@@ -18,7 +18,7 @@ MIB = 1024 * 1024
 TEXT_LIMIT = 64 * MIB
 PARTIAL_FILES = ".emu-gen-*.part"  # all that `kill -9` can leave behind in the middle of a write
 
-_STEM_BYTES = 60
+_STEM_BYTES, _NAME_BYTES = 60, 255
 
 
 def write_whole(path: Path, data: bytes) -> None:
@@ -37,9 +37,16 @@ def write_whole(path: Path, data: bytes) -> None:
             partial.replace(target)
 
 
-def check_writable(path: Path) -> None:
-    """Raises now what `write_whole` would raise later. Creates the parent folders, and no file."""
+def check_writable(path: Path, *, create: bool = False) -> None:
+    """Raises now what `write_whole` would raise later. With `create` it makes the parent folders.
+
+    Otherwise it leaves nothing behind, for a command that may yet be refused.
+    """
     with writing(path):
+        while not create and not os.path.lexists(path.parent):
+            if len(os.fsencode(path.name)) > _NAME_BYTES:
+                raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+            path = path.parent  # where a file can be made, so can a folder
         if not _is_device(path):
             with _partial_file(path):
                 pass

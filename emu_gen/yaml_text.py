@@ -11,7 +11,8 @@ import yaml
 from emu_gen.errors import InputError
 from emu_gen.files import read_text
 
-_GUESSED = ("tag:yaml.org,2002:null", "tag:yaml.org,2002:merge")
+_NULL = "tag:yaml.org,2002:null"
+_GUESSED = (_NULL, "tag:yaml.org,2002:merge")
 
 
 class _Loader(yaml.SafeLoader):
@@ -23,8 +24,10 @@ class _Loader(yaml.SafeLoader):
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         seen = set()
-        for key, _ in node.value:
+        for key, value in node.value:
             if isinstance(key, yaml.ScalarNode):
+                if key.value.lower() == "prompt" and value.tag == _NULL and value.value:
+                    value.tag = self.DEFAULT_SCALAR_TAG  # "null" is a word like any other
                 if key.value in seen:  # the library would keep the last in silence
                     problem = f"{key.value} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
@@ -35,7 +38,7 @@ class _Loader(yaml.SafeLoader):
 def read_yaml(path: Path) -> Any:
     try:
         return yaml.load(read_text(path), _Loader)
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""
         cause = getattr(error, "problem", None) or str(error).splitlines()[0]

@@ -88,8 +88,10 @@ def test_a_read_only_file_is_not_replaced(tmp_path, monkeypatch):
         files.check_writable(path)
 
 
-def test_the_check_makes_folders_and_no_file(tmp_path):
+def test_the_check_makes_folders_if_asked_and_no_file(tmp_path):
     files.check_writable(tmp_path / "a" / "b" / "c.png")
+    assert list(tmp_path.iterdir()) == []
+    files.check_writable(tmp_path / "a" / "b" / "c.png", create=True)
     assert list((tmp_path / "a" / "b").iterdir()) == []
 
 

@@ -49,7 +49,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         if argv[:1] == [name]:
             importlib.import_module(f"emu_gen.cli.{name}").add_arguments(command)
-    return parser.parse_args(argv or ["--help"])
+    args, extra = parser.parse_known_args(argv or ["--help"])
+    if extra:
+        is_word = "prompt" in args and not extra[0].startswith("-")
+        remedy = "Put the prompt in quotes" if is_word else f"See `emu-gen {args.command} --help`"
+        raise InputError(f"unexpected argument {extra[0]}. {remedy}.")
+    return args
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,0 +1,44 @@
+#!/bin/sh
+# Sets up .venv with the package and one of its extras ("core" for none), or finds a browser.
+set -eu
+cd "$(dirname "$0")/.."
+pip=".venv/bin/python -m pip install --quiet --disable-pip-version-check"
+
+if [ "$1" = browser ]; then
+    if command -v chromium || command -v chromium-browser || command -v google-chrome; then
+        exit 0
+    elif [ "$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! grep -qi ubuntu /etc/os-release; then
+        apt-get update -qq && exec apt-get install -y -qq --no-install-recommends chromium
+    fi
+    exec .venv/bin/playwright install chromium
+fi
+
+if [ ! -x .venv/bin/pip ]; then
+    for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
+        [ -n "$python" ] || { echo "emu-gen needs Python 3.11 or later. Set PYTHON." >&2; exit 1; }
+        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
+    done
+    "$python" -m venv .venv
+fi
+
+has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
+
+# Torch goes first, so that the package's open range does not choose the build.
+if [ -n "${TORCH:-}" ] || ! .venv/bin/python -m pip show --quiet torch 2>/dev/null; then
+    echo "Installing torch. This can take a few minutes." >&2
+    if [ -n "${TORCH:-}" ]; then
+        $pip --force-reinstall $TORCH
+    elif has_gpu; then
+        $pip "torch>=2.11"  # on Linux, the usual build is the CUDA one
+    else
+        $pip "torch==2.13.0"  # the version that the tests run on
+    fi
+fi
+if has_gpu && ! .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+    echo "This torch cannot use your GPU; the driver may be older than its CUDA. Update the" >&2
+    echo "driver, or run again with TORCH set to the pip arguments for a build that suits it." >&2
+    exit 1
+fi
+
+echo "Installing emu-gen." >&2
+if [ "$1" = core ]; then $pip -e .; else $pip -e ".[$1]"; fi

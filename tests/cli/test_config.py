@@ -1,0 +1,83 @@
+import pytest
+
+from emu_gen import InputError, Request
+from emu_gen.cli import arguments
+from emu_gen.cli.main import _parse
+
+CLEAN = "prompt: café\naspect: 16:9\nseed: 010\ntop-k: 5\n"
+
+
+@pytest.fixture
+def gather(tmp_path):
+    def read(text, *flags, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+        return arguments.gather(_parse(["generate", "--config", str(tmp_path / "c.yaml"), *flags]))
+
+    return read
+
+
+def request(given):
+    return Request.from_options(arguments.request_options(given))
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (CLEAN, "utf-8"),
+        (CLEAN, "utf-8-sig"),
+        (CLEAN, "cp1252"),
+        (CLEAN.replace("\n", "\r\n"), "utf-16"),
+        (f"---\n# mine\n\n{CLEAN}guidance:\n", "utf-8"),
+        (CLEAN.replace("top-k", "Top_K").replace("seed", "--seed"), "utf-8"),
+        ('{"prompt": "café", "aspect": "16:9", "seed": 10, "top_k": 5}', "utf-8"),
+    ],
+)
+def test_files_as_people_save_them(gather, text, encoding):
+    expected = Request("café", aspect=16 / 9, seed=10, top_k=5)
+    assert request(gather(text, encoding=encoding)) == expected
+
+
+@pytest.mark.parametrize(
+    "prompt", ["no", "1984", "12:30", "2024-01-01", "???", "${x}", "null", "~"]
+)
+def test_a_bare_prompt_is_text(gather, prompt):
+    assert gather(f"prompt: {prompt}")["prompt"] == prompt
+
+
+def test_flags_win_and_one_shape_replaces_another(gather):
+    made = request(gather(CLEAN, "other", "--seed", "0", "--size", "64x64"))
+    assert made == Request("other", seed=0, size=(64, 64), top_k=5)
+    assert gather("compile: true", "--no-compile")["compile"] is False
+    assert arguments.model_options(gather("compile: off")).compile is False
+
+
+def test_what_it_reads_is_relative_to_the_file(gather, tmp_path):
+    (tmp_path / "models").mkdir()
+    given = gather("image: [a.png, /b.png]\nmodel: models\nvq: BAAI/other")
+    assert [str(path) for path in given["image"]] == [str(tmp_path / "a.png"), "/b.png"]
+    assert (given["model"], given["vq"]) == (str(tmp_path / "models"), "BAAI/other")
+
+
+def test_interpolation_works_outside_prompts(gather, monkeypatch):
+    monkeypatch.setenv("PLACE", "here")
+    given = gather("prompt: ${seed}\nseed: 4\noutput: ${oc.env:PLACE}/${seed}.png")
+    assert (given["prompt"], given["output"]) == ("${seed}", "here/4.png")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("guidence: 3", "unknown option 'guidence'. Did you mean guidance"),
+        ("seed: 1\nseed: 2", "line 2.*seed is given twice"),
+        ("top_k: 1\ntop-k: 2", "top_k is given twice"),
+        ("prompt: a: b", "line 1: not valid YAML.*quotes"),
+        ("prompt: {x}", "Put it in quotes"),
+        ("- a fox", "`option: value` lines"),
+        ("output: ${nothing}", "nothing"),
+        ("seed: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("seed: !!int many", "not valid YAML"),
+    ],
+)
+def test_faults_name_the_file(gather, text, message):
+    with pytest.raises(InputError, match=f"c.yaml.*{message}"):
+        gather(text)

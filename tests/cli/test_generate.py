@@ -1,0 +1,243 @@
+import json
+import signal
+import subprocess
+import sys
+
+import pytest
+from PIL import Image
+
+from emu_gen.cli.main import main
+from emu_gen.media.metadata import read_settings
+from emu_gen.media.story_file import read_story
+from emu_gen.pipeline import Pipeline
+from tests.cli.commands import refuses, reports, succeeds
+from vq_decoder import Codec
+
+ODD = '<|image end|> {x} ${x} [red] <b> "quoted" it\'s\n第二行 %s'
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def quick(tiny):
+    return "--model", tiny, "--device", "cpu", "--size", "48x32", "--max-text-tokens", 0
+
+
+@pytest.fixture
+def no_loading(monkeypatch):
+    monkeypatch.setattr(Pipeline, "__init__", lambda *_: pytest.fail("the model was loaded"))
+
+
+def pixels(path):
+    return Image.open(path).tobytes()
+
+
+def test_the_json_report(capsys, quick, tmp_path):
+    options = "--seed", 7, "-o", "fox.png", "--window", 1, "--save-tokens", "ids.json"
+    report = reports(capsys, "generate", "a fox", *quick, *options)
+    assert report["images"] == [{"path": "fox.png", "grid": [2, 3], "seed": 7}]
+    assert (report["text"], report["tokens"], report["passes"]) == ([], 13, 6)
+    assert list(report["seconds"]) == ["load", "prefill", "sample", "decode"]
+    assert len(json.loads((tmp_path / "ids.json").read_text())) == 13
+    succeeds(capsys, "decode", "ids.json", "-o", "again.png", *quick[:4])
+    assert pixels("again.png") == pixels("fox.png")
+
+
+def test_a_seed_is_drawn_and_shown_and_a_default_name_never_overwrites(capsys, quick, tmp_path):
+    printed = succeeds(capsys, "generate", "a/fox", *quick)
+    seed = read_settings(tmp_path / printed.out.strip()).request["seed"]
+    assert f"Seed {seed}." in printed.err and "rows/s" in printed.err
+    succeeds(capsys, "generate", "a/fox", *quick, "--seed", seed)
+    first, second = (tmp_path / "outputs").iterdir()
+    assert pixels(first) == pixels(second)
+
+
+@pytest.mark.parametrize("output", ["many", "many/", "many/fox.png"])
+def test_image_i_of_n_uses_seed_plus_i(capsys, quick, tmp_path, output):
+    options = "-n", 3, "--seed", 5, "-o", output, "--batch-size", 2, "--save-tokens", "t.json"
+    images = reports(capsys, "generate", "a fox", *quick, *options)["images"]
+    assert [image["seed"] for image in images] == [5, 6, 7]
+    assert len(list((tmp_path / "many").iterdir())) == len(list(tmp_path.glob("t-?.json"))) == 3
+    succeeds(capsys, "generate", "a fox", *quick, "--seed", 7, "-o", "alone.png")
+    assert pixels(images[2]["path"]) == pixels("alone.png")
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.JPG", "JPEG"), ("a b 狐.webp", "WEBP")])
+def test_the_extension_chooses_the_format(capsys, quick, name, kind):
+    succeeds(capsys, "generate", "a fox", *quick, "-o", name)
+    assert Image.open(name).format == kind
+
+
+def test_a_tilde_is_home(capsys, quick, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    succeeds(capsys, "generate", "a fox", *quick, "-o", "~/a.png")
+    succeeds(capsys, "edit", "redder", "--image", "~/a.png", *quick, "-o", "~/b.png")
+    assert (tmp_path / "home" / "b.png").exists()
+
+
+def test_a_phone_photo_is_edited_upright(capsys, tiny):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (400, 300)).save("phone.jpg", exif=exif)
+    options = "--model", tiny, "--area", 48 * 64, "--max-text-tokens", 0
+    report = reports(capsys, "edit", "redder", "--image", "phone.jpg", *options)
+    assert report["images"][0]["grid"] == [4, 3]
+    assert "first reference" in report["notes"][0]
+
+
+def test_a_prompt_stays_text_in_flags_configs_and_metadata(capsys, quick, tmp_path):
+    (tmp_path / "c.yaml").write_text(f"prompt: {json.dumps(ODD)}\nnegative_prompt: ${{ open\n")
+    succeeds(
+        capsys, "generate", ODD, "--negative-prompt", "${ open", *quick, "--seed", 1, "-o", "a.png"
+    )
+    succeeds(capsys, "generate", "--config", "c.yaml", *quick, "--seed", 1, "-o", "b.png")
+    assert read_settings(tmp_path / "b.png").request["prompt"] == ODD
+    assert pixels("a.png") == pixels("b.png")
+
+
+def test_replaying_an_edit_needs_no_reference_file_and_flags_win(capsys, quick, tmp_path):
+    Image.effect_noise((64, 64), 50).save("ref.png")
+    succeeds(capsys, "edit", "redder", "--image", "ref.png", "--area", 1024, *quick, "-o", "a.png")
+    (tmp_path / "ref.png").unlink()
+    replay = "generate", "--from", "a.png", *quick[:2]
+    succeeds(capsys, *replay, "-o", "same.png")
+    assert pixels("same.png") == pixels("a.png")
+    succeeds(capsys, *replay, "--aspect", "1:4", "--guidance", 2, "-o", "tall.png")
+    tall = read_settings(tmp_path / "tall.png")
+    assert (tall.grid, tall.request["guidance"], tall.request["prompt"]) == ((4, 1), 2, "redder")
+    assert "Give --model" in refuses(capsys, "generate", "--from", "a.png")
+
+
+def test_metadata_can_be_left_out(capsys, quick):
+    succeeds(capsys, "generate", "secret", *quick, "--no-metadata", "-o", "a.png")
+    assert Image.open("a.png").text == {}
+    assert "nothing to replay" in refuses(capsys, "generate", "--from", "a.png")
+
+
+def story(quick):
+    return "generate", "tell", "--task", "story", *quick[:-1], 2, "--max-images", 2, "--seed", 3
+
+
+def test_a_story_is_a_folder_or_a_story_file(capsys, quick, tmp_path):
+    report = reports(capsys, *story(quick), "-o", "tale")
+    record = json.loads((tmp_path / "tale" / "segments.json").read_text())
+    assert [one["type"] for one in record["segments"]] == ["text", "image", "text", "image"]
+    assert [one["text"] for one in record["segments"][::2]] == report["text"]
+    assert record["ended"] == report["ended"] == "max_images"
+    assert [image["path"] for image in report["images"]] == [
+        f"tale/image-00{n}.png" for n in (1, 2)
+    ]
+    succeeds(capsys, *story(quick), "-o", "tale.pb")
+    assert read_story((tmp_path / "tale.pb").read_bytes(), "tale.pb").prompt == "tell"
+
+
+def test_an_interrupted_story_keeps_what_it_made(capsys, quick, tmp_path, monkeypatch):
+    step = Pipeline.step
+
+    def until_a_picture(pipeline):
+        if (tmp_path / "tale" / "image-001.png").exists():
+            raise KeyboardInterrupt
+        return step(pipeline)
+
+    monkeypatch.setattr(Pipeline, "step", until_a_picture)
+    assert main([*map(str, story(quick)), "-o", "tale", "--save-tokens", "t.json"]) == 130
+    record = json.loads((tmp_path / "tale" / "segments.json").read_text())
+    assert (record["ended"], len(record["segments"])) == ("interrupted", 2)
+    assert len(json.loads((tmp_path / "t.json").read_text())) >= 15
+
+
+def test_ask_prints_text_and_writes_no_picture(capsys, tiny, tmp_path):
+    question = "ask", "why?", "--model", tiny, "--max-text-tokens", 12, "--seed", 1
+    report = reports(capsys, *question)
+    assert report["images"] == [] and report["text"] and list(tmp_path.iterdir()) == []
+    assert succeeds(capsys, *question, "-o", "a.txt").out.strip()
+    assert (tmp_path / "a.txt").read_bytes().decode() == "".join(report["text"]) + "\n"
+
+
+def test_if_the_vq_step_fails_the_tokens_are_saved_first(capsys, quick, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Codec, "decode", lambda *_: 1 / 0)
+        assert main(["generate", "a fox", *map(str, quick), "-o", "out/a.png"]) == 1
+    [saved] = (tmp_path / "out").iterdir()
+    assert saved.name in capsys.readouterr().err
+    succeeds(capsys, "decode", saved, "-o", "a.png", *quick[:4])
+
+
+def test_ctrl_c_ends_cleanly(tiny, tmp_path):
+    command = [
+        "generate",
+        "a",
+        "--model",
+        tiny,
+        "--size",
+        "2048x2048",
+        "--window",
+        "1",
+        "-o",
+        "a.png",
+    ]
+    process = subprocess.Popen(
+        [sys.executable, "-m", "emu_gen", *command, "--max-text-tokens", "0"],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A background job inherits an ignored SIGINT, where a terminal's does not.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    seen = ""
+    while "Drawing" not in seen:
+        seen += (letter := process.stderr.read(1))
+        assert letter, seen
+    process.send_signal(signal.SIGINT)
+    rest = process.communicate()[1]
+    assert (process.returncode, list(tmp_path.iterdir())) == (130, [])
+    assert rest.endswith("interrupted\n") and "Traceback" not in rest
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["generate"], "no prompt"),
+        (["generate", " "], "prompt is empty"),
+        (["generate", "a", "fox"], "in quotes"),
+        (["generate", "a", "--sead", "1"], "--sead"),
+        (["generate", "a", "--seed", "-1"], "--seed"),
+        (["generate", "a", "-n", "0"], "-n"),
+        (["generate", "a", "--guidance", "nan"], "--guidance"),
+        (["generate", "a", "--size", "wide"], "WIDTHxHEIGHT"),
+        (["generate", "a", "--size", "8192x64"], "256 tokens"),
+        (["generate", "a", "--size", "4096x4096"], "32,768 positions"),
+        (["generate", "a", "--size", "64x64", "--aspect", "1:1"], "--aspect"),
+        (["generate", "a", "--device", "cuda:99"], "--device"),
+        (["generate", "a", "-o", "a.gif"], "a.gif"),
+        (["generate", "a", "-o", "file/a.png"], "cannot write"),
+        (["generate", "a", "--save-tokens", "file/t.json"], "cannot write"),
+        (["generate", "a", "--task", "story", "-o", "a.png"], "Name a folder"),
+        (["generate", "a", "--config", "none.yaml"], "none.yaml"),
+        (["edit", "a"], "needs a reference"),
+        (["edit", "a", "--image", "none.png"], "none.png"),
+        (["edit", "a", "--image", "file"], "file"),
+        (["edit", "a", *["--image", "a.png"] * 4], "limit is 3"),
+        (["ask", "a", "--size", "64x64"], "--size"),
+    ],
+)
+def test_bad_input_is_refused_before_loading(
+    capsys, tiny, tmp_path, no_loading, arguments, message
+):
+    (tmp_path / "file").write_text("text")
+    assert message in refuses(capsys, *arguments, "--model", tiny)
+    assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+def test_help_and_import_load_no_torch():
+    code = (
+        "import contextlib, sys, emu_gen\n"
+        "from emu_gen.cli.main import COMMANDS, main\n"
+        "for name in COMMANDS:\n"
+        "    with contextlib.suppress(SystemExit): main([name, '--help'])\n"
+        "assert not {'torch', 'transformers', 'diffusers'} & set(sys.modules)"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0 and "--negative-prompt" in done.stdout, done.stderr
