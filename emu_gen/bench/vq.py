@@ -1,10 +1,7 @@
 """The VQ network's speed and memory, beside the same weights run plainly in eager float32."""
 
 import json
-import os
-import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -13,7 +10,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.bench.measure import peak_bytes, seconds, timing
-from emu_gen.errors import EmuError
+from emu_gen.bench.process import in_new_processes
 from vq_decoder import Codec, VQConfig, VQModel, checkpoint, memory
 from vq_decoder.model import random_model, to_pixels
 from vq_decoder.trials import decibels
@@ -109,19 +106,8 @@ def _starts(
 ) -> dict[str, float | None]:
     """Loading and the first picture in a new process: with empty caches, then with full ones."""
     described = source.to_dict() if isinstance(source, VQConfig) else str(source)
-    job = json.dumps([described, str(device), grid, compile])
-    with tempfile.TemporaryDirectory(prefix="emu-gen-bench-") as cache:
-        caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": str(Path(cache, "triton"))}
-
-        def start() -> float:
-            command = [sys.executable, "-m", "emu_gen.bench.vq", job]
-            done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
-            if done.returncode:
-                cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
-                raise EmuError(f"the VQ network did not start in a new process: {cause}")
-            return float(done.stdout.split()[-1])
-
-        return {"cold_start_seconds": start(), "warm_start_seconds": start() if compile else None}
+    runs = in_new_processes(__name__, [described, str(device), grid, compile], 1 + compile)
+    return {"cold_start_seconds": runs[0], "warm_start_seconds": runs[1] if compile else None}
 
 
 def _time_start(job: str) -> None:
