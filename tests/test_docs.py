@@ -1,0 +1,94 @@
+"""Every command and Python sample in the docs that can use the demo model is run."""
+
+import re
+import runpy
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from emu_gen import Request
+from emu_gen.cli import arguments
+from emu_gen.cli.main import _parse, main
+from emu_gen.demo import judge
+from emu_gen.tasks import TASKS
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def samples(page):
+    """(language, text) for each runnable block, in order."""
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [
+        (language, text)
+        for language, text in blocks
+        if (language == "python" and "demo" in text) or (language == "sh" and "emu-gen " in text)
+    ]
+
+
+def commands(text):
+    lines = (shlex.split(line, comments=True) for line in text.replace("\\\n", " ").splitlines())
+    return [words[1:] for words in lines if words[:1] == ["emu-gen"]]
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    for name in ("prompts", "examples"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda p: p.name)
+def test_samples_run(page, folder):
+    for language, text in samples(page):
+        if language == "python":
+            exec(compile(text, page.name, "exec"), {})
+        for words in commands(text) if language == "sh" else ():
+            assert main(words) == 0, words
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere_and_other_commands_parse(page):
+    text = page.read_text()
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for block in re.findall(r"^```console\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        for words in commands(block):
+            _parse(words)
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def test_each_task_has_a_valid_example():
+    tasks = set()
+    for path in (ROOT / "prompts").glob("*.yaml"):
+        if not path.name.startswith("batch"):
+            given = arguments.gather(_parse(["generate", "--config", str(path)]))
+            request = Request.from_options(arguments.request_options(given))
+            assert all(reference.exists() for reference in request.images)
+            tasks.add(request.task)
+    assert tasks == set(TASKS) - {"ask"}
+
+
+@pytest.mark.parametrize(
+    ("script", "output", "shapes"),
+    [
+        ("text_to_image.py", "picture-2.png", {("red", "triangle"), ("blue", "circle")}),
+        ("edit.py", "edit-2.png", {("green", "circle")}),
+    ],
+)
+def test_the_example_scripts(folder, monkeypatch, script, output, shapes):
+    monkeypatch.setattr("sys.argv", [script])
+    runpy.run_path(str(folder / "examples" / script))
+    assert {(shape.colour, shape.kind) for shape in judge.read(Image.open(output))} == shapes
