@@ -91,7 +91,7 @@ def _there_and_back(pipeline: Pipeline, picture: Image.Image) -> float:
     painter, stride = pipeline.painter, pipeline.checkpoint.vq_config.stride
     grid = Grid(picture.height // stride, picture.width // stride)
     back = painter.decode(painter.encode(Unencoded(grid, picture)))
-    return decibels(*(torch.from_numpy(np.array(one)) for one in (back, picture)), peak=255)
+    return decibels(torch.tensor(np.array(back)), torch.tensor(np.array(picture)), peak=255)
 
 
 def _round_trip(pipeline: Pipeline) -> Iterator[Check]:

@@ -42,6 +42,10 @@ class Job(NamedTuple):
         return size if size <= self.size else 0
 
 
+def status_of(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+
+
 def _get(url: str, first: int, last: int) -> Any:
     headers = build_hf_headers() | {"Range": f"bytes={first}-{last}", "Accept-Encoding": "identity"}
     # The client drops the token on a redirect to another host, such as the hub's file store.
@@ -113,10 +117,8 @@ def _complete(job: Job, advance: Callable[[int], None], stop: threading.Event) -
         try:
             _append(job, advance, stop)
         except errors.HTTPError as error:
-            refused = isinstance(error, errors.HfHubHTTPError)
-            if refused and (status := error.response.status_code) < 500 and status != 429:
-                raise
-            if failures == len(PAUSES):
+            status = status_of(error) or 500  # with no answer at all, another try may help too
+            if (status < 500 and status != 429) or failures == len(PAUSES):
                 raise
         if job.done() > furthest:
             furthest, failures = job.done(), 0

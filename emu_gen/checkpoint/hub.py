@@ -188,7 +188,7 @@ def _explained(repository: str) -> Iterator[None]:
     try:
         yield
     except (errors.HTTPError, OSError) as error:
-        if _status(error) in (401, 403, 404):
+        if download.status_of(error) in (401, 403, 404):
             remedy = _remedy(error, repository)
             raise CheckpointError(f"{repository}: {_cause(error)}. {remedy}") from error
         if isinstance(error, OSError) and error.strerror:
@@ -202,10 +202,6 @@ def _explained(repository: str) -> Iterator[None]:
         ) from error
 
 
-def _status(error: BaseException) -> int | None:
-    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-
-
 def _cause(error: BaseException) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
         return "HF_HUB_OFFLINE keeps the hub from being asked"
@@ -213,7 +209,7 @@ def _cause(error: BaseException) -> str:
         return "the model is gated"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "no such folder, and no such public model on the hub"
-    if status := _status(error):
+    if status := download.status_of(error):
         return f"the hub answers with HTTP status {status}"
     detail = str(error).partition("\n")[0][:120] or type(error).__name__
     return f"the hub cannot be reached ({detail})"
@@ -222,6 +218,10 @@ def _cause(error: BaseException) -> str:
 def _remedy(error: BaseException, repository: str) -> str:
     if isinstance(error, errors.GatedRepoError):
         return f"Accept its terms at {constants.ENDPOINT}/{repository}, then run `hf auth login`."
-    if isinstance(error, errors.RepositoryNotFoundError) or _status(error) in (401, 403, 404):
+    if isinstance(error, errors.RepositoryNotFoundError) or download.status_of(error) in (
+        401,
+        403,
+        404,
+    ):
         return "Check the name, or run `hf auth login` if the model is private."
     return "It is not in the cache. Go online, give a folder, or try --model demo."

@@ -34,7 +34,7 @@ def load_model(checkpoint: Checkpoint, placement: Placement) -> Transformer:
     ) as progress:
         for name, parts in read_ahead(plan, read):
             size = sum(part.nbytes for part in parts.values())
-            _assign(model, name, parts, scheme, placement)
+            assign(model, name, parts, scheme, placement)
             parts.clear()
             progress.update(min(size, total - progress.n))  # the heads' padding is not stored
     if hollow := [name for name, tensor in model.named_buffers() if tensor.is_meta]:
@@ -44,13 +44,14 @@ def load_model(checkpoint: Checkpoint, placement: Placement) -> Transformer:
     return model.eval()
 
 
-def _assign(
+def assign(
     model: Transformer,
     name: str,
     parts: dict[str, Tensor],
     scheme: str | None,
     placement: Placement,
 ) -> None:
+    """Puts our tensor `name` in its place, on the device. A matrix gets its `Linear`."""
     owner = layout.linear_name(name, tuple(model.get_buffer(name).shape))
     if owner is None:
         device = "cpu" if name == "embedding" and placement.offload else placement.device

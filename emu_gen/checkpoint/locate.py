@@ -72,7 +72,12 @@ def vq_source(options: ModelOptions, model: Source | None) -> Source:
     if options.vq is not None:
         source = open_source(options.vq, "vq")
         return source.inner("vq") or source  # a whole model stands for its VQ network
-    return (model and model.inner("vq")) or open_source(DEFAULT_VQ, "vq")
+    if model is not None and (own := model.inner("vq")):
+        return own
+    try:
+        return open_source(DEFAULT_VQ, "vq")
+    except CheckpointError as error:
+        raise CheckpointError(f"no VQ network (give one as --vq): {error}") from error
 
 
 def vocabulary_file(options: ModelOptions, model: Source | None) -> Path:

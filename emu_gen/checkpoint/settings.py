@@ -55,7 +55,7 @@ def _list(value: Any) -> tuple[Any, ...]:
 def _options(value: Any) -> dict[str, Any]:
     options = {values.option_name(key, _OPTIONS): one for key, one in _mapping(value).items()}
     checked = request.Request("any", task="story", **options)  # a story takes every option
-    return {name: getattr(checked, name) for name in options}
+    return {name: getattr(checked, name) for name, one in options.items() if one is not None}
 
 
 def _by_task(read: values.Reader) -> values.Reader:

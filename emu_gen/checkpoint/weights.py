@@ -18,6 +18,9 @@ from emu_gen.checkpoint.layout import Recipe, recipes
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import CheckpointError
 
+# One reader waits on each page that it first touches, and fills no SSD's or network's queue.
+READERS, BLOCK = 8, 16 * 2**20
+
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
@@ -59,10 +62,16 @@ def read_tensor(folder: Path, entry: Entry) -> Tensor:
 def _fill(target: Tensor, folder: Path, entry: Entry, first_row: int) -> Tensor:
     path = folder / entry.file
     skipped = first_row * entry.nbytes // entry.shape[0] if first_row else 0
-    try:
+    view = target.view(-1).view(torch.uint8).numpy().data
+
+    def read(start: int) -> int:
         with path.open("rb") as file:
-            file.seek(entry.offset + skipped)
-            count = file.readinto(target.view(-1).view(torch.uint8).numpy().data)
+            file.seek(entry.offset + skipped + start)
+            return file.readinto(view[start : start + BLOCK])
+
+    try:
+        with ThreadPoolExecutor(READERS) as pool:
+            count = sum(pool.map(read, range(0, len(view), BLOCK)))
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
     if count != target.nbytes:

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         request = _for_self_test(request)
     report: dict[str, Any] = {"ok": False, "problems": []}
     try:
-        sizing = _look(options, request, report)
+        sizing = _look(options, request, report, ask_ranks=not testing)  # loading asks them
     except (CheckpointError, DoesNotFitError) as error:
         report["problems"] = _problems(error)
         if as_json or "memory" in report:
@@ -74,7 +74,9 @@ def _for_self_test(request: Request) -> Request:
     )
 
 
-def _look(options: ModelOptions, request: Request, report: dict[str, Any]) -> "Sizing":
+def _look(
+    options: ModelOptions, request: Request, report: dict[str, Any], ask_ranks: bool
+) -> "Sizing":
     """Fills in `report` as far as it gets, and raises what stands in the way."""
     from emu_gen.checkpoint import memory
     from emu_gen.checkpoint.preflight import Faulty
@@ -92,8 +94,17 @@ def _look(options: ModelOptions, request: Request, report: dict[str, Any]) -> "S
     verdict = memory.judge(checkpoint, sizing.placement, sizing.demand, options)
     report |= _facts(sizing, request.task, verdict)
     faults: list[InputError] = []
+    fitter = memory.fitter_for(checkpoint)
     if not verdict.fits:
-        faults.append(memory.fitter_for(checkpoint).refusal(verdict))
+        faults.append(fitter.refusal(verdict))
+    elif ask_ranks and sizing.placement.ranks > 1:
+        from emu_gen.parallel.loading import judge_ranks
+
+        ranks = judge_ranks(checkpoint, sizing.placement, sizing.demand, options)
+        report["ranks"] = [{"host": r.host, "device": r.device} | _need(r.verdict) for r in ranks]
+        for index, (host, _, found) in enumerate(ranks):
+            if not found.fits:
+                faults.append(DoesNotFitError(f"rank {index} on {host}: {fitter.refusal(found)}"))
     try:
         checkpoint.check_disk()
     except DoesNotFitError as error:
@@ -101,6 +112,10 @@ def _look(options: ModelOptions, request: Request, report: dict[str, Any]) -> "S
     if faults:
         raise DoesNotFitError("\n".join(map(str, faults)))
     return sizing
+
+
+def _need(verdict: "Verdict") -> dict[str, Any]:
+    return verdict.need._asdict() | {"available": verdict.available, "fits": verdict.fits}
 
 
 def _facts(sizing: "Sizing", task: str, verdict: "Verdict") -> dict[str, Any]:
@@ -136,7 +151,7 @@ def _facts(sizing: "Sizing", task: str, verdict: "Verdict") -> dict[str, Any]:
             "ranks": placement.ranks,
             "vq_in_strips": verdict.low_memory,
         },
-        "memory": verdict.need._asdict() | {"available": verdict.available, "fits": verdict.fits},
+        "memory": _need(verdict),
         "remedies": [{"options": o, "total": total} for o, total in verdict.remedies.items()],
     }
 
@@ -166,10 +181,13 @@ def _describe(report: dict[str, Any]) -> str:
         asked[-1] += f" (up to {request['most_cache_tokens']:,} where memory allows)"
     rows = {"Model": [f"{model['name']} is complete", *facts], "Request": asked, "Runs on": ways}
     lines = [f"{label:9}{', '.join(filter(None, parts))}" for label, parts in rows.items()]
-    lines += ["", "Memory" if on["ranks"] == 1 else f"Memory, on each of {on['ranks']} ranks"]
+    lines += ["", "Memory" if on["ranks"] == 1 else f"Memory, on the first of {on['ranks']} ranks"]
     for name in ("weights", "cache", "workspace", "VQ", "total", "available"):
         lines.append(f"  {name:11}{size_text(need[name.lower()]):>14}")
-    lines.append("It fits." if need["fits"] else "It does not fit.")
+    for index, rank in enumerate(ranks := report.get("ranks", [])):
+        sizes = f"{size_text(rank['total'])} of {size_text(rank['available'])}"
+        lines.append(f"  rank {index}: {sizes} on {rank['host']}, {rank['device']}")
+    lines.append("It fits." if all(one["fits"] for one in (need, *ranks)) else "It does not fit.")
     if "self_test" in report:
         lines += ["", *_describe_self_test(report["self_test"])]
     return "\n".join(lines)

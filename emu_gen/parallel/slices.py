@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.layout import Piece, Recipe
-from emu_gen.checkpoint.load import _assign as assign
+from emu_gen.checkpoint.load import assign
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.weights import read_ahead, read_recipe, read_tensor
 from emu_gen.errors import CheckpointError

@@ -11,10 +11,12 @@ from emu_gen.checkpoint.locate import DEMO_FOLDER
 from emu_gen.cli.main import main
 from emu_gen.engine import window
 from emu_gen.model import attention
+from emu_gen.parallel import loading
 from emu_gen.pipeline import pipeline
 from emu_gen.tasks import DEFAULT_VQ
 from tests.checkpoint.damage import SECOND, all_tensors, store
 from tests.checkpoints import DATA
+from vq_decoder import Codec
 
 
 @pytest.fixture
@@ -30,6 +32,12 @@ def check(capsys):
 @pytest.fixture
 def no_loading(monkeypatch):
     monkeypatch.setattr(load, "read_ahead", None)
+
+
+@pytest.fixture
+def no_vq_paths(monkeypatch):
+    """They are the slowest part, and one test runs them."""
+    monkeypatch.setattr(Codec, "self_check", lambda _: [])
 
 
 def verdicts(report):
@@ -84,6 +92,18 @@ def test_a_request_that_does_not_fit_gets_its_table_and_a_way_out(check, tiny, m
     assert remedy in err and check(*words, *remedy.split())[0] == 0
 
 
+def test_one_rank_that_is_short_of_memory_fails_the_check(check, tiny, monkeypatch):
+    def judge_ranks(*arguments):
+        verdict = memory.judge(*arguments)
+        found = {"first": verdict, "second": verdict._replace(available=5)}
+        return [loading.RankVerdict(host, "a card", one) for host, one in found.items()]
+
+    monkeypatch.setattr(loading, "judge_ranks", judge_ranks)
+    code, out, err = check("--model", tiny, "--tensor-parallel", "2", "--device", "cpu")
+    assert code == 2 and "of 5 bytes on second" in out and "It does not fit." in out
+    assert "rank 1 on second" in err and "rank 0" not in err
+
+
 def test_a_hub_model_is_checked_without_its_weights(check, hub, tiny):
     hub.publish("some/model", tiny, without=["vq/"])
     hub.publish(DEFAULT_VQ, tiny / "vq")
@@ -109,14 +129,14 @@ def test_the_self_test_passes_on_the_demo(check):
     assert report["self_test"]["environment"]["torch"] == torch.__version__
 
 
-def test_the_self_test_fails_on_noise(check, tiny):
+def test_the_self_test_fails_on_noise(check, tiny, no_vq_paths):
     code, out, _ = check("--model", tiny, "--self-test", "--size", "48x48", "--quantize", "int8")
     assert code == 1 and out.endswith("The self-test FAILED.\n")
     assert [line.split()[1] for line in out.splitlines() if "FAIL " in line] == ["VQ", "loss:"]
     assert "pass  int8 matrix" in out and str(tiny.parent) not in out
 
 
-def test_the_self_test_blames_the_part_that_is_wrong(check, tmp_path):
+def test_the_self_test_blames_the_part_that_is_wrong(check, tmp_path, no_vq_paths):
     folder = shutil.copytree(DEMO_FOLDER, tmp_path / "shuffled")
     tensors = all_tensors(folder)
     store(folder, tensors | {"lm_head.weight": tensors["lm_head.weight"].flip(0)})
@@ -125,7 +145,7 @@ def test_the_self_test_blames_the_part_that_is_wrong(check, tmp_path):
     ]
 
 
-def test_the_self_test_catches_broken_fast_paths(check, monkeypatch):
+def test_the_self_test_catches_broken_fast_paths(check, monkeypatch, no_vq_paths):
     words = ("--model", "demo", "--self-test", "--json", "--device", "cpu", "--window", "8")
     settle = window.Guesses.settle
 

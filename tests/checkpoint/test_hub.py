@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -216,3 +218,18 @@ def test_the_vq_network_alone(hub, released, tiny, both_layouts, tmp_path):
 def test_the_yaml_stands_in_for_a_vq_config_that_cannot_be_read(hub, released):
     hub.repositories[DEFAULT_VQ]["config.json"] = b'{"model_type": "ibq"}'
     assert inspect(ModelOptions()).vq_config.codebook_size == 512
+
+
+def test_a_folder_with_no_vq_network_and_no_hub(hub, folder):
+    shutil.rmtree(folder / "vq")
+    hub.stop()
+    assert refusal(folder).startswith(f"no VQ network (give one as --vq): {DEFAULT_VQ}: the hub")
+
+
+def test_finding_a_vocabulary_loads_no_torch():
+    code = (
+        "import sys; from emu_gen.checkpoint import locate as l; "
+        "[l.find_vocabulary(l.ModelOptions(model=name)) for name in (None, 'demo')]; "
+        "sys.exit('torch' in sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", code], check=True)

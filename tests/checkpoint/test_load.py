@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from emu_gen.checkpoint import layout
+from emu_gen.checkpoint import layout, weights
 from emu_gen.checkpoint.load import load_codec, load_model
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.checkpoint.weights import read_ahead, read_fused
@@ -39,7 +39,8 @@ def test_the_full_size_model_consumes_every_listed_tensor_and_no_other():
     assert all(rows[name] == list(range(shape[0])) for name, shape in spec["tensors"].items())
 
 
-def test_fused_tensors_are_the_stored_ones_stacked_and_padded(tiny):
+def test_fused_tensors_are_the_stored_ones_stacked_and_padded(tiny, monkeypatch):
+    monkeypatch.setattr(weights, "BLOCK", 9999)
     stored, fused = all_tensors(tiny), dict(read_fused(checked(tiny)))
 
     def layer(*names):

@@ -218,7 +218,7 @@ def test_a_codebook_or_a_vocabulary_of_another_model(folder, tmp_path):
 def test_settings(folder):
     stored = {
         "format_version": 1,
-        "defaults": {"area": "128x128", "Top-K": 64},
+        "defaults": {"area": "128x128", "Top-K": 64, "guidance": None},
         "tasks": {"story": {"max_images": 2}},
         "size_digits": 1,
         "words": ["red"],
