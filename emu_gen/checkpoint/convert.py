@@ -20,13 +20,15 @@ from emu_gen.checkpoint.identify import FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.settings import SETTINGS_FILE
 from emu_gen.checkpoint.source import Source
-from emu_gen.checkpoint.weights import read_fused
+from emu_gen.checkpoint.weights import read_fused, read_tensor
 from emu_gen.errors import CheckpointError, EmuError
 from emu_gen.files import writing
 from emu_gen.model.linear import quantize
 from emu_gen.model.lowbit.formats import relative_error
 from emu_gen.stream.tokenizer import VOCABULARY_FILE
 from vq_decoder.config import CONFIG_FILES
+
+Tensors = Iterator[tuple[str, Tensor]]
 
 SMALLEST_SHARD = 64 * 2**20
 _NOTICES = ("LICENSE", "NOTICE")
@@ -35,6 +37,7 @@ _SLACK = 2**20  # headers, configs and the index
 
 @dataclass(frozen=True)
 class Conversion:
+    scheme: str | None
     source_bytes: int  # of the transformer's weights
     weight_bytes: int
     folder_bytes: int
@@ -45,7 +48,11 @@ class Conversion:
 def convert(
     checkpoint: Checkpoint, target: Path, scheme: str | None, device: torch.device
 ) -> Conversion:
-    """`device` does the arithmetic, and has no effect on what is written."""
+    """`device` does the arithmetic, and has no effect on what is written.
+
+    A folder that is already quantised is copied, and refused if `scheme` is another one.
+    """
+    scheme = scheme or checkpoint.scheme
     convert_target.check_empty(target)
     for source in (checkpoint.source, checkpoint.vq_source):
         convert_target.check_outside(target, source.folder)
@@ -57,7 +64,11 @@ def convert(
         needed = sum(sizes.values()) + _other_bytes(checkpoint)
         cache = Path(constants.HF_HUB_CACHE)
         convert_target.check_space(target, needed, checkpoint.download_bytes(), cache)
-        tensors = _converted(read_fused(checkpoint), scheme, device, errors)
+        if scheme and scheme == checkpoint.scheme:
+            folder = checkpoint.fetch()
+            tensors: Tensors = ((n, read_tensor(folder, checkpoint.entries[n])) for n in sizes)
+        else:
+            tensors = _converted(read_fused(checkpoint), scheme, device, errors)
         others = _other_files(checkpoint)
         with writing(target):
             (made / "vq").mkdir()
@@ -70,6 +81,7 @@ def convert(
             for shard in set(shard_of.values()):  # safetensors lets only their owner read them
                 shutil.copymode(made / INDEX, made / shard)
     return Conversion(
+        scheme=scheme,
         source_bytes=sum(entry.nbytes for entry in checkpoint.entries.values()),
         weight_bytes=written,
         folder_bytes=sum(path.stat().st_size for path in target.rglob("*") if path.is_file()),
@@ -100,11 +112,11 @@ def plan_shards(sizes: dict[str, int]) -> dict[str, str]:
 
 
 def _converted(
-    fused: Iterator[tuple[str, Tensor]],
+    fused: Tensors,
     scheme: str | None,
     device: torch.device,
     errors: dict[str, float],
-) -> Iterator[tuple[str, Tensor]]:
+) -> Tensors:
     for name, tensor in fused:
         linear = layout.linear_name(name, tuple(tensor.shape))
         if scheme is None or linear is None:
@@ -117,9 +129,7 @@ def _converted(
         del tensor  # before the next one is read
 
 
-def _write_shards(
-    tensors: Iterator[tuple[str, Tensor]], shard_of: dict[str, str], total: int, folder: Path
-) -> int:
+def _write_shards(tensors: Tensors, shard_of: dict[str, str], total: int, folder: Path) -> int:
     last = {shard: name for name, shard in shard_of.items()}
     held: dict[str, Tensor] = {}
     written = 0
@@ -154,7 +164,8 @@ def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:
     """By their names in the new folder."""
     model, codec = checkpoint.source, checkpoint.vq_source
     codec_folder = checkpoint.fetch_vq()
-    if problems := vq.find_problems(codec, checkpoint.vq_config):  # a pickle, only now at hand
+    # A pickle has no header, so one from the hub can be checked only now.
+    if problems := vq.find_problems(codec, checkpoint.vq_config):
         raise CheckpointError("\n".join(problems))
     configs = [name for name in CONFIG_FILES if (codec_folder / name).is_file()]
     return {

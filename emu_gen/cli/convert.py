@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     report = {
         "path": str(target),
         "model": checkpoint.name,
-        "quantize": options.quantize,
+        "quantize": done.scheme,
         "shards": done.shards,
         "bytes": {
             "source": done.source_bytes,
@@ -74,7 +74,7 @@ def _by_kind(errors: dict[str, float]) -> dict[str, dict[str, float]]:
 def _describe(report: dict[str, Any]) -> str:
     source, weights, folder = report["bytes"].values()
     lines = [
-        f"Saved {report['model']} as {report['quantize'] or 'it is'} in {report['path']}",
+        f"Saved {report['model']} ({report['quantize'] or 'unquantised'}) in {report['path']}",
         f"Weights  {size_text(weights)}, {weights / source:.0%} of {size_text(source)}",
         f"Folder   {size_text(folder)} with the VQ network and the vocabulary",
     ]
