@@ -1,6 +1,6 @@
-"""What quantising costs in quality. These are not timings: a busy machine gives the same figures."""
+"""What quantising costs in quality. A busy machine gives the same figures: none is a timing."""
 
-import sys
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.locate import DEMO
+from emu_gen.checkpoint.preflight import inspect
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.job import Feed, JobSpec
 from emu_gen.errors import OptionError
@@ -20,7 +21,6 @@ from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import make_plan
 from emu_gen.request import Request
 from emu_gen.stream.vocabulary import Vocabulary
-from emu_gen.terminal import json_line
 
 PROMPTS = ("a red fox in deep snow", "a street market at night", "a poster that says OPEN")
 _CODES = 256  # scored a picture. Each keeps 0.5 MiB of the real model's scores in host memory
@@ -44,22 +44,25 @@ def runnable_schemes(device: torch.device) -> list[str]:
     return schemes
 
 
-def divergence(options: ModelOptions, size: str | None = None) -> dict[str, Any]:
+def divergence(options: ModelOptions, size: tuple[int, int] | None = None) -> dict[str, Any]:
     """Each scheme's guided distribution of codes against the unquantised one, before top-k.
 
     All read the pictures that the unquantised model draws. One model is in memory at a time.
     """
-    pipeline = Pipeline.load(replace(options, quantize=None, kv_cache=None, compile=False))
-    checkpoint, placement = pipeline.checkpoint, pipeline.placement
+    checkpoint = inspect(options)
     if checkpoint.scheme is not None:
         raise OptionError("model", f"is stored as {checkpoint.scheme}. Give unquantised weights.")
     prompts = checkpoint.settings.examples.get("t2i", PROMPTS)
     requests = [Request(text, seed=seed, size=size) for seed, text in enumerate(prompts)]
+    plain = replace(options, quantize=None, kv_cache=None, compile=False)
+    pipeline = Pipeline.load(plain, requests)
+    placement = pipeline.placement
     drawn = [
         (make_plan(result.request, checkpoint).spec([]), result.tokens)
         for result in pipeline.generate_all(requests)
     ]
     del pipeline
+    gc.collect()  # its graphs refer back to it
 
     def logits(scheme: str | None) -> list[Tensor]:
         """With each kind of cache."""
@@ -73,8 +76,8 @@ def divergence(options: ModelOptions, size: str | None = None) -> dict[str, Any]
     exact, cached = logits(None)
     figures = {"none": {"kl": 0.0, "kl_int8_cache": kl_divergence(exact, cached)}}
     for scheme in runnable_schemes(placement.device):
-        plain, with_cache = (kl_divergence(exact, other) for other in logits(scheme))
-        figures[scheme] = {"kl": plain, "kl_int8_cache": with_cache}
+        alone, with_cache = (kl_divergence(exact, other) for other in logits(scheme))
+        figures[scheme] = {"kl": alone, "kl_int8_cache": with_cache}
     guidance = drawn[0][0].guidance
     return {"model": checkpoint.name, "guidance": guidance, "codes": len(exact), **figures}
 
@@ -108,10 +111,3 @@ def demo_scores(count: int = 100, device: str | None = None) -> dict[str, Any]:
     for scheme in runnable_schemes(choose_device(device)):
         cases[scheme] = ModelOptions(model=DEMO, device=device, quantize=scheme, kv_cache="int8")
     return {name: evaluate(Pipeline.load(options), count) for name, options in cases.items()}
-
-
-if __name__ == "__main__":
-    model = sys.argv[1] if len(sys.argv) > 1 else DEMO
-    print(json_line(divergence(ModelOptions(model=model))))
-    if model == DEMO:
-        print(json_line(demo_scores()))

@@ -11,7 +11,6 @@ from emu_gen.bench.quality import kl_divergence
 from emu_gen.errors import EmuError, InputError
 from emu_gen.model.lowbit.formats import dequantize, group_size, quantize
 from emu_gen.model.lowbit.products import round_to_fp8
-from emu_gen.terminal import json_line
 from vq_decoder.compiling import first_line
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -84,7 +83,3 @@ def _round_trip(scheme: str, weight: Tensor) -> Tensor:
 def _fp8_inputs(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
     values, scale = round_to_fp8(inputs[0].flatten(0, 1))
     return (values.float() * scale).view_as(inputs[0])
-
-
-if __name__ == "__main__":
-    print(json_line(measure()))

@@ -140,6 +140,6 @@ def test_compiles_to_tensor_cores_and_wide_loads(architecture, scheme, rows, tmp
     assert not re.search(r"cvt\.rn\.\w*f\d+\.[su]\d|\batom\.|\bred\.", ptx)
 
 
-@pytest.mark.parametrize(("scheme", "dtype"), [("int4", torch.float16), ("int8", torch.float16)])
-def test_compiles_in_other_precisions(scheme, dtype, tmp_path):
-    assert "f32.f16.f16" in compile_and_read(89, scheme, 64, dtype, tmp_path)
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_compiles_in_float16(scheme, tmp_path):
+    assert "f32.f16.f16" in compile_and_read(89, scheme, 16, torch.float16, tmp_path)

@@ -9,6 +9,9 @@ low bits up: shifting and masking a tile of words gives a *plane* of consecutive
 where the tensor cores want it.
 """
 
+# mypy: allow-untyped-defs, allow-incomplete-defs
+# (Triton reads a kernel's annotations as its own.)
+
 from functools import cache
 from typing import NamedTuple
 

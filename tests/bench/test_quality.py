@@ -1,0 +1,49 @@
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+
+from emu_gen.bench import quality, real_weights
+from emu_gen.options import ModelOptions
+from emu_gen.pipeline import Pipeline
+from emu_gen.pipeline.plan import make_plan
+from emu_gen.request import Request
+
+
+def test_kl_divergence_of_two_coins():
+    fair, biased = torch.tensor([[3.0, 3.0]]), torch.tensor([[0.0, math.log(3)]])
+    assert quality.kl_divergence(fair, biased) == pytest.approx(math.log(4 / 3) / 2, rel=1e-5)
+
+
+def test_the_scored_logits_are_those_that_the_engine_draws_from(tiny, monkeypatch):
+    monkeypatch.setattr(quality, "_CHUNK", 16)
+    pipeline = Pipeline.load(ModelOptions(model=tiny, device="cpu"))
+    request = Request("a fox", size="64x48", top_k=1, guidance=4, max_text_tokens=2, seed=0)
+    result, vocabulary = pipeline.generate(request), pipeline.checkpoint.vocabulary
+    spec = make_plan(result.request, pipeline.checkpoint).spec([])
+
+    def best(spec):
+        forward = pipeline.engine.runner.forward
+        logits = quality.guided_logits(forward, vocabulary, spec, result.tokens)
+        return tuple(logits.argmax(1).tolist())
+
+    assert best(spec) == result.segments[-1].codes != best(replace(spec, guidance=1))
+
+
+def test_fewer_bits_diverge_further(tiny, monkeypatch):
+    monkeypatch.setattr(quality, "PROMPTS", ["a fox"])
+    figures = quality.divergence(ModelOptions(model=tiny, device="cpu"), (64, 64))
+    assert figures["codes"] == 16
+    assert 0 < figures["int8"]["kl"] < figures["fp8"]["kl"]
+    assert 0 < figures["none"]["kl_int8_cache"] < figures["int4"]["kl"]
+    assert figures["int8"]["kl"] < figures["int4"]["kl"] / 10
+
+
+def test_the_comparison_on_a_llama():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
+    kl = real_weights.compare(transformers.LlamaForCausalLM(config), torch.randint(50, (8, 32)))
+    assert kl["int8"] < kl["fp8"] < kl["int4"] < kl["plain int4"]
