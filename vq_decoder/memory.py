@@ -1,6 +1,7 @@
 """How much memory the codec needs, from its config alone, and how much there is."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,6 +15,11 @@ from vq_decoder.codebook import SCORES_AT_ONCE
 from vq_decoder.config import VQConfig
 from vq_decoder.model import Part, hollow_model
 
+# The controller's folder, and its files for the limit and the use, in cgroup v2 and v1.
+_CGROUPS = {
+    "": ("", "memory.max", "memory.current"),
+    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes"),
+}
 _hollow = lru_cache(maxsize=4)(hollow_model)
 # An allowance for cuDNN's and cuBLAS's workspaces, which PyTorch's allocator also holds.
 _CUDA_WORKSPACE = 128 * 2**20
@@ -94,13 +100,33 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    free = psutil.virtual_memory().available
+    return min([psutil.virtual_memory().available, *cgroup_room()])
+
+
+def cgroup_room(root: Path = Path("/")) -> Iterator[int]:
+    """The room under each limit of a container or a batch job, which kills with no error."""
     try:
-        # A container sees the host's memory, and is killed at its own limit with no error to catch.
-        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
-    except (OSError, ValueError):
-        return free
-    return min(free, limit - psutil.Process().memory_info().rss)
+        groups = [line.split(":", 2) for line in _lines(root / "proc/self/cgroup")]
+    except OSError:
+        return
+    for _, controller, group in groups:
+        if controller not in _CGROUPS:
+            continue
+        mount, limit, use = _CGROUPS[controller]
+        own = Path(group.lstrip("/"))
+        for folder in (root / "sys/fs/cgroup" / mount / part for part in (own, *own.parents)):
+            try:
+                room = int(_lines(folder / limit)[0]) - int(_lines(folder / use)[0])
+                counts = dict(line.split() for line in _lines(folder / "memory.stat"))
+            except (OSError, ValueError):  # not mounted here, or the limit is "max"
+                continue
+            # The page cache counts as used, and gives way. After a download it is most of the use.
+            pages = ("active_file", "inactive_file")
+            yield room + sum(int(counts.get(f"total_{n}", counts.get(n, 0))) for n in pages)
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text().splitlines()
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -1,5 +1,6 @@
 """BAAI's method: transformers' Qwen3, a separate unconditional pass, and the whole head."""
 
+import inspect
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -49,12 +50,14 @@ class Baseline:
         self._model.load_state_dict(_released_tensors(model), assign=True)
         self._model.model.rotary_emb = type(self._model.model.rotary_emb)(config)  # not on meta
         self._model.to(self._device)
+        renamed = "cache" in inspect.signature(self._model.forward).parameters  # in later releases
+        self._cache_name = "cache" if renamed else "past_key_values"
 
     def logits(self, tokens: Sequence[int] | Tensor, cache: Any = None) -> tuple[Tensor, Any]:
         """After the last token: [vocab_size], and the cache."""
         ids = torch.as_tensor(tokens, device=self._device).view(1, -1)
-        output = self._model(ids, past_key_values=cache, use_cache=True, logits_to_keep=1)
-        return output.logits[0, -1].float(), output.past_key_values
+        output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
+        return output.logits[0, -1].float(), output.get("cache", output.get("past_key_values"))
 
     @torch.inference_mode()
     def seconds(self, cached: Sequence[int], tokens: int) -> float:

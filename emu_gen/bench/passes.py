@@ -8,6 +8,7 @@ from typing import Any
 from emu_gen.bench.measure import seconds
 from emu_gen.bench.subject import CODES, GUIDANCE, Subject
 from emu_gen.engine.engine import prefill_chunk
+from emu_gen.engine.graphs import PATIENCE
 from emu_gen.engine.job import Draw, Feed, Work
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import noise_key
@@ -61,16 +62,18 @@ class Timer:
             for sequence in range(2 * batch)
         ]
         works = [Work(feeds[first : first + 2], draw) for first in range(0, len(feeds), 2)]
-        self.runner.run(works)  # captures its graph
+        for _ in range(1 + PATIENCE * self.subject.placement.on_gpu):  # until it is captured
+            self.runner.run(works)
         device = self.subject.placement.device
         return seconds(lambda: self.runner.run(works), device, self.repeats)
 
     def pictures(self, grid: Grid, batch: int, **changes: Any) -> tuple[float, float]:
         """Seconds of sampling alone, and with prefill, for `batch` pictures together."""
         self._filled = 0
-        for size in (Grid(1, 2), grid):  # the first is a warm-up
+        warm_up = grid if self.subject.placement.on_gpu else Grid(1, 2)
+        for turn, size in enumerate((warm_up, grid)):
             engine = self.subject.engine(self.runner, batch)
-            specs = [self.subject.picture(size, seed + size.codes) for seed in range(batch)]
+            specs = [self.subject.picture(size, seed + turn * batch) for seed in range(batch)]
             self.reserve(1 + batch * sum(specs[0].slots(grid.tokens + 2)))
             began = time.perf_counter()
             for spec in specs:

@@ -3,8 +3,6 @@
 import time
 from collections.abc import Callable
 
-import torch
-
 from emu_gen.engine.job import Job, JobSpec, Tally
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.scheduler import FIRST_SLOT, Scheduler
@@ -12,18 +10,12 @@ from emu_gen.engine.window import WINDOWS, AutoWindow
 from emu_gen.errors import DoesNotFitError, OutOfMemoryError
 from emu_gen.model.placement import Placement
 from emu_gen.stream.vocabulary import Vocabulary
+from vq_decoder.memory import is_out_of_memory
 
 
 def prefill_chunk(placement: Placement) -> int:
     """Enough rows to keep the arithmetic busy, and few enough not to stall the other jobs."""
     return 2048 if placement.on_gpu else 256
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    # The CPU's allocator raises a plain RuntimeError.
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
-        isinstance(error, RuntimeError) and "can't allocate memory" in str(error)
-    )
 
 
 class Engine:

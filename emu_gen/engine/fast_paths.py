@@ -127,5 +127,6 @@ def _try_graphs(forward: Forward) -> float:
         raise RuntimeError("they need the attention kernel")
     plain = _probe(forward, (1, 3))
     forward.graphs = Graphs(forward.step, forward.placement.device)
-    _probe(forward, (2, 2))  # captured with other lengths than it is replayed with
+    with forward.graphs.capturing_at_once():
+        _probe(forward, (2, 2))  # with other lengths than it is replayed with
     return _difference(_probe(forward, (1, 3)), plain)

@@ -3,12 +3,17 @@
 A pass is some 700 kernels, and launching them one by one takes longer than running them.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 ROW_BUCKETS = (2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+# Uses of a shape before it is captured. A capture costs several passes, and a prompt's shape or
+# that of a picture's last window comes only once. The kernels, and so the results, are the same.
+PATIENCE = 2
 
 Step = Callable[[Tensor, Tensor], Tensor]  # embedded tokens and the table -> hidden states
 
@@ -26,6 +31,8 @@ class Graphs:
     def __init__(self, step: Step, device: torch.device) -> None:
         self._step, self._device = step, device
         self._replays: dict[tuple[int, int], tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
+        self._uses: Counter[tuple[int, int]] = Counter()
+        self._patience = PATIENCE
         self._pool: tuple[int, int] | None = None
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
@@ -37,10 +44,21 @@ class Graphs:
         self._replays.clear()
         self._pool = None
 
+    @contextmanager
+    def capturing_at_once(self) -> Iterator[None]:
+        self._patience = 0
+        try:
+            yield
+        finally:
+            self._patience = PATIENCE
+
     def __call__(self, x: Tensor, table: Tensor) -> Tensor:
         """The result lives in memory that all the graphs share: use it before the next call."""
         shape = len(x), len(table)
         if shape not in self._replays:
+            self._uses[shape] += 1
+            if self._uses[shape] <= self._patience:
+                return self._step(x, table)
             inputs = x.clone(), table.clone()
             self._replays[shape] = (*inputs, self._capture(*inputs))
         static_x, static_table, replay = self._replays[shape]

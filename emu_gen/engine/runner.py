@@ -72,7 +72,8 @@ class Runner:
         for window in windows:
             self.reserve(2 * window + 1)
             feeds = [Feed([0] * window, start, 0) for start in (1, 1 + window)]
-            self.run([Work(feeds, Draw([-1], [0], codes, Sampling(64), 2.0))])
+            with self.forward.graphs.capturing_at_once():
+                self.run([Work(feeds, Draw([-1], [0], codes, Sampling(64), 2.0))])
 
     def run(self, works: Sequence[Work]) -> list[list[int]]:
         """Each work's samples: codes inside an image, ids outside."""

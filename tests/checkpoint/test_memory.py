@@ -187,9 +187,9 @@ def test_a_container_s_limit_counts_and_its_page_cache_does_not(tmp_path, files,
     for name, content in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content + "\n")
-    assert list(capacity.cgroup_room(tmp_path)) == room
+    assert list(vq_decoder.memory.cgroup_room(tmp_path)) == room
 
 
 def test_the_tightest_limit_is_what_the_machine_has(monkeypatch):
-    monkeypatch.setattr(capacity, "cgroup_room", lambda: [9000, 1000])
+    monkeypatch.setattr(vq_decoder.memory, "cgroup_room", lambda: [9000, 1000])
     assert memory.available(CPU.device) == 1000 + capacity.start_bytes(CPU.device)

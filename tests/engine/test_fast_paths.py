@@ -1,11 +1,10 @@
-from dataclasses import replace
-
 import pytest
 import torch
 
 from emu_gen.engine import fast_paths
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL
-from emu_gen.engine.graphs import bucket
+from emu_gen.engine.graphs import PATIENCE, bucket
+from emu_gen.engine.job import Feed, Work
 from emu_gen.model import attention
 from tests.engines import finish, make_engine, make_spec, tokens_of
 from tests.kernels import interpreted
@@ -58,6 +57,14 @@ def test_graphs_are_dropped_when_the_cache_moves(tiny, plain_kernel):
     assert len(runner.forward.graphs) == 1
     runner.reserve(fast_paths.CHECK_SLOTS + 1)
     assert len(runner.forward.graphs) == 0
+
+
+def test_a_shape_is_captured_only_once_it_recurs(tiny, plain_kernel):
+    runner, counts = make_engine(tiny, (KERNEL, GRAPHS)).runner, []
+    for _ in range(PATIENCE + 2):
+        runner.run([Work([Feed([1] * 40, 1, 0)])])
+        counts.append(len(runner.forward.graphs))
+    assert counts == [1] * PATIENCE + [2, 2]  # the first is that of the check
 
 
 def test_the_real_kernel_gives_the_same_ids(tiny):
@@ -148,11 +155,12 @@ def test_a_gpu_in_bfloat16_repeats_itself(tiny, quantize, kv_cache):
 def test_a_pass_waits_for_the_gpu_once(tiny):
     engine = make_engine(tiny, ALL, device=CUDA, dtype=torch.bfloat16)
     spec = make_spec(tiny, grid=(8, 8), window=8)
-    finish(engine, spec)  # captures its graphs
+    for _ in range(PATIENCE + 2):  # until every shape is captured
+        finish(engine, spec)
     torch.cuda.set_sync_debug_mode("warn")
     try:
         with pytest.warns(UserWarning, match="synchronizing") as waits:
-            [job] = finish(engine, replace(spec))
+            [job] = finish(engine, spec)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(waits) <= job.tally.passes + 1

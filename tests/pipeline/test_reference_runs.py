@@ -8,7 +8,9 @@ import torch
 from PIL import Image
 
 from emu_gen import ModelOptions, Pipeline, Request
+from emu_gen.bench.measure import peak_bytes
 from emu_gen.engine import runner
+from emu_gen.engine.job import Feed, Work
 from tests.checkpoints import DATA, read_data
 
 RUNS = read_data("runs.json")
@@ -83,10 +85,10 @@ def test_all_together_with_windows(small, real_vocabulary, options):
 def test_compiling_changes_no_sampled_id_and_copies_no_cache(small):
     request = Request("a fox", size="48x32", seed=5, max_text_tokens=3, window=4)
     compiled = load(small, device="cpu", compile=True)
-    assert compiled.generate(request).tokens == load(small, device="cpu").generate(request).tokens
-
-    from emu_gen.bench.measure import peak_bytes
-    from emu_gen.engine.job import Feed, Work
+    with torch.compiler.set_stance("fail_on_recompile"):  # loading has compiled all there is
+        found = compiled.generate(request).tokens
+    assert found == load(small, device="cpu").generate(request).tokens
+    assert compiled.engine.runner.forward.compiled.failure is None
 
     compiled.engine.runner.reserve(100_000)
     one_layer = compiled.engine.runner.forward.cache.layers[0].keys.nbytes
