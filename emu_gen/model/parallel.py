@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from emu_gen.errors import OptionError
 from emu_gen.model.config import HEAD_ROWS, ModelConfig
 from emu_gen.model.linear import stored_shapes
+from emu_gen.model.placement import either
 
 
 @dataclass(frozen=True)
@@ -40,8 +41,7 @@ def check_ranks(
 ) -> None:
     """`cards` caps the values that the refusal offers."""
     for obstacle in _obstacles(config, ranks, scheme):
-        *others, last = (str(n) for n in possible_ranks(config, scheme) if n <= (cards or n))
-        choices = f"{', '.join(others)} or {last}" if others else last
+        choices = either(n for n in possible_ranks(config, scheme) if n <= (cards or n))
         raise OptionError("tensor_parallel", f"{obstacle}. Use {choices}.")
 
 

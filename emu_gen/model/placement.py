@@ -1,5 +1,6 @@
 """Where the model runs and in which precision, with every default resolved."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -67,11 +68,11 @@ def _own_device(name: str | None, ranks: int) -> torch.device:
     start = first.index if is_named or launch is None else 0
     if launch is None:
         if start + ranks > cards:
-            powers = [str(2**n) for n in range((cards - start).bit_length())]
+            powers = [2**n for n in range((cards - start).bit_length())]
             raise OptionError(
                 "tensor_parallel",
                 f"{ranks} ranks need a GPU each from cuda:{start} on, and {cards} "
-                f"{'is' if cards == 1 else 'are'} visible. Use {' or '.join(powers)}.",
+                f"{'is' if cards == 1 else 'are'} visible. Use {either(powers)}.",
             )
         return first
     if ranks == 1 and (is_named or cards == 1):  # the user has placed this process
@@ -83,6 +84,11 @@ def _own_device(name: str | None, ranks: int) -> torch.device:
             f"{cards - start} GPUs for them. Lower --nproc-per-node.",
         )
     return torch.device("cuda", start + launch.local_rank)
+
+
+def either(numbers: Iterable[int]) -> str:
+    *others, last = map(str, numbers)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def choose_device(name: str | None) -> torch.device:

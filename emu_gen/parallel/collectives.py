@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import sys
+import threading
 from collections.abc import Iterator, Mapping
 
 import torch
@@ -61,7 +62,14 @@ def abort() -> None:
 def leave() -> None:
     """Needs no other rank to be alive. Drop the CUDA graphs first."""
     global _mesh
-    abort()
+    if _mesh is not None and _mesh.device_type == "cuda":
+        # A graph may live on in an exception's frames, and then NCCL never finishes.
+        aborting = threading.Thread(target=abort, daemon=True)
+        with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
+            aborting.start()
+            aborting.join(10)
+        if aborting.ident is None or aborting.is_alive():
+            return
     _mesh = None
     if dist.is_initialized():
         with contextlib.suppress(RuntimeError):

@@ -29,7 +29,8 @@ class _Forward(logging.Handler):
 def follow(link: Link) -> None:
     """Returns after rank 0's goodbye. If rank 0 goes without one, the process ends at once."""
     orders: SimpleQueue[bytes] = SimpleQueue()
-    threading.Thread(target=_listen, args=(link, orders), daemon=True).start()
+    listener = threading.Thread(target=_listen, args=(link, orders), daemon=True)
+    listener.start()
     log = logging.getLogger("emu_gen")
     log.handlers, log.propagate = [_Forward(link)], False
     try:
@@ -37,7 +38,8 @@ def follow(link: Link) -> None:
     except Exception as error:
         link.send(Fault(_portable(error)))
         # Dying now would make the other ranks fail too, and torchrun stop rank 0 before it speaks.
-        threading.Event().wait()
+        listener.join()
+        os._exit(0)
 
 
 def _listen(link: Link, orders: SimpleQueue[bytes]) -> None:

@@ -26,6 +26,7 @@ from emu_gen.parallel.interrupts import Interrupts
 from emu_gen.parallel.link import GOODBYE, Fault, Note, Reply
 from emu_gen.parallel.peers import Peer, start_peer
 from emu_gen.parallel.rank import Rank
+from vq_decoder.compiling import first_line
 
 log = logging.getLogger("emu_gen")
 
@@ -139,7 +140,10 @@ class Group:
 
     def _listen(self, peer: Peer, replies: SimpleQueue[Reply | None]) -> None:
         for frame in peer.link.frames():
-            message = pickle.loads(frame)
+            try:
+                message = pickle.loads(frame)
+            except Exception as error:  # of any class. Without this thread, rank 0 would wait
+                message = Fault(EmuError(f"its reply is unreadable ({first_line(error)})"))
             if isinstance(message, Fault):
                 self._fail(self._named(message.error, str(peer)))
             elif not isinstance(message, Note):

@@ -1,5 +1,6 @@
 """What each rank holds, rank 0 included, and the steps that `Group` has all of them take."""
 
+import gc
 import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -65,8 +66,13 @@ class Rank:
     def leave(self) -> None:
         if hasattr(self, "runner"):
             self._drop_graphs()  # NCCL waits for ever for a graph that holds one of its kernels
-            del self.runner, self.shard
+            del self.runner
+        if hasattr(self, "shard"):
+            del self.shard
         collectives.leave()
+        if self.placement.rank and self.placement.on_gpu:  # under torchrun, it may load another
+            gc.collect()
+            torch.cuda.empty_cache()
         if self._threads is not None:
             torch.set_num_threads(self._threads)
 
@@ -84,9 +90,10 @@ class Rank:
     def try_capture(self) -> Check:
         """Captures a sum and never replays it, so a rank that fails leaves no other waiting."""
         if self.placement.on_gpu:
+            x = torch.zeros(2, self.shard.config.width, device=self.placement.device)
             try:
                 with self.on_device():
-                    x = torch.zeros(2, self.shard.config.width, device=self.placement.device)
+                    collectives.sum_over_ranks(x)  # NCCL connects for each size on first use
                     graph = torch.cuda.CUDAGraph()
                     with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
                         collectives.sum_over_ranks(x)

@@ -74,7 +74,7 @@ def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[Check]:
     checks = {same[0].name: _worst(same) for same in zip(*by_rank, strict=True)}
     group.ask(Rank.switch_off, [check.name for check in checks.values() if not check.passed])
     if GRAPHS in checks and checks[GRAPHS].passed:
-        checks[GRAPHS] = _worst(group.ask(Rank.try_capture))
+        checks[GRAPHS] = _worst(group.ask(Rank.try_capture, exchanges=True))
         if checks[GRAPHS].passed:
             checks[GRAPHS] = _worst(group.ask(Rank.try_graphs_together, exchanges=True))
         else:
