@@ -28,12 +28,14 @@ class Reply:
 
 
 class _Notes(logging.Handler):
-    def __init__(self) -> None:
+    """They travel with the reply, since a worker's own output is not shown."""
+
+    def __init__(self, reply: Reply) -> None:
         super().__init__()
-        self.kept: list[tuple[int, str]] = []
+        self._reply = reply
 
     def emit(self, record: logging.LogRecord) -> None:
-        self.kept.append((record.levelno, record.getMessage()))
+        self._reply.notes.append((record.levelno, record.getMessage()))
 
 
 class Actor:
@@ -41,18 +43,16 @@ class Actor:
         self.folder, self.options, self.metadata = folder, options, metadata
         self._items: deque[Item] = deque()
         self._close: Callable[[], None] = lambda: None
-        self._notes = _Notes()
-        for log in map(logging.getLogger, ("emu_gen", "vq_decoder")):
-            log.addHandler(self._notes)
-            log.setLevel(logging.INFO)
 
     def call(self, method: str, *arguments: Any) -> Reply:
         reply = Reply(socket.gethostname())
+        for log in map(logging.getLogger, ("emu_gen", "vq_decoder")):
+            log.handlers = [_Notes(reply)]
+            log.setLevel(logging.INFO)
         try:
             reply.value = getattr(self, method)(*arguments)
         except EmuError as error:
             reply.error = error
-        reply.notes, self._notes.kept = self._notes.kept, []
         return reply
 
     def check(self, source: Path, references: list[Path], rows: list[Row]) -> Any:

@@ -6,8 +6,11 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from emu_gen.errors import InputError, OptionError
+from emu_gen.request import OPTIONS
 
 Place: TypeAlias = int | str  # a line of the prompt file, or a file in the prompt folder
+
+COLUMNS = (*(name for name in OPTIONS if name != "images"), "id", "n", "width", "height")
 
 _SHOWN_PLACES, _SHOWN_CAUSES = 8, 100
 _OTHER_NAMES = {

@@ -73,7 +73,7 @@ class Folder:
         if not state.exists():
             # Renaming a folder onto one that has files fails, on network disks too.
             draft = state.with_name(f"{STATE}-{secrets.token_hex(8)}")
-            files.check_writable(self.home / _PROBE)
+            files.check_writable(self.home / _PROBE, create=True)
             try:
                 files.write_whole(draft / self.header_file.name, self._header(seed, model))
                 with contextlib.suppress(OSError):
@@ -92,7 +92,7 @@ class Folder:
 
     def check_writable(self) -> None:
         for folder in (self.output, self.home / STATE):
-            files.check_writable(folder / _PROBE)
+            files.check_writable(folder / _PROBE, create=True)
 
     def _record_file(self, name: str) -> Path:
         flat = name.replace("%", quote("%")).replace("/", quote("/", safe=""))

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from emu_gen import files
 from emu_gen.batch import documents, tables
-from emu_gen.batch.entries import Entry, Faults, column_name
+from emu_gen.batch.entries import COLUMNS, Entry, Faults, column_name
 from emu_gen.errors import InputError
-from emu_gen.request import OPTIONS
 
 log = logging.getLogger("emu_gen")
 
 _SPREADSHEETS = (".xlsx", ".xls", ".ods", ".numbers", ".parquet")
+_FENCED = re.compile(r"(\s*)```\w*(\n.*\n)```", re.DOTALL)
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*[,\]]')
 
 
@@ -32,6 +32,8 @@ def read_entries(path: Path, faults: Faults) -> Iterator[Entry]:
         raise InputError(f"{path} is rich text. Save it as plain text.")
     if suffix in (".yaml", ".yml"):
         return documents.read_yaml_rows(path, text)
+    if fenced := _FENCED.fullmatch(text.rstrip()):  # as copied from a chat. Line numbers stay
+        text = fenced[1] + fenced[2]
     if suffix in (".json", ".jsonl", ".ndjson") or _LOOKS_LIKE_JSON.match(text):
         return documents.read_json(text, faults, as_lines=suffix != ".json")
     lines = text.split("\n")  # not splitlines, which also breaks at marks that a prompt may hold
@@ -55,7 +57,7 @@ def _is_table(lines: list[str], header: tables.Header) -> bool:
     names = [column_name(name) for name in header.names if name]
     if len(names) == 1:
         return not any(line.strip() for line in lines[: header.index])
-    return header.delimiter == "\t" or all(name in (*OPTIONS, "id", "n") for name in names)
+    return header.delimiter == "\t" or all(name in COLUMNS for name in names)
 
 
 def _read_folder(folder: Path, faults: Faults) -> Iterator[Entry]:

@@ -11,6 +11,7 @@ from emu_gen.batch import sheet
 from emu_gen.batch.batch import Batch
 from emu_gen.batch.folder import VERSION, Record
 from emu_gen.batch.layouts import MANIFEST, SHEET
+from emu_gen.batch.rows import INCIDENTAL
 
 STATUSES = ("done", "failed", "missing")
 _TRIES = 3
@@ -67,7 +68,7 @@ def _entries(batch: Batch) -> Iterator[Record]:
             "prompt": options.pop("prompt"),
             "task": options.pop("task"),
             "seed": item.first_seed,
-            "options": {name: value for name, value in options.items() if name != "seed"},
+            "options": {key: value for key, value in options.items() if key not in INCIDENTAL},
             "references": [Path(str(one)).name for one in row.request.images],
             "data": row.data,
         }

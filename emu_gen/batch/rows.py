@@ -1,27 +1,29 @@
 """Entries, judged: each becomes a `Request` with its place in the batch."""
 
 import contextlib
+import difflib
 import hashlib
 import json
 import logging
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from emu_gen import files, values
-from emu_gen.batch.entries import Entry, Faults, Place, column_name
+from emu_gen.batch.entries import COLUMNS, Entry, Faults, Place, column_name
 from emu_gen.batch.prompt_file import read_entries
 from emu_gen.errors import InputError, OptionError
-from emu_gen.request import OPTIONS, SEEDS, Request, overlay
+from emu_gen.request import SEEDS, Request, overlay
 from emu_gen.tasks import SINGLE_IMAGE, TASKS
 
 log = logging.getLogger("emu_gen")
 
+INCIDENTAL = ("seed", "window")  # each sample has its own seed, and the window changes only speed
 read_count = values.whole(1, 10_000)
-COLUMNS = (*(name for name in OPTIONS if name != "images"), "id", "n", "width", "height")
 
 
 @dataclass(frozen=True, slots=True)
@@ -172,7 +174,7 @@ class _Reader:
     def _digest(self, request: Request) -> bytes:
         """Part of the stored format: if it changed, every earlier batch would be redone."""
         options = request.options()
-        for name in ("seed", "window"):  # the window changes only the speed
+        for name in INCIDENTAL:
             options.pop(name, None)
         options["images"] = [self._content(Path(str(one))) for one in request.images]
         return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).digest()[:16]
@@ -186,16 +188,14 @@ class _Reader:
 
 
 def _unknown(key: object) -> str:
-    remedy = ""
-    try:
-        values.option_name(key, COLUMNS)
-    except InputError as error:
-        remedy = str(error).replace("option", "column", 1).replace("The options", "The columns")
     if key in ("tag", "include", "exclude"):
         return "tag, include and exclude are GenEval's. Add --layout geneval, or --keep for each."
-    if len(str(key).split()) > 2:
-        return f"{key!r} is read as a column. If it is part of a prompt, put the prompt in quotes."
-    return f"{remedy} To carry it into the manifest as data, add --keep {str(key)!r}."
+    keep = f"If it is just data, add --keep {shlex.quote(str(key))}."
+    if close := difflib.get_close_matches(column_name(key), COLUMNS, n=1, cutoff=0.7):
+        return f"unknown column {key!r}. Did you mean {close[0]}? {keep}"
+    if len(str(key).split()) > 1:  # YAML reads `- a sign: OPEN` as a pair
+        return f"unknown column {key!r}. {keep} If it is part of a prompt, put that in quotes."
+    return f"unknown column {key!r}. {keep} The columns are: {', '.join(COLUMNS)}."
 
 
 def _file_name(value: Any) -> str | None:
@@ -204,7 +204,7 @@ def _file_name(value: Any) -> str | None:
     name = str(value).strip()
     with contextlib.suppress(UnicodeEncodeError):
         is_plain = re.fullmatch(r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]*', name)
-        if type(value) in (str, int) and is_plain and len(name.encode()) <= 150:
+        if type(value) in (str, int) and is_plain and len(os.fsencode(name)) <= 150:
             return name
     raise OptionError(
         "id",

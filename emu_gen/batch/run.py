@@ -2,10 +2,11 @@
 
 import logging
 import socket
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -110,7 +111,8 @@ def _alone(batch: Batch, order: Order, faults: Faults) -> tuple[Batch, Progress]
 
 def _on_ray(batch: Batch, order: Order, address: str) -> tuple[Batch, Progress]:
     options = ray_setup.with_absolute_paths(order.options)
-    with ray_setup.connected(address, options, order.workers):
+    # Ray prints its news of lost workers to standard output, which is for the result.
+    with redirect_stdout(sys.stderr), ray_setup.connected(address, options, order.workers):
         from emu_gen.batch.cluster import Cluster
 
         batch, progress = _open(batch, order)

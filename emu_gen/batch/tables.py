@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from emu_gen.batch.entries import Entry, Faults, column_name
+from emu_gen.batch.entries import COLUMNS, Entry, Faults, column_name
 
 log = logging.getLogger("emu_gen")
 
@@ -23,20 +23,17 @@ class Header:
 
 
 def find_header(lines: list[str]) -> Header | None:
-    """The first line that has a `prompt` cell. A bare title `Prompts` yields to a later one."""
-    title = None
+    """A line with a `prompt` cell. A title can have one too, so the most known columns win."""
+    found = []
     for index, line in enumerate(lines[:_TITLE_LINES]):
-        found = []
         for delimiter in _DELIMITERS:
             names = _split(line[:10_000], delimiter)
-            if "prompt" in map(column_name, names):
-                found.append(Header(index, delimiter if len(names) > 1 else _NO_DELIMITER, names))
-        if found:
-            header = max(found, key=lambda one: len(one.names))
-            if [name.lower() for name in header.names if name] != ["prompts"]:
-                return header
-            title = title or header
-    return title
+            if "prompt" in (columns := [column_name(name) for name in names]):
+                is_exact = "prompt" in map(str.lower, names)
+                merit = sum(name in COLUMNS for name in columns), is_exact, -index, len(names)
+                used = delimiter if len(names) > 1 else _NO_DELIMITER
+                found.append((merit, Header(index, used, names)))
+    return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def read_table(lines: list[str], header: Header, faults: Faults) -> Iterator[Entry]:

@@ -1,0 +1,203 @@
+import codecs
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from emu_gen.batch.entries import Faults
+from emu_gen.batch.rows import Reading, read_rows
+from emu_gen.batch.tables import find_header, read_table
+from emu_gen.errors import InputError
+from tests.batch.folders import write, write_picture, write_rows
+
+ODD = 'a "fox", <|image end|> {x} ${x} [red] <b>; 一只猫 # 1: yes'
+CLEAN = [(ODD, 7), ("no", None)]
+QUOTED = '"' + ODD.replace('"', '""') + '"'
+IN_JSON = json.dumps(ODD, ensure_ascii=False)
+ROW = f'{{"prompt": {IN_JSON}, "seed": 7}}'
+
+
+def read(path, **reading):
+    faults = Faults(Path(path))
+    rows = read_rows(Path(path), Reading(**{"defaults": {}} | reading), faults)
+    if faults:
+        raise faults.error()
+    return rows
+
+
+def refusal(name, content, **reading):
+    with pytest.raises(InputError) as caught:
+        read(write(name, content), **reading)
+    return str(caught.value)
+
+
+FORMS = {
+    "plain.csv": f"prompt,seed\n{QUOTED},7\nno,\n",
+    "semicolons.csv": f"Prompt;Seed\n{QUOTED};7,00\n;\nno;\n",
+    "tabs.csv": f"PROMPT\tseed\n{ODD}\t7\nno\n",
+    "excel unicode.txt": f"Prompt\tSeed\n{QUOTED}\t7.0\nno\t\n",
+    "titled.csv": f"My pictures,,\n,,\nseed,prompt,\n7,{QUOTED},\n,no,\n",
+    "title like a header.csv": f"Prompts, March\nprompt,seed\n{QUOTED},7\nno\n",
+    "sep line.csv": f"sep=;\nprompt;seed\n{QUOTED};7\nno\n",
+    "lined up.csv": f"prompt , seed\n{QUOTED}  , 7\nno    ,\n",
+    "pandas.csv": f",prompt,seed\n0,{QUOTED},7.0\n1,no,\n",
+    "joined.csv": f"prompt,seed\n{QUOTED},7\nprompt,seed\nno,\n",
+    "notepad.CSV.txt": f"prompt,seed\n{QUOTED},7\nno,",
+    "from a chat.csv": f"```csv\nprompt,seed\n{QUOTED},7\nno,\n```\n",
+    "lines.jsonl": f'{ROW}\n\n"no"\n',
+    "lines misnamed.json": f'{ROW}\n{{"Prompt": "no", "seed": null}}\n',
+    "lines misnamed.txt": f'{ROW}\n{{"prompt": "no"}}\n',
+    "list misnamed.jsonl": f'[\n{ROW},\n"no"\n]',
+    "jq.jsonl": f'{{\n "prompt": {IN_JSON},\n "seed": 7\n}}\n{{\n "prompt": "no"\n}}\n',
+    "list.json": f'[{ROW}, "no"]',
+    "wrapped.json": f'{{"prompts": [{ROW}, "no"]}}',
+    "by id.json": f'{{"a": {ROW}, "b": "no"}}',
+    "list.yaml": f"- prompt: '{ODD}'\n  seed: 007\n- no\n",
+    "wrapped.yml": f"prompts:\n  - prompt: |\n      {ODD}\n    Seed: 7\n  - no\n",
+}
+SAVINGS = {
+    "utf-8": lambda text: text.encode(),
+    "bom and crlf": lambda text: codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "blank lines": lambda text: f"\n\n{text}\n \n".encode(),
+}
+
+
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_rows_however_it_is_saved(name):
+    for saving, save in SAVINGS.items():
+        rows = read(write(name, save(FORMS[name])))
+        assert [(row.request.prompt, row.request.seed) for row in rows] == CLEAN, saving
+
+
+@pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
+def test_each_line_of_a_text_file_is_a_prompt_as_typed(save):
+    lines = ["a quick, prompt, polite waiter", ODD, "# 1 fan", '"OPEN" sign', "a\u2028b", ODD]
+    rows = read(write("p.txt", save("\n\n".join(lines))))
+    assert [row.request.prompt for row in rows] == lines
+    assert [row.index for row in rows] == list(range(6))
+
+
+def test_commas_and_quotes_in_a_lone_column_belong_to_the_prompt():
+    rows = read(write("p.csv", 'prompt\na fox, red\n"OPEN" sign\n"two\nlines"\n'))
+    assert [row.request.prompt for row in rows] == ["a fox, red", '"OPEN" sign', "two\nlines"]
+
+
+@settings(max_examples=60)
+@given(st.lists(st.text('ab ,;\t|"\n', min_size=1), min_size=1), st.sampled_from(",;\t"))
+def test_whatever_a_csv_library_writes_is_read_back(prompts, delimiter):
+    out = io.StringIO()
+    rows = [("seed", "prompt"), *enumerate(prompts)]
+    csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(rows)
+    lines, faults = out.getvalue().split("\n"), Faults(Path("p.csv"))
+    entries = list(read_table(lines, find_header(lines), faults))
+    assert [entry.value.get("prompt", "") for entry in entries] == [one.strip() for one in prompts]
+    assert not faults
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "lines"),
+    [
+        ("p.csv", 'Title\nprompt,top_k\n"a\nb",0\n\nc,1\nd,0\n', "lines 3, 7"),
+        ("p.jsonl", '"a"\n\n{"prompt": "b", "top_k": 0}\n', "line 3"),
+        ("p.json", '{"prompts":\n["a [",\n\n {"prompt": "b",\n"top_k": 0}]}', "line 4"),
+        ("p.json", '{"x": "a",\n"y":\n{"prompt": "b", "top_k": 0}}', "line 2"),
+        ("p.yaml", "# note\nprompts:\n- a\n- prompt: b\n  top_k: 0\n", "line 4"),
+    ],
+)
+def test_a_fault_names_the_line_where_its_row_begins(name, content, lines):
+    assert refusal(name, content).startswith(f"{name}, {lines}: top_k: must be")
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("p.txt", " \n", "holds no prompts"),
+        ("p.csv", "prompt\n", "holds no prompts"),
+        ("p.csv", "caption,seed\na,1\n", "no column named prompt"),
+        ("p.csv", "prompt,seed\na fox, red,7\n", "line 2: a value is under no column name"),
+        ("p.csv", 'prompt,seed\n"a fox,7\nb,8\n', "line 2: a cell starts with a quote"),
+        ("p.csv", "prompt,seed,seed\na,1,2\n", "line 1: the column 'seed' is given twice"),
+        ("p.csv", "prompt,seed,Seed\na,1,2\n", "line 2: seed is given twice"),
+        ("p.csv", "prompt,seed\n,3\n", "line 2: there is no prompt"),
+        ("p.csv", "prompt,seed\na,1.23457E+18\n", "seed: must be a whole number"),
+        ("p.csv", "prompt,guidence\na,3\n", "Did you mean guidance?"),
+        ("p.csv", "prompt,Made by\na,me\n", "add --keep 'Made by'"),
+        ("p.csv", "prompt,width\na,64\n", "width and height together"),
+        ("p.csv", "prompt,id\na,../up\n", "id: names the row's files"),
+        ("p.csv", "prompt,n\na,0\n", "n: must be a whole number"),
+        ("p.csv", "prompt,image\na,gone.png\n", "gone.png: no such file"),
+        ("p.jsonl", '{"prompt": "a", "tag": "colors"}', "Add --layout geneval"),
+        ("p.jsonl", '"a"\n{"prompt": "b"\n"c"\n', "line 2: not valid JSON"),
+        ("p.jsonl", '{"prompt": "a", "prompt": "b"}', "'prompt' is given twice"),
+        ("p.jsonl", '"a"\n7\n', "line 2: a row must be a prompt"),
+        ("p.jsonl", '{"prompt": "\\ud800"}', "not UTF-8"),
+        ("p.json", '[\n"a",\n"b"\n"c"]', "line 4: not valid JSON"),
+        ("p.json", "[" * 100_000, "nested too deeply"),
+        ("p.json", '{"seed": 1, "prompts": ["a"]}', "seed cannot stand beside prompts"),
+        ("p.yaml", "- a sign: OPEN\n", "put that in quotes"),
+        ("p.yaml", "a fox\na cat\n", "holds no list"),
+        ("p.xlsx", b"PK\3\4\0", "Export the table as CSV"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_refusals_say_the_cause(name, content, words):
+    assert words in refusal(name, content)
+
+
+def test_a_fault_of_every_row_takes_one_line():
+    message = refusal("p.csv", "prompt,sead\n" + "a,1\n" * 1000)
+    assert "and 992 more: unknown column 'sead'" in message
+    assert "\n" not in message
+
+
+def test_kept_columns_are_data_even_with_an_options_name():
+    path = write("p.csv", "prompt,Category,size\na,Animals,large\n")
+    (row,) = read(path, keep=("category", "size"))
+    assert (row.data, row.request.size) == ({"Category": "Animals", "size": "large"}, None)
+
+
+def test_columns_as_other_tools_name_them():
+    (row,) = read(write("p.csv", "Prompt,negativePrompt,CFG Scale,Width,Height\na,b,2,64,32.0\n"))
+    request = row.request
+    assert (request.negative_prompt, request.guidance, request.size) == ("b", 2, (64, 32))
+
+
+def test_a_row_wins_over_the_flags_and_takes_those_that_fit_its_task():
+    path = write_rows(
+        "a",
+        {"prompt": "b", "aspect": "2:1", "guidance": 9},
+        {"prompt": "c", "task": "ask"},
+        {"prompt": "d", "task": "story"},
+    )
+    rows = read(path, defaults={"size": "32x32", "guidance": "2", "max_images": "3"})
+    assert [(r.request.size, r.request.guidance, r.request.max_images) for r in rows] == [
+        ((32, 32), 2, None),
+        (None, 9, None),
+        (None, None, None),
+        ((32, 32), 2, 3),
+    ]
+
+
+def test_references_are_relative_to_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    a, b = write_picture("set/my 图/a;1.png").absolute(), write_picture("b.png").absolute()
+    content = (
+        "prompt,Image 1,Image 2\nx,my 图/a;1.png,~/b.png\ny,my 图\\a;1.png\nz,../b.png|../b.png\n"
+    )
+    rows = read(write("set/p.csv", content))
+    found = [[path.resolve() for path in row.request.images] for row in rows]
+    assert found == [[a, b], [a], [b, b]]
+    assert rows[0].request.task == "x2i"
+
+
+def test_a_folder_has_a_prompt_a_file_in_counting_order():
+    for name in ("10.txt", "2.txt", "partiprompts3.txt", "._2.txt", "README.md"):
+        write(f"dpg/{name}", f"first of {name}\nsecond line\n")
+    rows = read("dpg")
+    assert [row.id for row in rows] == ["2", "10", "partiprompts3"]
+    assert rows[0].request.prompt == "first of 2.txt\nsecond line"

@@ -1,0 +1,172 @@
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from emu_gen import ModelOptions, Pipeline, Request
+from emu_gen.batch import alone, checks
+from emu_gen.cli.main import main
+from emu_gen.media.metadata import read_settings
+from emu_gen.pipeline.painter import Painter
+from tests.batch.folders import (
+    contents,
+    manifest,
+    seed_of,
+    stamps,
+    write,
+    write_picture,
+    write_prompts,
+    write_rows,
+)
+
+EXAMPLES = Path(__file__).parents[2] / "prompts"
+
+
+def test_row_i_is_the_lone_picture_of_seed_plus_i(batch, tiny):
+    rows = write_rows({"prompt": "a", "size": "64x48"}, "a", {"prompt": "b", "seed": 3}, "a")
+    assert batch(rows, "-o", "out", "--seed", 10).report["made"] == 4
+    pipeline = Pipeline.load(str(tiny))
+    for row, (prompt, seed, size) in enumerate(
+        [("a", 10, "64x48"), ("a", 11, "32x32"), ("b", 3, "32x32"), ("a", 13, "32x32")]
+    ):
+        lone = pipeline.generate(Request(prompt, seed=seed, size=size, max_text_tokens=0))
+        assert Image.open(f"out/0000{row}.png").tobytes() == lone.images[0].tobytes()
+    visible = [name for name in contents("out") if not name.startswith(".")]
+    assert visible == [*(f"0000{row}.png" for row in range(4)), "index.html", "manifest.json"]
+
+
+def test_samples_count_up_from_the_rows_seed_and_a_repeated_row_repeats_no_picture(batch):
+    rows = write_rows("a", "b", "a", {"prompt": "c", "seed": 50, "n": 2, "id": "own"})
+    batch(rows, "-o", "out", "--seed", 10, "-n", 3)
+    assert {path.stem: seed_of(path) for path in Path("out").glob("*.png")} == {
+        **{"00000": 10, "00000_1": 11, "00000_2": 12},
+        **{"00001": 11, "00001_1": 12, "00001_2": 13},
+        **{"00002": 13, "00002_1": 14, "00002_2": 15},
+        **{"own": 50, "own_1": 51},
+    }
+
+
+def test_the_engine_stays_full(batch, monkeypatch):
+    active, step = [], Pipeline.step
+    monkeypatch.setattr(Pipeline, "step", lambda self: active.append(self.active) or step(self))
+    rows = [{"prompt": "a", "size": f"{16 * (1 + number % 3)}x16"} for number in range(9)]
+    batch(write_rows(*rows), "-o", "out", "--batch-size", 3, "--window", 1)
+    assert active[0] == 3
+    assert active == sorted(active, reverse=True)  # it drains once, at the end
+
+
+def test_every_task_in_one_file(batch):
+    write_picture("fox.png")
+    rows = write_rows(
+        {"prompt": "<b>a</b> & 猫", "id": "a #1", "Note": "mine"},
+        {"prompt": "edit", "image": "fox.png", "area": 1024},
+        {"prompt": "tell", "task": "story", "max_images": 2},
+        {"prompt": "what", "task": "ask", "max_text_tokens": 3},
+    )
+    batch(rows, "-o", "out", "--seed", 1, "--keep", "note", "--format", "JPEG")
+    picture, edit, story, answer = manifest("out")["items"]
+    assert (picture["prompt"], picture["data"]) == ("<b>a</b> & 猫", {"Note": "mine"})
+    assert Image.open("out/a #1.jpg").format == "JPEG"
+    assert (edit["task"], edit["references"], edit["size"]) == ("x2i", ["fox.png"], [32, 32])
+    segments = json.loads(Path("out", story["path"], "segments.json").read_text())
+    assert [one["file"] for one in segments["segments"]] == ["image-001.png", "image-002.png"]
+    assert segments["ended"] == story["ended"] == "max_images"
+    assert Path("out/00003.txt").read_bytes().decode() == "".join(answer["text"]) + "\n"
+    page = Path("out/index.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;a&lt;/b&gt; &amp; 猫" in page
+    sources = ["a%20%231.jpg", "00001.jpg", "00002/image-001.png"]
+    assert re.findall('<img src="(.*?)"', page) == sources
+
+
+def test_all_faults_come_together_before_the_model_loads(batch, forbid_loading):
+    forbid_loading()
+    write("broken.png", "no picture")
+    rows = write_rows(
+        "fine",
+        {"prompt": "a", "size": "9000x64"},
+        {"prompt": "b", "top_k": 0},
+        {"prompt": "c", "image": "broken.png"},
+        "too long " * 5000,
+        {"prompt": "d", "id": "00000"},
+    )
+    lines = batch(rows, "-o", "out", status=2).err.splitlines()
+    assert lines[0] == "emu-gen: rows.jsonl has 5 faults:"
+    causes = ["256 tokens", "top_k", "no picture", "positions", "00000.png is taken"]
+    for number, (line, cause) in enumerate(zip(lines[1:], causes, strict=True), 2):
+        assert line.startswith(f"- line {number}: ")
+        assert cause in line
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ([], "no folder"),
+        (["-o", "rows.txt"], "cannot write"),
+        (["-o", "out", "--guidance", "high"], "emu-gen: --guidance: must be"),
+        (["-o", "out", "--task", "paint"], "emu-gen: --task: must be"),
+        (["-o", "out", "--model", "./gone"], "--model: ./gone does not exist"),
+        (["-o", "out", "--workers", 2], "Add --ray"),
+        (["-o", "out", "--layout", "geneval", "--format", "jpg"], "reads PNG"),
+    ],
+)
+def test_bad_options(batch, forbid_loading, arguments, words):
+    forbid_loading()
+    assert words in batch(write_prompts(2), *arguments, status=2).err
+
+
+def test_a_failed_row_is_recorded_and_tried_again(batch, monkeypatch):
+    rows, decode = write_rows("a", {"prompt": "b", "size": "48x32"}, "c"), Painter.decode
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Painter, "decode", lambda s, image: 1 / 0 if image.grid == (2, 3) else decode(s, image)
+        )
+        run = batch(rows, "-o", "out", "--seed", 1, status=1)
+    assert (run.report["done"], run.report["failed"]) == (2, 1)
+    assert "00001.png failed" in run.err
+    failed = manifest("out")["items"][1]
+    assert failed["status"] == "failed"
+    assert "division by zero" in failed["error"]
+    assert failed["error"] in Path("out/index.html").read_text(encoding="utf-8")
+    assert len(json.loads(Path("out", failed["tokens_file"]).read_text())) >= 6
+    before = stamps("out")
+    assert batch(rows, "-o", "out").report["made"] == 1
+    assert before.items() < stamps("out").items()
+    batch(rows, "-o", "clean", "--seed", 1)
+    assert contents("out").keys() == contents("clean").keys()
+
+
+def test_a_dry_run_checks_and_makes_nothing(batch, forbid_loading):
+    forbid_loading()
+    assert batch(write_prompts(3), "-o", "out", "--dry-run").report["missing"] == 3
+    assert contents("out") == {}
+
+
+def test_options_from_a_config_file(batch):
+    write("set/c.yaml", "output: out\nn: 2\nseed: 4\nmetadata: no\nkeep: [note]\n")
+    batch(write_rows({"prompt": "a", "note": 1}), "--config", "set/c.yaml")
+    assert [item["seed"] for item in manifest("out")["items"]] == [4, 5]
+    assert read_settings("out/00000_1.png") is None
+
+
+def test_the_default_model_suits_every_row(monkeypatch, tiny):
+    asked = []
+
+    def inspect_model(options):
+        asked.append(options.model)
+        return checks.inspect_model(ModelOptions(model=tiny))
+
+    monkeypatch.setattr(alone, "inspect_model", inspect_model)
+    for rows in (["a"], ["a", {"prompt": "b", "task": "ask"}]):
+        assert main(["batch", str(write_rows(*rows)), "-o", "out", "--dry-run"]) == 0
+    assert asked == ["BAAI/Emu3.5-Image", "BAAI/Emu3.5"]
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("batch*")), ids=lambda path: path.name)
+def test_the_examples_are_sound(batch, path):
+    layout = "geneval" if "geneval" in path.name else "plain"
+    run = batch(shutil.copy(path, "."), "-o", "out", "--layout", layout, "--dry-run")
+    assert run.report["rows"] >= 2
