@@ -63,8 +63,8 @@ async def _from_form(request: Request) -> Body:
         _check_count(sum(bool(_REFERENCE.fullmatch(name)) for name, _ in form.multi_items()))
         for name, value in form.multi_items():
             if _REFERENCE.fullmatch(name):
-                is_file = isinstance(value, UploadFile)
-                body.references.append(await value.read() if is_file else _inline(name, value))
+                data = _inline(name, value) if isinstance(value, str) else await value.read()
+                body.references.append(data)
             elif name in body.fields:
                 raise bad_field(name, "is given twice")
             elif value != "":  # how a form says null

@@ -33,12 +33,14 @@ def make_request(
     unwanted: set[str] = set()
     if images:
         unwanted |= {"size", "aspect"}  # the first reference sets the shape
+    elif options.get("size") is not None:
+        unwanted.add("area")
     if task in SINGLE_IMAGE:
         unwanted.add("max_images")
     if task == "ask":
         unwanted |= set(Request.IMAGE_ONLY)
     usual = {name: value for name, value in defaults.items() if name not in unwanted}
-    return Request(**{"prompt": ""} | overlay(usual, options), images=tuple(images))
+    return Request(**overlay(usual, options), images=tuple(images))
 
 
 def usual_requests(defaults: Mapping[str, Any], batch_size: int) -> list[Request]:

@@ -34,7 +34,7 @@ class Ration:
 
     def __init__(self) -> None:
         self._credit = 0.0
-        self._seconds_per_code = 0.0  # not known before the first decode
+        self._seconds_per_code = 0.0  # not known before the first picture is finished
 
     def earn(self, seconds: float) -> None:
         self._credit += SHARE * seconds
@@ -47,11 +47,11 @@ class Ration:
         return self._credit >= codes * self._seconds_per_code
 
     def measured(self, codes: int, seconds: float) -> None:
+        """From a finished picture. A preview's time can hold the set-up for a new height."""
         self._seconds_per_code = seconds / codes
 
-    def spend(self, codes: int, seconds: float) -> None:
+    def spend(self, seconds: float) -> None:
         self._credit -= seconds
-        self.measured(codes, seconds)
 
 
 def is_due(at: Rows, sent: int, wanted: int) -> bool:

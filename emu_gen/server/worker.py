@@ -217,8 +217,8 @@ class Worker:
             self._ration.reset()
         elif watched:  # in turn, or cheap previews of new pictures would use up all the credit
             key, at = min(watched, key=lambda one: self._running[one[0]].shown_at)
-            if self._ration.affords(codes := at.rows * at.grid.columns):
-                self._ration.spend(codes, self._preview(key, at))
+            if self._ration.affords(at.rows * at.grid.columns):
+                self._ration.spend(self._preview(key, at))
 
     def _preview(self, key: Key, at: Rows) -> float:
         """Returns the seconds that it took."""

@@ -23,6 +23,8 @@ _KEEP = {"Cache-Control": "private, max-age=86400, immutable"}  # a name never g
 def add_page(app: FastAPI, worker: Worker, planner: Planner, telemetry: Any) -> None:
     """Comes last, since it answers every path that has no route yet."""
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # for the parts that take no argument
+    # After every event Gradio would tabulate its timings with pandas, beside the engine's thread.
+    os.environ["GRADIO_ANALYTICS_CACHE_FREQUENCY"] = str(10**9)
     shelf = Shelf()
 
     @app.post("/page/uploads")

@@ -4,6 +4,7 @@ import base64
 from collections.abc import Iterable, Sequence
 from html import escape
 
+from emu_gen.pipeline import Rows
 from emu_gen.server.page.shelf import Item, as_jpeg
 from emu_gen.server.previews import Partial
 from emu_gen.sizes import Grid
@@ -39,9 +40,10 @@ def rows_so_far(partial: Partial) -> str:
     return f'<img alt="The rows so far" src="data:image/jpeg;base64,{data}">'
 
 
-def canvas(grid: Grid, rows: str) -> str:
-    """`rows` is HTML. They lie at the top of a frame that has the finished picture's shape."""
-    return f'<div class="frame canvas" style="--shape:{grid.columns / grid.rows:.4f}">{rows}</div>'
+def canvas(at: Rows, preview: str) -> str:
+    """A frame of the picture's shape. Finished rows are shaded until `preview`, HTML, has them."""
+    style = f"--shape:{at.grid.columns / at.grid.rows:.4f};--done:{at.rows / at.grid.rows:.1%}"
+    return f'<div class="frame canvas" style="{style}">{preview}</div>'
 
 
 def picture(name: str, item: Item, grid: Grid) -> str:

@@ -53,7 +53,7 @@ class Scene:
 
     def stage(self) -> str:
         text = [markup.passage(*self._text)] if self._text else []
-        canvas = [markup.canvas(self._at.grid, self.rows)] if self._at else []
+        canvas = [markup.canvas(self._at, self.rows)] if self._at else []
         return "".join(self._parts + text + canvas)
 
     def progress(self, ahead: int) -> tuple[str, float | None]:

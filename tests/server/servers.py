@@ -1,0 +1,183 @@
+"""Servers for the tests, all on loopback, and small clients."""
+
+import base64
+import http.client
+import io
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from PIL import Image
+from prometheus_client.parser import text_string_to_metric_families
+
+from emu_gen import EmuError, Request
+from emu_gen.server.access import Access
+from emu_gen.server.address import bind, url_of
+from emu_gen.server.app import create_app
+from emu_gen.server.process import listening
+from emu_gen.server.worker import Worker
+
+KEY = "sesame"
+GENERATE, EDIT, ANSWER = "/v1/images/generations", "/v1/images/edits", "/v1/answers"
+DEFAULTS = {"area": 64 * 64, "aspect": "1:1", "max_text_tokens": 0}
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return value
+
+
+def picture(b64):
+    return Image.open(io.BytesIO(base64.b64decode(b64)))
+
+
+def file_of(image, format="PNG", **options):
+    image.save(out := io.BytesIO(), format, **options)
+    return out.getvalue()
+
+
+def data_url(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def alone(pipeline, prompt, **options):
+    """What the library gives for the request, with the servers' defaults."""
+    defaults = DEFAULTS | ({"aspect": None} if {"size", "images"} & set(options) else {})
+    if "size" in options and "images" not in options:
+        del defaults["area"]
+    return pipeline.generate(Request(prompt, **defaults | options))
+
+
+class Call:
+    """A request that has been sent."""
+
+    def __init__(self, url, path, body, headers):
+        self.connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
+        if isinstance(body, dict):
+            body, headers = json.dumps(body), {"Content-Type": "application/json"} | headers
+        self.connection.request("GET" if body is None else "POST", path, body, headers)
+
+    def finish(self):
+        response = self.connection.getresponse()
+        self.status, self.headers, self.data = response.status, response.headers, response.read()
+        self.connection.close()
+        return self
+
+    @property
+    def json(self):
+        return json.loads(self.data)
+
+    @property
+    def error(self):
+        error = self.json["error"]
+        assert set(error) == {"message", "type", "param", "code"}
+        return error
+
+    @property
+    def events(self):
+        found = re.findall(r"event: (.*)\ndata: (.*)\n\n", self.data.decode())
+        assert all(json.loads(data)["type"] == name for name, data in found)
+        return [json.loads(data) for _, data in found]
+
+
+class Server:
+    url = key = None
+
+    def send(self, path, body=None, **headers):
+        usual = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        given = {name.replace("_", "-"): value for name, value in headers.items()}
+        return Call(self.url, path, body, usual | given)
+
+    def call(self, path, body=None, **headers):
+        return self.send(path, body, **headers).finish()
+
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.call("/metrics").data.decode())
+        samples = [sample for family in families for sample in family.samples]
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
+
+
+class Process(Server):
+    def __init__(self, model, log, *flags):
+        self.key, self.log = KEY if KEY in flags else None, log
+        command = [sys.executable, "-m", "emu_gen", "serve", "--model", model, "--port", "0"]
+        defaults = [f"--{name.replace('_', '-')}={value}" for name, value in DEFAULTS.items()]
+        environment = os.environ | {"EMU_GEN_API_KEY": "", "OMP_NUM_THREADS": "1"}
+        with log.open("w") as stderr:
+            self.process = subprocess.Popen(
+                [*command, "--device", "cpu", *defaults, *flags], stderr=stderr, env=environment
+            )
+
+    def _address(self):
+        assert self.process.poll() is None, self.log.read_text()
+        return re.search(r"Serving \S+ on (\S+)\n", self.log.read_text())
+
+    def __enter__(self):
+        try:
+            self.url = wait_until(self._address)[1]
+        except BaseException:
+            self.process.kill()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+
+class Rig(Server):
+    """Stands between the worker and the pipeline. `before_pass` runs on the engine's thread."""
+
+    def __init__(self, pipeline):
+        self.pipeline, self.before_pass, self.failed = pipeline, lambda: None, None
+        self.open = threading.Event()
+        self.open.set()
+        self.steps = 0
+        self.worker = Worker(self, max_queue=1)
+
+    def __getattr__(self, name):
+        return getattr(self.pipeline, name)
+
+    def step(self):
+        self.steps += 1
+        self.open.wait()
+        self.before_pass()
+        return self.pipeline.step()
+
+    def work(self):
+        try:
+            self.worker.run()
+        except EmuError as error:
+            self.failed = error
+
+    def holding(self):
+        return sum(self.worker.load().values())
+
+
+@contextmanager
+def running(pipeline, access=None, page=False):
+    rig = Rig(pipeline)
+    rig.thread = threading.Thread(target=rig.work)
+    app = create_app(rig.worker, access or Access(), DEFAULTS, page)
+    with bind("127.0.0.1", 0) as bound, listening(app, bound, rig.worker):
+        rig.url = url_of(bound)
+        rig.thread.start()
+        try:
+            yield rig
+        finally:
+            rig.open.set()
+            rig.worker.stop(now=True)
+            rig.thread.join()
+            for key in list(pipeline._runs):
+                pipeline.cancel(key)

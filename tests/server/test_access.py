@@ -1,0 +1,87 @@
+import base64
+import socket
+
+import pytest
+
+from emu_gen.cli import serve
+from emu_gen.cli.main import main
+from emu_gen.errors import OptionError
+from emu_gen.server.access import KEY_VARIABLE, Access
+from emu_gen.server.refusals import Refusal
+from tests.server.servers import GENERATE, KEY
+
+
+@pytest.fixture(autouse=True)
+def no_key(monkeypatch):
+    monkeypatch.delenv(KEY_VARIABLE, raising=False)
+
+
+@pytest.mark.parametrize("host", ["127.0.0.1", "127.8.0.1", "::1", "localhost"])
+def test_loopback_needs_no_key(host):
+    assert Access.for_host(host, None) == Access(None, any_name=False)
+
+
+@pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "localhost.example"])
+def test_other_addresses_need_a_key_or_a_plain_no(host):
+    with pytest.raises(OptionError, match="needs a key"):
+        Access.for_host(host, None)
+    Access.for_host(host, None, without_key=True).check("POST", GENERATE, {"host": "box.example"})
+    guarded = Access.for_host(host, KEY)
+    guarded.check("POST", GENERATE, {"host": "box.example", "authorization": f"Bearer {KEY}"})
+    with pytest.raises(Refusal, match="API key"):
+        guarded.check("GET", "/", {"host": "box.example"})
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--host", "0.0.0.0"], "needs a key"),
+        (["--host", ""], "--host: is empty"),
+        (["--api-key", ""], "--api-key: must be"),
+        (["--api-key", KEY, "--no-api-key"], "a key is set too"),
+        (["--port", "70000"], "--port: must be"),
+        (["--guidance", "much"], "--guidance: must be"),
+    ],
+)
+def test_the_command_refuses_before_it_binds(monkeypatch, capsys, flags, words):
+    monkeypatch.setattr(serve, "bind", lambda *_: pytest.fail("it went on"))
+    assert main(["serve", *flags]) == 2
+    assert words in capsys.readouterr().err
+
+
+def test_the_key_can_come_from_the_environment(monkeypatch, capsys):
+    monkeypatch.setenv(KEY_VARIABLE, KEY)
+    assert main(["serve", "--no-api-key", "--model", "/missing", "--port", "0"]) == 2
+    assert "a key is set too" in capsys.readouterr().err
+
+
+def test_a_port_in_use_shows_before_the_model_loads(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "--model", "/missing", "--port", str(taken.getsockname()[1])]) == 2
+    assert "--port: cannot listen" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("path", ["/", "/config", "/metrics", "/v1/models", "/page/pictures/a"])
+def test_the_key_guards_all_but_health(served, path):
+    basic = base64.b64encode(f"anyone:{KEY}".encode()).decode()
+    for wrong in ("", "Bearer other", "Bearer é", "Basic é", f"Digest {basic}"):
+        assert served.call(path, Authorization=wrong).status == 401
+    assert served.call(path, Authorization=f"Basic {basic}").status in (200, 404)
+    assert served.call("/health", Authorization="").json["status"] == "ok"
+
+
+def test_other_sites_cannot_use_a_server_without_a_key(rig):
+    body = {"prompt": "a", "size": "16x16"}
+    for headers, code in [
+        ({"Origin": "https://other.example"}, "origin_not_allowed"),
+        ({"Origin": "http://127.0.0.1:1"}, "origin_not_allowed"),
+        ({"Origin": "null"}, "origin_not_allowed"),
+        ({"Sec_Fetch_Site": "same-site", "Sec_Fetch_Dest": "document"}, "origin_not_allowed"),
+        ({"Host": "other.example", "Origin": "http://other.example"}, "host_not_allowed"),
+        ({"Host": "["}, "host_not_allowed"),
+    ]:
+        assert rig.call(GENERATE, body, **headers).error["code"] == code
+    assert rig.steps == 0
+    assert rig.call(GENERATE, body, Origin=rig.url).status == 200
+    assert rig.call("/health", Host="[::1]:80").status == 200
+    assert rig.call("/health", Sec_Fetch_Site="cross-site", Sec_Fetch_Dest="document").status == 200

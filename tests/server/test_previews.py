@@ -1,0 +1,38 @@
+import pytest
+
+from emu_gen.pipeline import Rows
+from emu_gen.server.page.shelf import Item, Shelf
+from emu_gen.server.previews import Ration, is_due
+from emu_gen.sizes import Grid
+
+
+@pytest.mark.parametrize("decode", [0.1, 1.0, 5.0, 60.0])
+@pytest.mark.parametrize("overhead", [0.0, 0.2])
+def test_previews_stay_within_a_tenth(decode, overhead):
+    """A picture of 64 rows that takes 30 s to sample, and `decode` seconds to decode."""
+    ration, costs = Ration(), []
+    ration.measured(4096, decode)
+    for rows in range(1, 64):
+        ration.earn(30 / 64)
+        if ration.affords(rows * 64):
+            costs.append(overhead + decode * rows / 64)
+            ration.spend(costs[-1])
+    assert sum(costs) <= 3
+    if decode == 0.1:
+        assert len(costs) >= (7 if overhead else 30)
+
+
+def test_partial_pictures_are_evenly_spaced():
+    sent = []
+    for rows in range(64):
+        if is_due(Rows(0, 0, Grid(64, 64), rows), len(sent), 3):
+            sent.append(rows)
+    assert sent == [16, 32, 48]
+
+
+def test_the_shelf_forgets_what_was_used_longest_ago():
+    shelf = Shelf(limit=25)
+    first, second = (shelf.add(Item(bytes(8), bytes(2))) for _ in range(2))
+    shelf.get(first)
+    third = shelf.add(Item(bytes(8), bytes(2)))
+    assert [shelf.get(name) is not None for name in (first, second, third)] == [True, False, True]

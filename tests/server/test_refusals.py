@@ -1,0 +1,129 @@
+"""Bad requests get a 4xx in OpenAI's shape, and start nothing."""
+
+import struct
+import zlib
+
+import pytest
+from PIL import Image
+
+from emu_gen.server import guard
+from tests.server.servers import ANSWER, EDIT, GENERATE, data_url, file_of
+
+PNG = file_of(Image.new("RGB", (40, 40), "red"))
+FORM = "multipart/form-data; boundary=x"
+
+
+def form(*parts):
+    """A value in bytes is a file."""
+    body = b""
+    for name, value in parts:
+        named = '; filename="a.png"' if isinstance(value, bytes) else ""
+        body += f'--x\r\nContent-Disposition: form-data; name="{name}"{named}\r\n\r\n'.encode()
+        body += (value if named else value.encode()) + b"\r\n"
+    return body + b"--x--\r\n"
+
+
+def claiming(width, height):
+    """A PNG whose header states a size that its data does not have."""
+    header = b"IHDR" + struct.pack(">II", width, height) + PNG[24:29]
+    return PNG[:12] + header + struct.pack(">I", zlib.crc32(header)) + PNG[33:]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "param", "words"),
+    [
+        (GENERATE, b"{", None, "not JSON"),
+        (GENERATE, b"", None, "not JSON"),
+        (GENERATE, b"\xff\xfe\xfd", None, "not JSON"),
+        (GENERATE, b"[" * 100_000, None, "not JSON"),
+        (GENERATE, b"[]", None, "must be an object"),
+        (GENERATE, b'{"prompt": "a", "guidance_scale": NaN}', "guidance_scale", "from 0 to 100"),
+        (GENERATE, {}, "prompt", "is required"),
+        (GENERATE, {"prompt": " "}, "prompt", "is empty"),
+        (GENERATE, {"prompt": ["a"]}, "prompt", "must be text"),
+        (GENERATE, {"prompt": "\ud800"}, "prompt", "not UTF-8"),
+        (GENERATE, {"prompt": "a" * 32_001}, "prompt", "the limit is 32,000"),
+        (GENERATE, {"prompt": "a", "size": "4096x4096"}, "prompt", "smaller size or area"),
+        (GENERATE, {"prompt": "a", "sead": 1}, "sead", "Did you mean seed?"),
+        (GENERATE, {"prompt": "a", "\ud800": 1}, "\ud800", "no such field"),
+        (GENERATE, {"prompt": "a", "seed": True}, "seed", "whole number"),
+        (GENERATE, {"prompt": "a", "n": 0}, "n", "from 1 to 10"),
+        (GENERATE, {"prompt": "a", "stream": True, "size": {}}, "size", "WIDTHxHEIGHT"),
+        (GENERATE, {"prompt": "a", "style": "vivid"}, "style", "not supported"),
+        (GENERATE, {"prompt": "a", "task": "story"}, "task", "no such field"),
+        (GENERATE, {"prompt": "a", "guidance": 1, "guidance_scale": 2}, "guidance", "one of"),
+        (GENERATE, {"prompt": "a", "image": data_url(PNG)}, "image", "/v1/images/edits"),
+        (EDIT, {"prompt": "a"}, "image", "is required"),
+        (EDIT, {"prompt": "a", "image": "data:image/png;base64,%%"}, "image", "base64"),
+        (ANSWER, {"prompt": "a", "task": "poem"}, "task", "one of t2i"),
+        (ANSWER, {"prompt": "a", "stream": False}, "stream", "always streams"),
+        (ANSWER, {"prompt": "a", "n": 2}, "n", "no such field"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_bad_json(served, route, body, param, words):
+    reply = served.call(route, body)
+    assert (reply.status, reply.error["param"]) == (400, param)
+    assert words in reply.error["message"]
+
+
+@pytest.mark.parametrize(
+    ("parts", "param", "words"),
+    [
+        ([("image[]", PNG)] * 4, "image", "the limit is 3"),
+        ([("image[]", PNG), ("image[]", PNG[:60])], "image", "image 2 is damaged"),
+        ([("image", b"")], "image", "image 1 is empty"),
+        ([("image", claiming(20_000, 10_001))], "image", "limit of 200 megapixels"),
+        ([("image", PNG), ("prompt", "b")], "prompt", "given twice"),
+        ([("image", PNG), ("seed", b"1")], "seed", "cannot be a file"),
+        ([("other", PNG)] * 40, None, "Too many files"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_forms(served, parts, param, words):
+    reply = served.call(EDIT, form(("prompt", "a"), *parts), Content_Type=FORM)
+    assert (reply.status, reply.error["param"]) == (400, param)
+    assert words in reply.error["message"]
+
+
+@pytest.mark.parametrize("kind", [FORM, "multipart/form-data"])
+def test_a_broken_form(served, kind):
+    assert served.call(EDIT, b"not a form", Content_Type=kind).error["code"] == "invalid_form"
+
+
+def test_no_url_is_fetched_and_no_path_is_opened(served, trap, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(PNG)
+    for name in (trap, str(path), path.as_uri()):
+        replies = [
+            served.call(EDIT, {"prompt": "a", "images": [{"image_url": name}]}),
+            served.call(EDIT, {"prompt": "a", "images": [{"file_id": name}]}),
+            served.call(EDIT, form(("prompt", "a"), ("image", name)), Content_Type=FORM),
+            served.call(ANSWER, {"prompt": "a", "image": name}),
+        ]
+        for reply in replies:
+            assert reply.status == 400
+            assert "fetches no URL and opens no path" in reply.error["message"]
+
+
+def test_a_large_body_is_refused_before_it_is_sent(served):
+    reply = served.call(EDIT, b"", Content_Length=str(64 * 2**20 + 1))
+    assert reply.status == 413
+    assert "64 MiB" in reply.error["message"]
+
+
+@pytest.mark.parametrize("kind", [FORM, "application/json"])
+def test_a_chunked_body_is_counted(rig, monkeypatch, kind):
+    monkeypatch.setattr(guard, "MAX_BODY", 5000)
+    chunks = iter([form(("image", b"0" * 4000))[:-9], b"0" * 4000])
+    assert rig.call(EDIT, chunks, Content_Type=kind).status == 413
+
+
+def test_a_stalled_body_gives_up_its_place(rig, monkeypatch):
+    monkeypatch.setattr(guard, "STALL", 0.05)
+    assert rig.call(GENERATE, b"{", Content_Length="10").status == 408
+    assert not rig.worker._places
+
+
+def test_unknown_routes(served):
+    for path in ("/v1/images/variations", "/docs", "/openapi.json"):
+        assert served.call(path).error["code"] == "not_found"
