@@ -1,0 +1,60 @@
+"""Scores a loaded demo model from its pixels, on prompts that were kept out of training."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from random import Random
+from typing import TYPE_CHECKING
+
+from PIL.Image import Image
+
+from emu_gen.demo import judge, prompts
+from emu_gen.demo.scenes import SIDE, render, scatter
+from emu_gen.errors import InputError
+from emu_gen.request import Request
+
+if TYPE_CHECKING:
+    from emu_gen.pipeline import Pipeline
+
+
+@dataclass(frozen=True)
+class Trial:
+    request: Request
+    is_right: Callable[[Image], bool]
+
+
+def evaluate(pipeline: "Pipeline", count: int = 100) -> dict[str, float]:
+    """The share of `count` drawings, and of `count` edits, that are right.
+
+    The prompts, references and seeds are fixed, so two pipelines meet the same trials.
+    """
+    if count < 1:
+        raise InputError(f"a score needs at least one trial, not {count}")
+    scores = {}
+    for name, trials in (("draw", drawing_trials(count)), ("edit", editing_trials(count))):
+        results = pipeline.generate_all(trial.request for trial in trials)
+        verdicts = [t.is_right(r.images[0]) for t, r in zip(trials, results, strict=True)]
+        scores[name] = sum(verdicts) / count
+    return scores
+
+
+def drawing_trials(count: int) -> list[Trial]:
+    """Each asks for two shapes in a relation."""
+    drawings = [d for d in prompts.PAIRS if prompts.is_held_out(d) and d.relation != "and"]
+    Random("drawings").shuffle(drawings)
+    return [
+        Trial(Request(str(drawing), seed=seed), partial(judge.is_drawn, drawing=drawing))
+        for seed, drawing in enumerate(islice(cycle(drawings), count))
+    ]
+
+
+def editing_trials(count: int) -> list[Trial]:
+    """Each changes one of two shapes, which have any place, size and shade."""
+    random = Random("edits")
+    trials = []
+    for seed, edit in enumerate(islice(cycle(filter(prompts.is_held_out, prompts.EDITS)), count)):
+        scene = scatter(edit.subjects(2, random), (SIDE, SIDE), random)
+        request = Request(str(edit), images=(render(scene, random=random),), seed=seed)
+        trials.append(Trial(request, partial(judge.shows, scene=edit.apply(scene))))
+    return trials

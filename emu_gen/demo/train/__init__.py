@@ -1,0 +1,1 @@
+"""Trains the demo model: `python -m emu_gen.demo.train`."""

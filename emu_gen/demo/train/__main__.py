@@ -1,0 +1,61 @@
+"""Trains the demo model from nothing. Every random choice is seeded."""
+
+import argparse
+from collections.abc import Iterator
+from pathlib import Path
+from random import Random
+
+import torch
+from tqdm import tqdm
+
+from emu_gen.demo.train import folder, language, pictures
+from emu_gen.demo.train.codes import Codes
+from emu_gen.demo.train.examples import Examples
+
+STEPS = {"language": 3200, "encoder": 1200, "decoder": 2600}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser("python -m emu_gen.demo.train", description=__doc__)
+    parser.add_argument("-o", "--output", type=Path, default=Path("outputs/demo"), metavar="DIR")
+    for part, steps in STEPS.items():
+        parser.add_argument(
+            f"--{part}-steps", type=int, default=steps, metavar="N", help=f"default: {steps}"
+        )
+    options = parser.parse_args(arguments)
+    if min(options.language_steps, options.encoder_steps, options.decoder_steps) < 1:
+        parser.error("each part needs at least one step")
+    output = options.output.expanduser()
+    try:
+        output.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"{output}: {error.strerror}. Give -o a folder that can be written.")
+
+    codes = Codes()
+    examples = Examples(codes, Random(0))
+    torch.manual_seed(0)
+    learner = language.Learner(codes, examples.vocabulary)
+    steps = options.language_steps
+    _run("language model", language.train(learner, examples, steps), steps)
+
+    torch.manual_seed(0)
+    vq = pictures.build(codes)
+    steps = options.encoder_steps
+    _run("encoder", pictures.train_encoder(vq, codes, steps), steps)
+    steps = options.decoder_steps
+    _run("decoder", pictures.train_decoder(vq, codes, steps), steps)
+
+    folder.write(learner.tensors(), vq, output)
+    print(f"Wrote {output}. Try: emu-gen generate 'a red circle' --model {output}")
+
+
+def _run(name: str, training: Iterator[dict[str, float]], steps: int) -> None:
+    with tqdm(training, name, steps, unit="step") as bar:
+        for losses in bar:
+            bar.set_postfix(losses, refresh=False)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)  # with more, sums are split differently and the weights differ
+    torch.set_flush_denormal(True)  # vanishing gradients are otherwise very slow on a CPU
+    main()
