@@ -23,7 +23,7 @@ try:
     from diffusers import DiffusionPipeline
     from diffusers.utils import BaseOutput
 except ImportError as error:
-    raise ImportError("EmuPipeline needs diffusers: install emu-gen's diffusers extra") from error
+    raise ImportError("EmuPipeline needs diffusers: pip install 'emu-gen[diffusers]'") from error
 
 Callback = Callable[["EmuPipeline", int, int, dict[str, Any]], Any]
 
@@ -54,7 +54,7 @@ class EmuPipeline(DiffusionPipeline):
         model: Any = pretrained_model_name_or_path
         return cls(ModelOptions(**{"model": model} | named))
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:  # type: ignore[override]
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """A self-contained folder, as `emu-gen convert` writes it, in this pipeline's scheme."""
         from emu_gen.checkpoint.convert import convert
 
@@ -79,7 +79,7 @@ class EmuPipeline(DiffusionPipeline):
     def components(self) -> dict[str, Any]:
         return {}
 
-    def to(self, *args: Any, device: Any = None, dtype: Any = None) -> "EmuPipeline":  # type: ignore[override]
+    def to(self, *args: Any, device: Any = None, dtype: Any = None) -> "EmuPipeline":
         """Loads the weights again: their layout, the cache and the graphs belong to one device."""
         for one in args:
             device, dtype = (device, one) if isinstance(one, torch.dtype) else (one, dtype)

@@ -95,7 +95,7 @@ class Request:
         known = {values.option_name(key, OPTIONS): value for key, value in options.items()}
         if "image" in known:
             known["images"] = _references(known.pop("image")) + _references(known.get("images"))
-        return cls(**{"prompt": ""} | known)
+        return cls(known.pop("prompt", ""), **known)
 
     def variant(self, index: int) -> "Request":
         """Image `index` of several: the same request, with that much added to its seed."""

@@ -94,7 +94,7 @@ def _json_member_lines(text: str, start: int, key: str | None) -> list[int]:
 
 def read_yaml_rows(path: Path, text: str) -> Iterator[Entry]:
     def lines(key: str | None) -> list[int]:
-        node = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        node: Any = yaml.compose(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
         if key is not None:
             node = next(value for name, value in node.value if name.value == key)
         members = [one[0] if isinstance(one, tuple) else one for one in node.value]

@@ -30,7 +30,7 @@ class Baseline:
         try:
             from transformers import Qwen3Config, Qwen3ForCausalLM
         except ImportError:
-            raise InputError("the baseline needs transformers: install the bench extra") from None
+            raise InputError("this needs transformers: pip install 'emu-gen[bench]'") from None
         self._first_code, ours = model.config.first_code, model.config
         self._device = model.norm.weight.device
         config = Qwen3Config(

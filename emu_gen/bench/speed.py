@@ -1,6 +1,6 @@
 """The language model's rows: each precision's passes, beside the baseline and the bandwidth."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -34,7 +34,7 @@ def bandwidth(device: torch.device) -> float:
     """Bytes a second: the best of reading, and of copying, far more than any cache holds."""
     data = torch.ones(2**29 if device.type == "cuda" else 2**27, device=device)
     other, vector = data.clone(), data[:4096]
-    trials = [
+    trials: list[tuple[int, Callable[[], object]]] = [
         (data.nbytes, data.sum),
         (data.nbytes, lambda: data.view(-1, 4096) @ vector),
         (2 * data.nbytes, lambda: other.copy_(data)),

@@ -18,7 +18,6 @@ from emu_gen.bench.rows import quality_rows, vq_rows
 from emu_gen.bench.speed import PICTURE, Speed
 from emu_gen.bench.subject import DEMAND, Subject, release
 from emu_gen.checkpoint import memory
-from emu_gen.engine.engine import is_out_of_memory
 from emu_gen.engine.window import WINDOWS
 from emu_gen.errors import EmuError
 from emu_gen.model.linear import check_scheme
@@ -26,6 +25,7 @@ from emu_gen.model.parallel import check_ranks
 from emu_gen.options import ModelOptions
 from emu_gen.parallel.runner import ParallelRunner
 from emu_gen.sizes import Grid
+from vq_decoder.memory import is_out_of_memory
 
 log = logging.getLogger("emu_gen")
 

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     model = arguments.model_options(given)
     shape = arguments.read(given, "shape", values.one_of(SHAPES))
     sections = arguments.read(given, "only", _sections, USUAL)
-    size = arguments.read(given, "size", values.size, (128, 128))
+    width, height = arguments.read(given, "size", values.size, (128, 128))
     context = arguments.read(given, "context", values.whole(10))
     as_json = arguments.read(given, "json", values.switch, False)
     if shape and model.model:
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
 
     on_gpu = place(model).on_gpu
     subject = Subject(model, None if model.model else shape or ("full" if on_gpu else "medium"))
-    grid = grid_for_size(*size, subject.vq_config.stride)
+    grid = grid_for_size(width, height, subject.vq_config.stride)
     if max(grid) > MAX_SIDE or 2 * grid.tokens + 64 > subject.config.max_positions:
         raise OptionError("size", "is too large for an edit within the model's positions")
     machine, rows = suite.describe(subject), []

@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
 
     from emu_gen.checkpoint.convert import convert
     from emu_gen.checkpoint.preflight import inspect
-    from emu_gen.engine.engine import is_out_of_memory
     from emu_gen.model.placement import choose_device
+    from vq_decoder.memory import is_out_of_memory
 
     began, device, checkpoint = time.perf_counter(), choose_device(options.device), inspect(options)
     if options.quantize is None and checkpoint.scheme is None:

@@ -43,7 +43,9 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
 
     given = arguments.gather(args)
     if "from" in given:
-        given = overlay(stored_options(arguments.read(given, "from", values.named_path), given), given)
+        given = overlay(
+            stored_options(arguments.read(given, "from", values.named_path), given), given
+        )
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')
     first = Request.from_options(overlay(arguments.request_options(given), {"task": task}))

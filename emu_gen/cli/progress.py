@@ -29,7 +29,7 @@ class RowBar:
             )
         added = rows - self._rows.get(picture, 0)
         self._rows[picture] = rows
-        self._bar.total = max(self._bar.total, self._bar.n + added + of - rows)
+        self._bar.total = max(self._bar.total or 0, self._bar.n + added + of - rows)
         self._bar.update(added)
 
     def close(self) -> None:

@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
     Request("any", task="story", **defaults)  # a story takes every option, so this checks them all
     for package in (*_PACKAGES, "gradio") if page else _PACKAGES:
         if importlib.util.find_spec(package) is None:
-            raise InputError(f'serve needs {package}. In the project, run: pip install ".[serve]"')
+            raise InputError(f"serve needs {package}: pip install 'emu-gen[serve]'")
 
     with bind(host, port) as bound:
         from emu_gen.pipeline import Pipeline

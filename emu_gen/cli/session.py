@@ -21,7 +21,6 @@ from emu_gen.terminal import printable
 log = logging.getLogger("emu_gen")
 
 
-
 class Session:
     def __init__(
         self,

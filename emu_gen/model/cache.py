@@ -49,7 +49,7 @@ class Cache:
 
     def _allocate(self, slots: int) -> LayerCache:
         config, placement = self._config, self._placement
-        shape = (config.kv_heads, slots, config.head_size)
+        shape: tuple[int, ...] = (config.kv_heads, slots, config.head_size)
         parts = [(shape, placement.dtype)] * 2
         if placement.kv_cache == "int8":
             parts = [(shape, torch.int8)] * 2 + [(shape[:2], torch.float32)] * 2

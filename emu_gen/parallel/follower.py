@@ -63,8 +63,8 @@ def _obey(link: Link, orders: SimpleQueue[bytes]) -> None:
 
 def _portable(error: Exception) -> Exception:
     """An error that rank 0 can unpickle, and whose message says all that is known."""
-    from emu_gen.engine.engine import is_out_of_memory
     from vq_decoder.compiling import first_line
+    from vq_decoder.memory import is_out_of_memory
 
     if isinstance(error, EmuError):
         return error

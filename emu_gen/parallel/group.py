@@ -18,7 +18,6 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 import torch.distributed as dist
 
 from emu_gen import torchrun
-from emu_gen.engine.engine import is_out_of_memory
 from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
 from emu_gen.model.placement import Placement
 from emu_gen.parallel import collectives, last_resort, launched
@@ -27,6 +26,7 @@ from emu_gen.parallel.link import GOODBYE, Fault, Note, Reply
 from emu_gen.parallel.peers import Peer, start_peer
 from emu_gen.parallel.rank import Rank
 from vq_decoder.compiling import first_line
+from vq_decoder.memory import is_out_of_memory
 
 log = logging.getLogger("emu_gen")
 
@@ -61,7 +61,8 @@ class Group:
         with self.closed_on_error():
             for index in range(1, placement.ranks):
                 peer = launched.connect(index, placement.ranks) if launch else start_peer(index)
-                self.peers[peer] = replies = SimpleQueue()
+                replies: SimpleQueue[Reply | None] = SimpleQueue()
+                self.peers[peer] = replies
                 threading.Thread(target=self._listen, args=(peer, replies), daemon=True).start()
                 peer.link.send(Rank(index, placement))
             index = placement.device.index or 0

@@ -13,7 +13,6 @@ import torch.distributed as dist
 from emu_gen import torchrun
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
-from emu_gen.engine.engine import is_out_of_memory
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, Check
 from emu_gen.engine.job import Work
 from emu_gen.engine.runner import Runner
@@ -24,6 +23,7 @@ from emu_gen.model.transformer import Transformer
 from emu_gen.parallel import collectives, launched
 from emu_gen.parallel.shard import Shard
 from vq_decoder.compiling import first_line
+from vq_decoder.memory import is_out_of_memory
 
 Make = Callable[..., Transformer]  # (a rank's config, its placement, *arguments) -> its part
 

@@ -12,20 +12,20 @@ from PIL.Image import Image
 
 from emu_gen.checkpoint import memory
 from emu_gen.checkpoint.load import load_codec, load_model
-from emu_gen.engine.engine import Engine, is_out_of_memory
+from emu_gen.engine.engine import Engine
 from emu_gen.engine.runner import Runner
 from emu_gen.errors import EmuError, OutOfMemoryError
 from emu_gen.options import ModelOptions
 from emu_gen.parallel import loading
 from emu_gen.parallel.group import Group
 from emu_gen.parallel.launched import take_part
-from emu_gen.parallel.runner import ParallelRunner
 from emu_gen.pipeline.events import Done, Event, Failed, Result
 from emu_gen.pipeline.painter import Painter
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.run import Run
 from emu_gen.pipeline.sizing import Sizing, size_up
 from emu_gen.request import Request
+from vq_decoder.memory import is_out_of_memory
 
 log = logging.getLogger("emu_gen")
 
@@ -84,9 +84,8 @@ class Pipeline:
         self.engine = Engine(
             runner, checkpoint.vocabulary, limit(demand), self.batch_size, self._advice
         )
-        if isinstance(runner, ParallelRunner):
-            self.engine.cost = runner.cost
-        self.painter.warm_up(sizing.demand.decode_grid)
+        if demand.decode_grid is not None:
+            self.painter.warm_up(demand.decode_grid)
         self.engine.warm_up(sizing.slots)
 
     @classmethod
@@ -167,7 +166,8 @@ class Pipeline:
         with _advising("encoding the references", self._advice):
             images = [self.painter.encode(reference) for reference in plan.references]
         self._seconds["encode"] += time.perf_counter() - began
-        for note in plan.notes:
+        said = {note for run in self._runs.values() for note in run.notes}  # by its company
+        for note in (note for note in plan.notes if note not in said):
             log.warning("%s", note)
         job = self.engine.submit(plan.spec(images))
         self._runs[key] = Run(key, plan, job, images, self.painter, self._model)

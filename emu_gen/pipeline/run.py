@@ -31,7 +31,7 @@ class Run:
         self.key, self.job = key, job
         self.decode_seconds = 0.0
         # Not the plan itself, whose reference pictures would stay in memory while it waits.
-        self._request, self._notes, self._checkpoint = plan.request, plan.notes, plan.checkpoint
+        self._request, self.notes, self._checkpoint = plan.request, plan.notes, plan.checkpoint
         self._references, self._painter, self._model = tuple(references), painter, model
         self._parser = Parser(plan.checkpoint.vocabulary, plan.checkpoint.tokenizer)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
@@ -113,5 +113,5 @@ class Run:
             self.job.tally.passes,
             self.job.tally.seconds | {"decode": self.decode_seconds},
             ended,
-            self._notes,
+            self.notes,
         )

@@ -41,7 +41,18 @@ def test_only_the_relation_laid_out_is_right(laid):
         (CIRCLE, replace(SQUARE, height=56)),
         (CIRCLE, replace(SQUARE, left=50)),
     ],
-    ids="blank missing extra colour swapped square triangle small oblong touching".split(),
+    ids=[
+        "blank",
+        "missing",
+        "extra",
+        "colour",
+        "swapped",
+        "square",
+        "triangle",
+        "small",
+        "oblong",
+        "touching",
+    ],
 )
 def test_wrong_drawings(scene):
     assert judge.is_drawn(render((CIRCLE, SQUARE)), ASKED)

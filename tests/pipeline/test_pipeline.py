@@ -132,3 +132,9 @@ def test_a_bad_request_is_refused_before_the_weights_are_read(tiny, monkeypatch)
     monkeypatch.setattr("emu_gen.model.linear.make_linear", lambda *_, **__: pytest.fail("loaded"))
     with pytest.raises(InputError, match="32,768 positions"):
         Pipeline.load(tiny, [Request("a", **SMALL), Request("a", size="4096x4096")])
+
+
+def test_requests_that_run_together_log_a_note_once_and_each_keep_it(pipeline, caplog):
+    results = pipeline.generate_all([Request("a", **SMALL | {"size": "50x32"})] * 4)
+    assert [len(result.notes) for result in results] == [1] * 4
+    assert caplog.text.count("is rounded") <= 2  # the fourth starts after the others have ended

@@ -109,14 +109,14 @@ class Server:
 
 
 class Process(Server):
-    def __init__(self, model, log, *flags):
+    def __init__(self, model, log, *flags, defaults=DEFAULTS):
         self.key, self.log = KEY if KEY in flags else None, log
         command = [sys.executable, "-m", "emu_gen", "serve", "--model", model, "--port", "0"]
-        defaults = [f"--{name.replace('_', '-')}={value}" for name, value in DEFAULTS.items()]
+        usual = [f"--{name.replace('_', '-')}={value}" for name, value in defaults.items()]
         environment = os.environ | {"EMU_GEN_API_KEY": "", "OMP_NUM_THREADS": "1"}
         with log.open("w") as stderr:
             self.process = subprocess.Popen(
-                [*command, "--device", "cpu", *defaults, *flags], stderr=stderr, env=environment
+                [*command, "--device", "cpu", *usual, *flags], stderr=stderr, env=environment
             )
 
     def _address(self):

@@ -70,7 +70,8 @@ def train_decoder(model: VQModel, codes: Codes, steps: int) -> Iterator[dict[str
         if random.random() < 0.15:
             size, count = random.choice(OBLONGS), 4
         scenes = [_some_scene(size, random, on_lattice=0.5) for _ in range(count)]
-        wanted = from_pixels(torch.tensor(np.stack([render(scene, size) for scene in scenes])))
+        pictures = [np.asarray(render(scene, size)) for scene in scenes]
+        wanted = from_pixels(torch.tensor(np.stack(pictures)))
         drawn = network(model.quantize(_encode(codes, scenes, size)))
         # Pixels are clamped, so aiming past white costs nothing and keeps the background pure.
         error = torch.where(wanted == 1, (drawn - 1.1).clamp(max=0), drawn - wanted)
@@ -96,7 +97,7 @@ def _codebook(codes: Codes) -> Tensor:
 
 
 def _trained_part(layers: list[nn.Module], finest_levels: nn.Module) -> nn.Module:
-    """Leaves out the blocks at the finest levels, which are most of the cost and stay identities."""
+    """Leaves out the finest levels' blocks, which are most of the cost and stay identities."""
     idle = [module for module in finest_levels.modules() if isinstance(module, Residual)]
     return nn.Sequential(*(layer for layer in layers if layer not in idle))
 
