@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo install test lint
 
 demo: .venv/has-core
-	$(BIN)/emu-gen generate "a red triangle left of a blue circle" --model demo
+	$(BIN)/emu-gen generate "a red triangle left of a blue circle" --model demo --seed 1
 
 install: .venv/has-all
 

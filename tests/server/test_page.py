@@ -26,9 +26,10 @@ expect.set_options(timeout=60_000)
 @pytest.fixture(scope="module")
 def browser():
     names = ("chromium", "chromium-browser", "google-chrome")
-    if not (program := next(filter(None, map(shutil.which, names)), None)):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs chromium on PATH")
     with sync_playwright() as playwright:
+        places = (*names, playwright.chromium.executable_path)
+        if not (program := next(filter(None, map(shutil.which, places)), None)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
         browser = playwright.chromium.launch(executable_path=program, args=QUIET)
         yield browser
         browser.close()
