@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from emu_gen.errors import OptionError
+
 MAX_SIDE = 256  # codes
 PRESET_AREA = 1024 * 1024
 PRESET_STRIDE = 16
@@ -40,6 +42,18 @@ PRESETS = {
     (9, 16): Grid(85, 47),
     (21, 9): Grid(41, 97),
 }
+
+
+def check_sides(option: str, grid: Grid, stride: int) -> Grid:
+    """`option` is the one to blame. Call it before making any pixels of this size."""
+    if max(grid) > MAX_SIDE:
+        width, height = grid.pixels(stride)
+        raise OptionError(
+            option,
+            f"this gives {width}×{height}, and the limit is {MAX_SIDE} tokens "
+            f"({MAX_SIDE * stride} pixels) a side",
+        )
+    return grid
 
 
 def grid_for_size(width: int, height: int, stride: int) -> Grid:

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from emu_gen import values
-from emu_gen.errors import InputError, OptionError, OutOfMemoryError
+from emu_gen.errors import InputError, OutOfMemoryError
 from emu_gen.options import ModelOptions
-from emu_gen.sizes import MAX_SIDE, PRESET_STRIDE, Grid, grid_for_reference
+from emu_gen.sizes import PRESET_STRIDE, Grid, check_sides, grid_for_reference
 from emu_gen.tasks import TASKS
 
 if TYPE_CHECKING:
@@ -38,10 +38,7 @@ def reference_grid(picture: "Image", area: int | None, options: ModelOptions) ->
         if area is None and (settings := read_settings(picture)) and is_unaltered(picture):
             return settings.grid
     default, stride = reference_scale(options)
-    grid = grid_for_reference(*picture.size, area or default, stride)
-    if max(grid) > MAX_SIDE:
-        raise OptionError("area", f"this gives {grid}, and the limit is {MAX_SIDE} tokens a side")
-    return grid
+    return check_sides("area", grid_for_reference(*picture.size, area or default, stride), stride)
 
 
 def reference_scale(options: ModelOptions) -> tuple[int, int]:

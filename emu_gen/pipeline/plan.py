@@ -8,11 +8,11 @@ from typing import Any
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine.job import JobSpec
 from emu_gen.engine.sampling import Sampling
-from emu_gen.errors import InputError, OptionError
+from emu_gen.errors import InputError
 from emu_gen.pipeline import references
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Request
-from emu_gen.sizes import MAX_SIDE, Grid, grid_for_aspect, grid_for_size
+from emu_gen.sizes import MAX_SIDE, Grid, check_sides, grid_for_aspect, grid_for_size
 from emu_gen.stream.parser import ImageSegment
 from emu_gen.stream.prompt import build_prompt
 from emu_gen.stream.rules import Rules
@@ -60,8 +60,6 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
         references.prepare(one, resolved.area, stride, vq, keep_grid=request.area is None)
         for one in request.images
     ]
-    for reference in prepared:
-        _check_sides("area", reference.grid, stride)
     notes = _remarks(resolved, checkpoint)
     grid = None if request.task == "ask" else _output_grid(resolved, prepared, stride, notes)
     if request.size and request.area and not request.images:
@@ -103,7 +101,7 @@ def _output_grid(
     request: Request, prepared: list[ImageSegment | Unencoded], stride: int, notes: list[str]
 ) -> Grid | None:
     if request.size is not None:
-        grid = _check_sides("size", grid_for_size(*request.size, stride), stride)
+        grid = check_sides("size", grid_for_size(*request.size, stride), stride)
         if grid.pixels(stride) != request.size:
             asked = "{}×{}".format(*request.size)
             notes.append(f"{asked} is rounded to {_size(grid, stride)}, multiples of {stride}.")
@@ -112,7 +110,7 @@ def _output_grid(
         return None
     if isinstance(request.aspect, float) and request.area is not None:
         grid = grid_for_aspect(request.aspect, request.area, stride)
-        return _check_sides("area" if min(grid) > MAX_SIDE // 4 else "aspect", grid, stride)
+        return check_sides("area" if min(grid) > MAX_SIDE // 4 else "aspect", grid, stride)
     grid = prepared[0].grid
     notes.append(
         f"The first reference sets the shape: {_size(grid, stride)}. "
@@ -123,16 +121,6 @@ def _output_grid(
 
 def _size(grid: Grid, stride: int) -> str:
     return "{}×{}".format(*grid.pixels(stride))
-
-
-def _check_sides(option: str, grid: Grid, stride: int) -> Grid:
-    if max(grid) > MAX_SIDE:
-        raise OptionError(
-            option,
-            f"this gives {_size(grid, stride)}, and the limit is {MAX_SIDE} tokens "
-            f"({MAX_SIDE * stride} pixels) a side",
-        )
-    return grid
 
 
 def _check_length(spec: JobSpec, positions: int) -> None:

@@ -12,7 +12,7 @@ from emu_gen.errors import InputError, OptionError
 from emu_gen.media.metadata import read_settings, stored_codes
 from emu_gen.media.pictures import open_picture
 from emu_gen.request import MAX_REFERENCES, Encoded, Reference
-from emu_gen.sizes import Grid, grid_for_reference
+from emu_gen.sizes import Grid, check_sides, grid_for_reference
 from emu_gen.stream.parser import ImageSegment
 
 
@@ -58,6 +58,7 @@ def prepare(
     own = stored_codes(picture, vq or _claimed_vq(picture))
     if own and (keep_grid or own.grid == grid):
         return own
+    check_sides("area", grid, stride)
     # Resized now, on the caller's thread, so that a plan that waits holds little memory.
     return Unencoded(grid, picture.resize(grid.pixels(stride), Resampling.BICUBIC))
 

@@ -75,7 +75,8 @@ def test_size_is_the_output_alone_and_area_sizes_references(plan):
         ({"prompt": "x" * 30_000}, "32,768 positions"),
     ],
 )
-def test_limits_are_stated(plan, options, message):
+def test_limits_are_stated(plan, options, message, monkeypatch):
+    monkeypatch.setattr(Image.Image, "resize", lambda *_: pytest.fail("resized before refusing"))
     with pytest.raises(InputError, match=message):
         plan(**options)
 
