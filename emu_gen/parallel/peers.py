@@ -37,10 +37,12 @@ class Peer:
 
     def end(self) -> None:
         """A rank keeps nothing that is worth waiting for."""
-        self.link.cut()
+        # Killed first: at a cut link it would exit by itself, and leave its compilers running.
         if self.process is not None and self.process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self.process.pid, signal.SIGKILL)  # and any compiler that it runs
+                os.killpg(self.process.pid, signal.SIGKILL)
+        self.link.cut()
+        if self.process is not None:
             with contextlib.suppress(subprocess.TimeoutExpired):  # a GPU's driver may be slow
                 self.process.wait(3)
 
