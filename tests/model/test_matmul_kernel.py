@@ -135,7 +135,9 @@ def compile_and_read(architecture, scheme, rows, dtype, tmp_path):
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_compiles_to_tensor_cores_and_wide_loads(architecture, scheme, rows, tmp_path):
     ptx = compile_and_read(architecture, scheme, rows, torch.bfloat16, tmp_path)
-    assert ("wgmma.mma_async" if architecture == 90 and rows > 8 else "mma.sync") in ptx
+    product = "wgmma.mma_async" if architecture == 90 else "mma.sync"
+    # For Hopper's narrowest tile, Triton 3.6 takes the older instruction and 3.9 the newer.
+    assert product in ptx or (rows <= 8 and "mma.sync" in ptx)
     assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
     assert not re.search(r"cvt\.rn\.\w*f\d+\.[su]\d|\batom\.|\bred\.", ptx)
 

@@ -182,5 +182,6 @@ def _add_splits(partial, out, size, splits, BLOCK: tl.constexpr):
     for first in range(0, splits, 8):
         for offset in tl.static_range(8):  # unrolled, so that the loads overlap
             split = first + offset
-            total += tl.load(partial + split * size + index, (index < size) & (split < splits), 0.0)
+            end = tl.where(split < splits, size, 0)
+            total += tl.load(partial + split * size + index, index < end, 0.0)
     tl.store(out + index, total.to(out.dtype.element_ty), index < size)
