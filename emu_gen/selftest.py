@@ -132,23 +132,26 @@ def _loss(pipeline: Pipeline) -> Iterator[Check]:
     ids = [*prompt.conditional, *answer[:-1]]
     runner.reserve(1 + len(ids))
 
-    def losses(step: int) -> torch.Tensor:
+    def log_chances(step: int) -> torch.Tensor:
+        """[tokens of the answer, text ids]"""
         runner.forward([Feed(ids[:start], 1, 0)])
         found = []
         for at in range(start, len(ids), step):
             tokens = ids[at : at + step]
             hidden = runner.forward([Feed(tokens, 1, at)])[: len(tokens)]
             found.append(runner.forward.model.text_logits(hidden).log_softmax(-1).cpu())
-        return -torch.cat(found)[range(len(answer)), answer]
+        return torch.cat(found)
 
     card = torch.cuda.device(placement.device) if placement.on_gpu else nullcontext()
     with torch.inference_mode(), card:
-        together, singly = losses(len(ids)), losses(1)
-    loss, chance = float(together.mean()), math.log(checkpoint.config.first_code)
+        together, singly = log_chances(len(ids)), log_chances(1)
+    loss = -float(together[range(len(answer)), answer].mean())
+    chance = math.log(checkpoint.config.first_code)
     detail = f"{loss:.2f} nats a token on a plain sentence; chance is {chance:.2f}"
     yield Check("loss", loss < LOSS_CEILING * chance, detail)
+    # Over all ids: a model that is sure of the next token hides a fault from the loss.
     gap, limit = float((together - singly).abs().mean()), 1e-3 if _is_exact(pipeline) else 0.3
-    detail = f"the loss differs from that of single tokens by {gap:.1e}"
+    detail = f"log-probabilities differ from those of single tokens by {gap:.1e}"
     yield Check("many tokens in a pass", gap <= limit, detail)
 
 
