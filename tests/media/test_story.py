@@ -91,7 +91,7 @@ def test_the_page_reads_in_order_with_reasoning_apart_and_text_as_text(tmp_path)
 
 def test_the_folder_is_whole_after_every_addition(tmp_path):
     story = StoryFolder(folder := tmp_path / "new", "fox", [PICTURE])
-    assert list(folder.iterdir()) == []
+    assert not folder.exists()  # a command that is refused leaves nothing
     for count in range(1, 5):
         story.add_picture(PICTURE, None) if count % 2 else story.add_text("text", "words")
         items = Page(folder).items
