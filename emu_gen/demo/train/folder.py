@@ -18,7 +18,8 @@ from vq_decoder.model import VQModel
 SHARD = "model-00001-of-00001.safetensors"
 SETTINGS = {
     "format_version": 1,
-    "defaults": {"area": SIDE * SIDE, "aspect": "1:1", "guidance": 1.5, "top_k": 64},
+    # One unlikely code in 64 is enough to spoil a shape, so top-p cuts those off.
+    "defaults": {"area": SIDE * SIDE, "aspect": "1:1", "guidance": 1.5, "top_k": 64, "top_p": 0.9},
     "tasks": {"story": {"max_images": 2}},
     "size_digits": 1,
     "words": prompts.WORDS,
