@@ -57,7 +57,7 @@ class Baseline:
         """After the last token: [vocab_size], and the cache."""
         ids = torch.as_tensor(tokens, device=self._device).view(1, -1)
         output = self._model(ids, use_cache=True, logits_to_keep=1, **{self._cache_name: cache})
-        return output.logits[0, -1].float(), output.get("cache", output.get("past_key_values"))
+        return output.logits[0, -1].float(), getattr(output, self._cache_name)
 
     @torch.inference_mode()
     def seconds(self, cached: Sequence[int], tokens: int) -> float:
