@@ -50,8 +50,8 @@ def check_sides(option: str, grid: Grid, stride: int) -> Grid:
         width, height = grid.pixels(stride)
         raise OptionError(
             option,
-            f"this gives {width}×{height}, and the limit is {MAX_SIDE} tokens "
-            f"({MAX_SIDE * stride} pixels) a side",
+            f"this gives {width}×{height}, and the limit is {MAX_SIDE} tokens a side "
+            f"({MAX_SIDE * stride} pixels)",
         )
     return grid
 
