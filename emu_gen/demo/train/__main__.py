@@ -12,7 +12,7 @@ from emu_gen.demo.train import folder, language, pictures
 from emu_gen.demo.train.codes import Codes
 from emu_gen.demo.train.examples import Examples
 
-STEPS = {"language": 3800, "encoder": 3000, "decoder": 4000}
+STEPS = {"language": 4000, "encoder": 3000, "decoder": 4000}
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -38,6 +38,7 @@ class Example:
     prompt: tuple[int, ...]
     answer: tuple[int, ...]
     shown: tuple[int, ...]
+    conditional: bool
     hints: tuple[tuple[int, ...], ...] = ()  # for the answer's last tokens; see `_with_hints`
 
 
@@ -140,7 +141,7 @@ class Examples:
         prompt = build_prompt(self.tokenizer, self.vocabulary, task, text or "", reference)
         ids = prompt.conditional if text else prompt.unconditional
         ending = (self.vocabulary.answer_end, self.vocabulary.sequence_end)
-        return Example(ids, (*answer, *ending), (*(decoy or answer), *ending))
+        return Example(ids, (*answer, *ending), (*(decoy or answer), *ending), bool(text))
 
 
 def _with_hints(example: Example, edit: Edit, before: list[int]) -> Example:

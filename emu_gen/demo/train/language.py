@@ -19,6 +19,9 @@ WIDTH = 128
 LONGEST_SIDE = 16  # in codes
 HINTS, HINT_VALUES = 4, len(COLOURS) + 1
 IGNORED = -100
+# The share of the unconditional branch's targets that is spread over all ids. Guidance divides by
+# that branch's chances, so without a floor under them it lifts codes that both branches rule out.
+SMOOTHING = 0.5
 SHAPE = {
     "hidden_size": WIDTH,
     "intermediate_size": 256,
@@ -80,7 +83,10 @@ class Learner(nn.Module):
         ids, labels = ids[:, :-1], labels[:, 1:]
         states = self.qwen.model(ids, use_cache=False, output_hidden_states=True)
         scored = labels != IGNORED
-        loss = F.cross_entropy(self.qwen.lm_head(states.last_hidden_state[scored]), labels[scored])
+        logs = self.qwen.lm_head(states.last_hidden_state[scored]).log_softmax(-1)
+        spread = torch.tensor([[0.0 if one.conditional else SMOOTHING] for one in batch])
+        losses = F.nll_loss(logs, labels[scored], reduction="none")
+        loss = losses.lerp(-logs.mean(-1), spread.expand_as(labels)[scored]).mean()
 
         inside, places = _places(ids, self.vocabulary)
         probe_loss = _probe(self.place_probe, states.hidden_states[2][inside], places[inside])
