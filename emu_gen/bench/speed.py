@@ -16,6 +16,7 @@ from emu_gen.model.linear import linear_bytes
 from emu_gen.sizes import PRESETS, Grid
 
 BATCH = 8
+ROUNDS = 3  # for ratios that should be near 1, which a single timing's noise would decide
 PICTURE = PRESETS[1, 1]
 # Speculative Jacobi decoding with coupling is published at 4.2 to 4.5 codes a pass at window 64,
 # on Emu3 and Lumina-mGPT, and our rule reached 80% of that or more in a simulation.
@@ -104,14 +105,17 @@ class Speed:
         return 1.1 * size + 2**30 < subject.room()
 
     def _lengths(self, timer: Timer) -> Iterator[Row]:
-        short, long = timer.one_pass(1, cached=max(1, self.context // 10)), timer.one_pass(1)
+        def best(cached: int) -> float:
+            return min(timer.one_pass(1, cached=cached) for _ in range(ROUNDS))
+
+        short, long = best(max(1, self.context // 10)), best(self.context)
         yield Row("a pass at 10× the context", long / short, "×", ("≤", 10))
         name = "a pass with 10× the cache, unused"
         if not self._has_room(timer, 18):
             yield Row(name, None, "does not fit")
             return
         timer.reserve(20 * timer.stride)
-        yield Row(name, timer.one_pass(1) / long, "×", ("≤", 1.1))  # the same, but for noise
+        yield Row(name, best(self.context) / long, "×", ("≤", 1.1))  # the same, but for noise
 
     def _batches(self, timer: Timer) -> Iterator[Row]:
         fits = timer.slots > 2 * BATCH * timer.stride or self._has_room(timer, 2 * BATCH)
@@ -129,10 +133,11 @@ class Speed:
             target = self._target(timer, "sampling", "≥")
             yield Row("that against the baseline", self._baseline / sampling, "× faster", target)
         # Greedy codes share no noise, so on random weights no guess holds: the worst case.
-        serial, auto = (
+        turns = [
             timer.pictures(self.grid, 1, codes=Sampling(1), window=window)[0]
-            for window in (1, None)
-        )
+            for window in (1, None) * ROUNDS
+        ]
+        serial, auto = min(turns[::2]), min(turns[1::2])
         yield Row("--window auto against serial, greedy", auto / serial, "× the time", ("≤", 1.05))
         if thorough:
             gain = BATCH * alone / timer.pictures(self.grid, BATCH)[1]
