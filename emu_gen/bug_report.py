@@ -50,6 +50,7 @@ def environment(device: torch.device) -> dict[str, str]:
             found[package] = metadata.version(package)
         except metadata.PackageNotFoundError:
             found[package] = "absent"
+    found["torch"] = torch.__version__  # with its build, which PyPI's metadata leaves out
     found["system"] = f"{platform.system()} {platform.machine()}"
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
