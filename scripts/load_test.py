@@ -19,7 +19,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -29,6 +29,8 @@ import psutil
 from PIL import Image, ImageDraw
 
 PATIENCE = 600  # seconds, for the start and for any one reply
+# The demo samples so fast beside its VQ network that it would never earn a preview.
+SLOWED = ("--window", "1", "--quantize", "fp8")
 GENERATE, EDIT = "/v1/images/generations", "/v1/images/edits"
 PROMPTS = ["a red circle", "a blue square", "a yellow square above a purple triangle"]
 MALFORMED = [
@@ -65,11 +67,11 @@ class Server:
 
 
 @contextmanager
-def started(model: str) -> Iterator[Server]:
+def started(model: str, more: Sequence[str]) -> Iterator[Server]:
     flags = ["--model", model, "--dtype", "float32", "--host", "127.0.0.1", "--port", "0"]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
         process = subprocess.Popen(
-            [sys.executable, "-m", "emu_gen", "serve", *flags], stderr=errors
+            [sys.executable, "-m", "emu_gen", "serve", *flags, *more], stderr=errors
         )
         try:
             deadline = time.monotonic() + PATIENCE
@@ -228,7 +230,7 @@ def previews(server: Server, args: argparse.Namespace) -> list[bool]:
     ratio = statistics.median(one[2] / one[0] for one in rounds)
     return [
         show(f"seconds for {args.size}, unwatched and watched", f"{plain:.2f}, {watched:.2f}"),
-        show("of which decoding previews", f"{decoding:.2f}"),
+        show("of which decoding previews", f"{decoding:.2f}", decoding > 0),
         show("slowed by", f"{ratio - 1:+.1%}", ratio <= 1.1),
     ]
 
@@ -242,14 +244,15 @@ def main() -> int:
     parser.add_argument("--model", default="demo")
     parser.add_argument("--requests", type=int, default=500, help="in the soak, 10 or more")
     parser.add_argument("--callers", type=int, default=32, help="in the soak, at most 64")
-    parser.add_argument("--rounds", type=int, default=5, help="of each timing; medians are shown")
+    parser.add_argument("--rounds", type=int, default=9, help="of each timing; medians are shown")
     parser.add_argument("--size", default="256x256", help="of the pictures for `previews`")
     args = parser.parse_args()
     if args.requests < 10 or not 1 <= args.callers <= 64 or args.rounds < 1:
         parser.error("--requests must be 10 or more, --callers 1 to 64, and --rounds 1 or more")
-    with started(args.model) as server:
-        chosen = [run for name, run in parts.items() if args.only in (None, name)]
-        results = [passed for run in chosen for passed in run(server, args)]
+    results = []
+    for name in [args.only] if args.only else parts:
+        with started(args.model, SLOWED if name == "previews" else ()) as server:
+            results += parts[name](server, args)
     return 0 if all(results) else 1
 
 
