@@ -1,7 +1,8 @@
-"""The tables of docs/parallel.md: `python -m emu_gen.parallel.projection`. Nothing is measured."""
+"""The docs' projections: `python -m emu_gen.parallel.projection`. Nothing is measured."""
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -52,7 +53,8 @@ def _traffic(ranks: int, window: int) -> Traffic:
 
 def peak_bytes(ranks: int, scheme: str | None) -> int:
     demand = Demand(2 * PICTURE.tokens + 1200, 2048, WINDOWS[-1], PICTURE)
-    return estimate(EMU35, VQ, _placement(ranks, scheme), demand).total
+    placement = replace(_placement(ranks, scheme), offload=ranks == 1)
+    return estimate(EMU35, VQ, placement, demand).total
 
 
 def pass_seconds(card: Card, ranks: int, scheme: str | None, window: int) -> float:
@@ -63,6 +65,8 @@ def pass_seconds(card: Card, ranks: int, scheme: str | None, window: int) -> flo
     operations = 4 * window * pass_weights(share)
     own = math.hypot(weights / card.read, operations / card.operations)
     own += PICTURE.tokens * slot_bytes(share, placement) / card.read + share.layers * SMALL_KERNELS
+    if ranks == 1:
+        return own
     sent = _traffic(ranks, window)
     # Rank 0 takes in the scores of all the others over its one link.
     return (
@@ -83,8 +87,8 @@ def _time(card: Card, ranks: int, scheme: str | None) -> str:
     return f"{times[1]:.0f} / {times[best]:.0f} (window {best})"
 
 
-def _table(labels: list[str], rows: Iterable[list[str]]) -> str:
-    head = [*labels, *(f"{ranks} cards" for ranks in RANKS)]
+def _table(labels: list[str], rows: Iterable[list[str]], counts: Iterable[int] = RANKS) -> str:
+    head = [*labels, *(f"{ranks} card{'s' * (ranks > 1)}" for ranks in counts)]
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
 
 
@@ -114,5 +118,14 @@ def tables() -> Iterator[str]:
     )
 
 
+def one_card() -> str:
+    """Seconds a picture, for docs/performance.md."""
+    small, _, large = CARDS
+    fp8 = large._replace(operations=2 * large.operations)
+    cases = ((large, None), (fp8, "fp8"), (large, "int4"), (small, "int4"))
+    rows = ([card.name, scheme or "bfloat16", _time(card, 1, scheme)] for card, scheme in cases)
+    return _table(["Card", "Weights"], rows, [1])
+
+
 if __name__ == "__main__":
-    print(*tables(), sep="\n\n")
+    print(one_card(), *tables(), sep="\n\n")

@@ -113,8 +113,8 @@ def _output_grid(
         return check_sides("area" if min(grid) > MAX_SIDE // 4 else "aspect", grid, stride)
     grid = prepared[0].grid
     notes.append(
-        f"The first reference sets the shape: {_size(grid, stride)}. "
-        "--size or --aspect chooses another."
+        f"The first reference sets the shape: {_size(grid, stride)}, "
+        "unless --size or --aspect chooses another."
     )
     return grid
 

@@ -105,6 +105,7 @@ def test_a_slow_link_narrows_the_window(cards):
 
 
 def test_the_docs_hold_the_tables_that_the_code_gives():
-    page = (Path(__file__).parents[2] / "docs" / "parallel.md").read_text(encoding="utf-8")
+    docs = Path(__file__).parents[2] / "docs"
     for table in projection.tables():
-        assert table in page
+        assert table in (docs / "parallel.md").read_text(encoding="utf-8")
+    assert projection.one_card() in (docs / "performance.md").read_text(encoding="utf-8")
