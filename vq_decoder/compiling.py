@@ -28,6 +28,11 @@ def use_disk_cache() -> Path:
     """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+    # PyTorch's keys leave out the CPU's vector width. A machine that shares a home folder with
+    # another kind would take its kernels, and crash.
+    tag, width = torch.compiler.config.cache_key_tag, torch.backends.cpu.get_cpu_capability()
+    if not tag.endswith(width):
+        torch.compiler.config.cache_key_tag = tag + width
     # Importing torch._dynamo writes that default into the variable, so it counts as unset.
     default = default_cache_dir()
     if (os.environ.get(_CACHE_VARIABLE) or default) == default:

@@ -91,6 +91,15 @@ def test_the_cache_outlives_a_reboot(tmp_path, monkeypatch, variable):
     assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(tmp_path / "emu-gen" / "compile")
 
 
+def test_cpus_of_another_vector_width_share_no_compiled_code(monkeypatch):
+    for width in ("AVX2", "AVX512"):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda width=width: width)
+        with torch.compiler.config.patch(cache_key_tag="mine"):
+            use_disk_cache()
+            use_disk_cache()
+            assert torch.compiler.config.cache_key_tag == f"mine{width}"
+
+
 def test_the_users_own_cache_folder_is_kept(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     assert use_disk_cache() == tmp_path
