@@ -28,11 +28,6 @@ def use_disk_cache() -> Path:
     """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
-    # PyTorch's keys leave out the CPU's vector width. A machine that shares a home folder with
-    # another kind would take its kernels, and crash.
-    tag, width = torch.compiler.config.cache_key_tag, torch.backends.cpu.get_cpu_capability()
-    if not tag.endswith(width):
-        torch.compiler.config.cache_key_tag = tag + width
     # Importing torch._dynamo writes that default into the variable, so it counts as unset.
     default = default_cache_dir()
     if (os.environ.get(_CACHE_VARIABLE) or default) == default:
@@ -69,6 +64,9 @@ class Compiled:
         self.eager = function
         self.failure: str | None = None
         self._logger = logger
+        # PyTorch's keys leave out the CPU's vector width. A machine that shares a home folder with
+        # another kind would take its kernels, and crash.
+        self._tag = torch.compiler.config.cache_key_tag + torch.backends.cpu.get_cpu_capability()
         # Float32 products are exact on purpose.
         warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")
         if autotune:
@@ -88,7 +86,11 @@ class Compiled:
             from torch._dynamo import config, exc
 
             try:
-                with config.patch(recompile_limit=_GRAPHS_PER_FUNCTION):
+                # Set at each call, since newer releases of torch keep settings by thread.
+                with (
+                    config.patch(recompile_limit=_GRAPHS_PER_FUNCTION),
+                    torch.compiler.config.patch(cache_key_tag=self._tag),  # type: ignore[attr-defined]
+                ):
                     return self._compiled(*args, **kwargs)
             except (exc.TorchDynamoException, exc.FailOnRecompileLimitHit) as error:
                 cause = getattr(error, "inner_exception", error)

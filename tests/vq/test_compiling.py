@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -92,12 +93,13 @@ def test_the_cache_outlives_a_reboot(tmp_path, monkeypatch, variable):
 
 
 def test_cpus_of_another_vector_width_share_no_compiled_code(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     for width in ("AVX2", "AVX512"):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda width=width: width)
         with torch.compiler.config.patch(cache_key_tag="mine"):
-            use_disk_cache()
-            use_disk_cache()
-            assert torch.compiler.config.cache_key_tag == f"mine{width}"
+            tag = Compiled(lambda: torch.compiler.config.cache_key_tag)
+        with ThreadPoolExecutor(1) as other:  # as the server calls it
+            assert tag() == other.submit(tag).result() == f"mine{width}"
 
 
 def test_the_users_own_cache_folder_is_kept(tmp_path, monkeypatch):
