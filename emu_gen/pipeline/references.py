@@ -53,7 +53,7 @@ def prepare(
             raise OptionError(
                 "image", "the stored references belong to another VQ network. Give them again."
             )
-        return ImageSegment(picture.grid, picture.codes)
+        return ImageSegment(check_sides("area", picture.grid, stride), picture.codes)
     grid = grid_for_reference(picture.width, picture.height, area, stride)
     own = stored_codes(picture, vq or _claimed_vq(picture))
     if own and (keep_grid or own.grid == grid):

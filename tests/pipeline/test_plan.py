@@ -6,6 +6,8 @@ from PIL import Image
 from emu_gen import InputError, Request
 from emu_gen.checkpoint.settings import ModelSettings
 from emu_gen.pipeline.plan import make_plan
+from emu_gen.request import Encoded
+from emu_gen.sizes import Grid
 from tests.engines import checkpoint_of
 
 
@@ -71,6 +73,7 @@ def test_size_is_the_output_alone_and_area_sizes_references(plan):
         ({"aspect": "100:1"}, "--aspect: .*limit is 256 tokens"),
         ({"area": 10**12}, "--area: .*limit is 256 tokens"),
         ({"area": 10**12, "images": [blank(9, 9)]}, "--area: .*limit is 256 tokens"),
+        ({"images": [Encoded(Grid(1, 257), (0,) * 257, "")]}, "limit is 256 tokens"),
         ({"size": "4096x4096"}, "32,768 positions"),
         ({"prompt": "x" * 30_000}, "32,768 positions"),
     ],
