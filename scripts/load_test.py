@@ -251,7 +251,8 @@ def main() -> int:
         parser.error("--requests must be 10 or more, --callers 1 to 64, and --rounds 1 or more")
     results = []
     for name in [args.only] if args.only else parts:
-        with started(args.model, SLOWED if name == "previews" else ()) as server:
+        slowed = name == "previews" and args.model == "demo"
+        with started(args.model, SLOWED if slowed else ()) as server:
             results += parts[name](server, args)
     return 0 if all(results) else 1
 
