@@ -8,10 +8,9 @@ import pytest
 from PIL import Image, ImageDraw
 
 from emu_gen import ModelOptions, Pipeline, Request
+from emu_gen.checkpoint.locate import DEMO_FOLDER
 from emu_gen.cli.main import main
 from emu_gen.demo import judge, prompts, score
-
-MODEL = Path(prompts.__file__).parent / "model"
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +24,7 @@ def things(picture):
 
 
 def test_it_is_small_enough_for_the_wheel():
-    assert sum(path.stat().st_size for path in MODEL.rglob("*") if path.is_file()) <= 15e6
+    assert sum(path.stat().st_size for path in DEMO_FOLDER.rglob("*") if path.is_file()) <= 15e6
 
 
 def test_nine_in_ten_prompts_that_it_never_saw_are_right(demo):

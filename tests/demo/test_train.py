@@ -1,9 +1,9 @@
-from pathlib import Path
 from random import Random
 
 import pytest
 from safetensors import safe_open
 
+from emu_gen.checkpoint.locate import DEMO_FOLDER
 from emu_gen.demo import prompts, score
 from emu_gen.demo.scenes import Shape
 from emu_gen.demo.train.__main__ import main
@@ -11,7 +11,6 @@ from emu_gen.demo.train.codes import Codes, cut
 from emu_gen.demo.train.examples import OBLONGS, SQUARE, Examples, text_table
 from emu_gen.stream.tokenizer import Tokenizer
 
-MODEL = Path(prompts.__file__).parent / "model"
 WEIGHTS = ("model-00001-of-00001.safetensors", "vq/model.safetensors")
 
 
@@ -55,14 +54,16 @@ def test_the_script_is_seeded_and_writes_the_shipped_layout(tmp_path):
         with safe_open(path, "pt") as file:
             return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
-    names = [str(path.relative_to(MODEL)) for path in MODEL.rglob("*") if path.is_file()]
+    names = [
+        str(path.relative_to(DEMO_FOLDER)) for path in DEMO_FOLDER.rglob("*") if path.is_file()
+    ]
     for name in names:
         one, other = tmp_path / "one" / name, tmp_path / "other" / name
         assert one.read_bytes() == other.read_bytes(), name
         if name in WEIGHTS:
-            assert shapes(one) == shapes(MODEL / name)
+            assert shapes(one) == shapes(DEMO_FOLDER / name)
         else:
-            assert one.read_bytes() == (MODEL / name).read_bytes(), name
+            assert one.read_bytes() == (DEMO_FOLDER / name).read_bytes(), name
     assert set(WEIGHTS) < set(names)
 
 
