@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from emu_gen import values
 from emu_gen.errors import InputError, OptionError
+from emu_gen.io import values
 from emu_gen.model.placement import choose_device
 from emu_gen.options import OPTIONS, ModelOptions
 from emu_gen.pipeline import Done, Event, Failed, Pipeline, Result, Rows

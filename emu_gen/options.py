@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from emu_gen import values
+from emu_gen.io import values
 
 DTYPES = ("bfloat16", "float16", "float32")
 SCHEMES = ("fp8", "int8", "int4")

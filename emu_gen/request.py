@@ -7,8 +7,8 @@ from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from emu_gen import values
 from emu_gen.errors import InputError, OptionError
+from emu_gen.io import values
 from emu_gen.sizes import Grid
 from emu_gen.tasks import SINGLE_IMAGE, TASKS
 

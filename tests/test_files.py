@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from emu_gen import files, terminal
 from emu_gen.errors import EmuError, InputError
+from emu_gen.io import files, terminal
 
 
 def test_a_new_file_has_ordinary_permissions_and_an_old_one_keeps_its_own(tmp_path):

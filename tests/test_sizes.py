@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emu_gen import values
+from emu_gen.io import values
 from emu_gen.sizes import MAX_SIDE, Grid, grid_for_aspect, grid_for_reference, grid_for_size
 from emu_gen.stream.vocabulary import Vocabulary
 from emu_gen.stream.writer import image_tokens

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from emu_gen import values
 from emu_gen.errors import InputError
+from emu_gen.io import values
 
 WHOLE, REAL = values.whole(0, 10**20), values.real(0, 100)
 TOP_P, COLOUR = values.real(0, 1, above=True), values.one_of(["red", "blue"])

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from emu_gen import files
 from emu_gen.batch.entries import Faults
 from emu_gen.batch.folder import Folder
 from emu_gen.batch.layouts import Item
 from emu_gen.batch.rows import Row
 from emu_gen.errors import EmuError, InputError
+from emu_gen.io import files
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 

@@ -13,7 +13,7 @@ import yaml
 
 from emu_gen.batch.entries import Entry, Faults, column_name
 from emu_gen.errors import InputError
-from emu_gen.yaml_text import read_yaml
+from emu_gen.io.yaml_text import read_yaml
 
 _Lines = Callable[[str | None], list[int]]  # of the document's members, or those under one key
 _GAP = re.compile(r"[\s,:]*")

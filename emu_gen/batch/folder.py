@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from emu_gen import files
 from emu_gen.batch.layouts import FAILED, REPLACED, Item, Layout
 from emu_gen.errors import InputError
+from emu_gen.io import files
 
 VERSION = 1  # raised only where an older release would misread the folder; new keys are ignored
 STATE = ".emu-gen"

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from emu_gen import values
+from emu_gen.io import values
 from emu_gen.options import ModelOptions
 
 _SAMPLE = 64 * 1024

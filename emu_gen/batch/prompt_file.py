@@ -5,10 +5,10 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from emu_gen import files
 from emu_gen.batch import documents, tables
 from emu_gen.batch.entries import COLUMNS, Entry, Faults, column_name
 from emu_gen.errors import InputError
+from emu_gen.io import files
 
 log = logging.getLogger("emu_gen")
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 
-from emu_gen import values
 from emu_gen.batch.local_ray import local_ray
 from emu_gen.errors import OptionError
+from emu_gen.io import values
 from emu_gen.options import ModelOptions
 
 _CONNECT_SECONDS = 10

@@ -13,10 +13,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from emu_gen import files, values
 from emu_gen.batch.entries import COLUMNS, Entry, Faults, Place, column_name
 from emu_gen.batch.prompt_file import read_entries
 from emu_gen.errors import InputError, OptionError
+from emu_gen.io import files, values
 from emu_gen.request import SEEDS, Request, overlay
 from emu_gen.tasks import SINGLE_IMAGE, TASKS
 

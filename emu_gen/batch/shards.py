@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from emu_gen import torchrun
 from emu_gen.errors import OptionError
+from emu_gen.io import torchrun
 
 T = TypeVar("T")
 

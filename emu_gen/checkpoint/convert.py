@@ -22,7 +22,7 @@ from emu_gen.checkpoint.settings import SETTINGS_FILE
 from emu_gen.checkpoint.source import Source
 from emu_gen.checkpoint.weights import read_fused, read_tensor
 from emu_gen.errors import CheckpointError, EmuError
-from emu_gen.files import writing
+from emu_gen.io.files import writing
 from emu_gen.model.linear import quantize
 from emu_gen.model.lowbit.formats import relative_error
 from emu_gen.stream.tokenizer import VOCABULARY_FILE

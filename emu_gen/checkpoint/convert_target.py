@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from emu_gen.checkpoint.identify import CONFIG_FILE
 from emu_gen.checkpoint.source import size_text, some
 from emu_gen.errors import DoesNotFitError, InputError
-from emu_gen.files import write_whole, writing
+from emu_gen.io.files import write_whole, writing
 
 UNFINISHED = "emu-gen-unfinished"  # all that `kill -9` leaves in the target. The next run clears it
 _LOCK = "lock"

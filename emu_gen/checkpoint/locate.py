@@ -5,10 +5,10 @@ import os
 import re
 from pathlib import Path
 
-from emu_gen import values
 from emu_gen.checkpoint import identify, vq
 from emu_gen.checkpoint.source import Source
 from emu_gen.errors import CheckpointError
+from emu_gen.io import values
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import VOCABULARY_FILE, Tokenizer
 from emu_gen.stream.vocabulary import SPECIAL_TOKENS, Vocabulary

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from emu_gen import request, values
+from emu_gen import request
 from emu_gen.checkpoint.source import Source, check_version
 from emu_gen.errors import CheckpointError, InputError
+from emu_gen.io import values
 from emu_gen.tasks import TASKS
 
 SETTINGS_FILE = "emu_gen.json"

@@ -5,7 +5,8 @@ import argparse
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from emu_gen import options, request, values
+from emu_gen import options, request
+from emu_gen.io import values
 from emu_gen.options import ModelOptions
 from emu_gen.request import overlay
 

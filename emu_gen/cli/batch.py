@@ -5,7 +5,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from emu_gen import torchrun, values
 from emu_gen.batch import ray_setup
 from emu_gen.batch.folder import Folder
 from emu_gen.batch.layouts import LAYOUTS, MANIFEST, SHEET, Layout
@@ -15,8 +14,9 @@ from emu_gen.batch.run import Order, Summary, run_batch
 from emu_gen.batch.shards import WHOLE, read_shard
 from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
+from emu_gen.io import torchrun, values
+from emu_gen.io.terminal import json_line, printable
 from emu_gen.request import SEEDS
-from emu_gen.terminal import json_line, printable
 
 log = logging.getLogger("emu_gen")
 

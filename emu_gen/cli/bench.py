@@ -3,11 +3,12 @@
 import argparse
 from typing import Any
 
-from emu_gen import options, values
+from emu_gen import options
 from emu_gen.cli import arguments
 from emu_gen.errors import OptionError
+from emu_gen.io import values
+from emu_gen.io.terminal import json_line, printable
 from emu_gen.sizes import MAX_SIDE, grid_for_size
-from emu_gen.terminal import json_line, printable
 
 SHAPES = ("full", "medium")
 USUAL = ("start", "baseline", "passes", "windows", "vq")

@@ -5,13 +5,13 @@ import textwrap
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from emu_gen import values
 from emu_gen.checkpoint.source import size_text
 from emu_gen.cli import arguments
 from emu_gen.errors import CheckpointError, DoesNotFitError, InputError, OptionError
+from emu_gen.io import values
+from emu_gen.io.terminal import json_line, printable
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
-from emu_gen.terminal import json_line, printable
 
 if TYPE_CHECKING:
     from emu_gen.checkpoint.fitting import Verdict
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
         raise
     report["ok"] = True
     if testing:
-        from emu_gen.selftest import example_prompt, self_test
+        from emu_gen.diagnostics.self_test import example_prompt, self_test
 
         if "prompt" not in given:
             examples = sizing.checkpoint.settings.examples

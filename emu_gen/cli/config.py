@@ -4,9 +4,9 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from emu_gen import values
 from emu_gen.errors import InputError
-from emu_gen.yaml_text import read_yaml
+from emu_gen.io import values
+from emu_gen.io.yaml_text import read_yaml
 
 _TEXT = ("prompt", "negative_prompt")
 _SOURCES = ("model", "vq", "tokenizer")

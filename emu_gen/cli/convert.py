@@ -8,11 +8,11 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from emu_gen import values
 from emu_gen.checkpoint.source import size_text
 from emu_gen.cli import arguments
 from emu_gen.errors import OptionError, OutOfMemoryError
-from emu_gen.terminal import json_line, printable
+from emu_gen.io import values
+from emu_gen.io.terminal import json_line, printable
 
 log = logging.getLogger("emu_gen")
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from emu_gen import files, values
 from emu_gen.cli import arguments, streams
 from emu_gen.errors import InputError, OptionError
+from emu_gen.io import files, values
+from emu_gen.io.terminal import json_line, printable
 from emu_gen.options import ModelOptions
 from emu_gen.stream.parser import ImageSegment, TextSegment
-from emu_gen.terminal import json_line, printable
 
 if TYPE_CHECKING:
     from PIL.Image import Image

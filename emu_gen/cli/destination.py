@@ -7,10 +7,10 @@ from typing import Any
 
 from PIL.Image import Image
 
-from emu_gen import files, values
 from emu_gen.cli import arguments
 from emu_gen.cli.streams import OUTPUTS, names_a_folder
 from emu_gen.errors import OptionError
+from emu_gen.io import files, values
 from emu_gen.media.metadata import FORMATS, format_for, save_picture
 from emu_gen.media.pictures import Source
 from emu_gen.media.settings import Settings

@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from emu_gen import files, values
 from emu_gen.cli import arguments, streams
 from emu_gen.errors import OptionError
-from emu_gen.terminal import json_line, printable
+from emu_gen.io import files, values
+from emu_gen.io.terminal import json_line, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,11 +5,11 @@ import logging
 import sys
 from collections.abc import Collection
 
-from emu_gen import values
 from emu_gen.cli import arguments
 from emu_gen.errors import InputError
+from emu_gen.io import values
+from emu_gen.io.terminal import json_line
 from emu_gen.request import Request, overlay
-from emu_gen.terminal import json_line
 
 log = logging.getLogger("emu_gen")
 

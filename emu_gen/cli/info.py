@@ -5,7 +5,7 @@ from typing import Any
 
 from emu_gen.cli import streams
 from emu_gen.errors import InputError
-from emu_gen.terminal import json_line, printable
+from emu_gen.io.terminal import json_line, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from emu_gen import __version__
 from emu_gen.cli.notes import showing_notes
 from emu_gen.cli.ranks import taking_part
 from emu_gen.errors import EmuError, InputError
-from emu_gen.terminal import printable
+from emu_gen.io.terminal import printable
 
 COMMANDS = {
     "generate": "make a picture, or a story with pictures",

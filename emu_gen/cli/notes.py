@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from emu_gen.terminal import printable
+from emu_gen.io.terminal import printable
 
 
 class _Notes(logging.Handler):

@@ -4,12 +4,12 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from emu_gen import files, values
 from emu_gen.cli import arguments, streams
 from emu_gen.errors import InputError, OptionError
+from emu_gen.io import files, values
+from emu_gen.io.terminal import json_line, printable
 from emu_gen.options import ModelOptions
 from emu_gen.stream.parser import ImageSegment, Segment
-from emu_gen.terminal import json_line, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

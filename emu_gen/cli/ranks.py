@@ -4,8 +4,8 @@ import argparse
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from emu_gen import torchrun, values
 from emu_gen.cli import arguments
+from emu_gen.io import torchrun, values
 from emu_gen.parallel import last_resort
 
 

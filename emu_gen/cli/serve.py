@@ -6,9 +6,9 @@ import logging
 import os
 from contextlib import closing
 
-from emu_gen import values
 from emu_gen.cli import arguments
 from emu_gen.errors import InputError, OptionError
+from emu_gen.io import values
 from emu_gen.request import Request
 from emu_gen.server.access import KEY_VARIABLE, Access
 from emu_gen.server.address import bind, url_of

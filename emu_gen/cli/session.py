@@ -11,12 +11,12 @@ from tqdm import tqdm
 from emu_gen.cli.destination import Destination
 from emu_gen.cli.progress import RowBar
 from emu_gen.errors import EmuError
+from emu_gen.io.terminal import printable
 from emu_gen.media.story_page import ENDINGS
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result, Rows, Text
 from emu_gen.request import Request
 from emu_gen.stream.parser import TextSegment
 from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
-from emu_gen.terminal import printable
 
 log = logging.getLogger("emu_gen")
 

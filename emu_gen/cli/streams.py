@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from emu_gen import values
 from emu_gen.errors import InputError, OutOfMemoryError
+from emu_gen.io import values
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import PRESET_STRIDE, Grid, check_sides, grid_for_reference
 from emu_gen.tasks import TASKS

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, PngImagePlugin
 
-from emu_gen import files
 from emu_gen.errors import InputError
+from emu_gen.io import files
 from emu_gen.media.pictures import Source, name_of, open_picture, opened
 from emu_gen.media.settings import Settings, from_json, to_json, to_parameters
 from emu_gen.stream.parser import ImageSegment

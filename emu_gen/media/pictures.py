@@ -13,8 +13,8 @@ from typing import TypeAlias
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from emu_gen import files, values
 from emu_gen.errors import InputError
+from emu_gen.io import files, values
 from emu_gen.sizes import Grid
 
 log = logging.getLogger("emu_gen")

@@ -8,8 +8,8 @@ from typing import Any
 
 from PIL import Image
 
-from emu_gen import files
 from emu_gen.errors import InputError
+from emu_gen.io import files
 from emu_gen.media import story_page
 from emu_gen.media.metadata import Settings, save_picture
 from emu_gen.media.pictures import Source, open_picture

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from emu_gen import torchrun
 from emu_gen.errors import OptionError
+from emu_gen.io import torchrun
 from emu_gen.options import ModelOptions
 
 

@@ -17,8 +17,8 @@ from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch.distributed as dist
 
-from emu_gen import torchrun
 from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
+from emu_gen.io import torchrun
 from emu_gen.model.placement import Placement
 from emu_gen.parallel import collectives, last_resort, launched
 from emu_gen.parallel.interrupts import Interrupts

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from emu_gen.errors import EmuError, InputError
-from emu_gen.terminal import printable
+from emu_gen.io.terminal import printable
 
 GRACE = 5.0  # seconds
 

@@ -15,8 +15,8 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
-from emu_gen import torchrun
 from emu_gen.errors import EmuError
+from emu_gen.io import torchrun
 from emu_gen.parallel.follower import follow
 from emu_gen.parallel.link import Link
 from emu_gen.parallel.peers import Peer

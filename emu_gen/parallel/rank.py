@@ -10,12 +10,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from emu_gen import torchrun
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, Check
 from emu_gen.engine.job import Work
 from emu_gen.engine.runner import Runner
+from emu_gen.io import torchrun
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, choose_device

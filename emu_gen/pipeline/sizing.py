@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from emu_gen import torchrun
 from emu_gen.checkpoint import memory
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.window import WINDOWS
+from emu_gen.io import torchrun
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from emu_gen import values
+from emu_gen.io import values
 from emu_gen.request import OPTIONS
 from emu_gen.server.refusals import Refusal, bad_field
 

@@ -8,7 +8,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from emu_gen.files import MIB
+from emu_gen.io.files import MIB
 from emu_gen.server.access import Access
 from emu_gen.server.metrics import Metrics
 from emu_gen.server.refusals import Refusal

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from emu_gen import files
 from emu_gen.errors import InputError, StreamError
+from emu_gen.io import files
 from emu_gen.stream import spelling
 from emu_gen.stream.parser import Parser, Segment
 from emu_gen.stream.tokenizer import Tokenizer

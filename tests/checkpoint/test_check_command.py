@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from emu_gen.bug_report import without_paths
 from emu_gen.checkpoint import load, memory
 from emu_gen.checkpoint.locate import DEMO_FOLDER
 from emu_gen.cli.main import main
+from emu_gen.diagnostics.bug_report import without_paths
 from emu_gen.engine import window
 from emu_gen.model import attention
 from emu_gen.parallel import loading

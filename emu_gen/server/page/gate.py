@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from emu_gen.files import MIB
+from emu_gen.io.files import MIB
 from emu_gen.server.refusals import Refusal
 
 _OWN_FILE = r"/(assets|static|svelte)(/[\w@-][\w@.-]*)+"  # of Gradio's package, and no `..`

@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from emu_gen import values
+from emu_gen.io import values
 from emu_gen.request import MAX_REFERENCES
 from emu_gen.server.page import markup
 from emu_gen.server.page.studio import Frame, Studio

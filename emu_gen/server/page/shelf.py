@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from emu_gen.files import MIB
+from emu_gen.io.files import MIB
 from emu_gen.media.metadata import picture_bytes
 from emu_gen.pipeline import Picture
 from emu_gen.server.planning import noting, read_upload

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw
 
-from emu_gen.bug_report import collecting_notes, environment, without_paths
 from emu_gen.checkpoint.source import size_text
+from emu_gen.diagnostics.bug_report import collecting_notes, environment, without_paths
 from emu_gen.engine.job import Feed
 from emu_gen.errors import EmuError, InputError
 from emu_gen.model import linear

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import yaml
 
 from emu_gen.errors import InputError
-from emu_gen.files import read_text
+from emu_gen.io.files import read_text
 
 _NULL = "tag:yaml.org,2002:null"
 _GUESSED = (_NULL, "tag:yaml.org,2002:merge")

@@ -11,8 +11,8 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from emu_gen.charsets import decode_text
 from emu_gen.errors import EmuError, InputError
+from emu_gen.io.charsets import decode_text
 
 MIB = 1024 * 1024
 TEXT_LIMIT = 64 * MIB

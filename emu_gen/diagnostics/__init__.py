@@ -1,0 +1,1 @@
+"""The self-test, and what a bug report says of the machine."""
