@@ -5,31 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from emu_gen.io import values
+from emu_gen.io.declarations import declared, option, read_options
 
 DTYPES = ("bfloat16", "float16", "float32")
 SCHEMES = ("fp8", "int8", "int4")
+BATCH_SIZE = 8
 _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelOptions:
-    """An option left at None suits itself to the machine and the task."""
-
-    model: str | None = None  # a hub id, a folder, or "demo"
-    vq: str | None = None
-    tokenizer: str | None = None
-    device: str | None = None
-    dtype: str | None = None
-    quantize: str | None = None
-    kv_cache: str | None = None  # "int8"
-    compile: bool | None = None
-    max_autotune: bool | None = None
-    offload: bool | None = None  # the embedding table and the idle VQ wait in host memory
-    batch_size: int | None = None  # requests that share a pass
-    tensor_parallel: int | None = None  # GPUs, or processes on a CPU, that hold one model together
-
-    def __post_init__(self) -> None:
-        values.read_fields(self, _READERS)
 
 
 def _name(value: Any) -> str:
@@ -53,18 +34,49 @@ def _device(value: Any) -> str | None:
     return None if name == "auto" else name
 
 
-_READERS: dict[str, values.Reader] = {
-    "model": _name,
-    "vq": _name,
-    "tokenizer": _name,
-    "device": _device,
-    "dtype": _choice(*DTYPES, aliases=_DTYPE_NAMES),
-    "quantize": _choice(*SCHEMES),
-    "kv_cache": _choice("int8"),
-    "compile": values.switch,
-    "max_autotune": values.switch,
-    "offload": values.switch,
-    "batch_size": values.whole(1, 256),
-    "tensor_parallel": values.whole(1),
-}
-OPTIONS = tuple(_READERS)
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """An option left at None is chosen to suit the machine and the task."""
+
+    model: str | None = option(
+        _name, "MODEL", "a hub id, a folder, or demo (default: BAAI's model for the task)"
+    )
+    vq: str | None = option(
+        _name, "VQ", "the VQ network (default: the model's vq/ folder, else BAAI's)"
+    )
+    tokenizer: str | None = option(
+        _name, "FILE", "an emu3.tiktoken, or where one is (default: the model's own)"
+    )
+    device: str | None = option(
+        _device, "DEVICE", "cpu, cuda or cuda:N (default: a GPU if there is one)"
+    )
+    dtype: str | None = option(
+        _choice(*DTYPES, aliases=_DTYPE_NAMES),
+        "DTYPE",
+        "bfloat16, float16 or float32 (default: bfloat16, and float32 on a CPU)",
+    )
+    quantize: str | None = option(
+        _choice(*SCHEMES), "SCHEME", "fp8, int8 or int4: smaller weights, and faster passes"
+    )
+    kv_cache: str | None = option(_choice("int8"), "int8", "halve the KV cache's memory")
+    compile: bool | None = option(values.switch, None, "use torch.compile (default: on a GPU)")
+    max_autotune: bool | None = option(
+        values.switch, None, "compile with full autotuning, which takes minutes the first time"
+    )
+    offload: bool | None = option(
+        values.switch,
+        None,
+        "keep the embedding table and the idle VQ network off the GPU (default: if needed)",
+    )
+    batch_size: int | None = option(
+        values.whole(1, 256), "N", f"requests that share a pass (default: {BATCH_SIZE})"
+    )
+    tensor_parallel: int | None = option(
+        values.whole(1), "N", "split the model over N GPUs (default: 1)"
+    )
+
+    def __post_init__(self) -> None:
+        read_options(self)
+
+
+OPTIONS = tuple(declared(ModelOptions))

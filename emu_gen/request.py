@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
+from emu_gen.io.declarations import declared, option, read_options
 from emu_gen.sizes import Grid
 from emu_gen.tasks import SINGLE_IMAGE, TASKS
 
@@ -32,6 +33,13 @@ class Encoded:
 Reference: TypeAlias = "str | Path | bytes | Image | Encoded"  # bytes are a file's content
 
 
+def _window(value: Any) -> int | str:
+    return "auto" if str(value).strip().lower() == "auto" else values.whole(1, MAX_WINDOW)(value)
+
+
+_share = values.real(0, 1, above=True)
+
+
 @dataclass(frozen=True)
 class Request:
     """One answer. An option left at None takes the default of the task and the model.
@@ -39,32 +47,68 @@ class Request:
     Values may be given as text, as on the command line: `size="1920x1080"`, `aspect="16:9"`.
     """
 
+    # `ask` refuses these. It accepts the codes' sampling options, which then have no effect.
     IMAGE_ONLY: ClassVar = ("size", "aspect", "guidance", "negative_prompt", "max_images")
 
     prompt: str
     _: KW_ONLY
-    task: str = ""  # t2i, or x2i where there are references
+    task: str = option(
+        values.one_of(TASKS),
+        "TASK",
+        "t2i (default), x2i (with --image), story, howto, explore or vla",
+    )
     images: tuple[Reference, ...] = ()
-    size: tuple[int, int] | None = None  # pixels, width first
-    aspect: float | str | None = None  # width / height, or "auto"
-    area: int | None = None
-    guidance: float | None = None
-    negative_prompt: str | None = None
-    seed: int | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    temperature: float | None = None
-    text_top_k: int | None = None
-    text_top_p: float | None = None
-    text_temperature: float | None = None
-    max_text_tokens: int | None = None
-    max_images: int | None = None
-    window: int | str | None = None  # a number, or "auto"
+    size: tuple[int, int] | None = option(
+        values.size, "WxH", "the output in pixels, width first", pictures_only=True
+    )
+    aspect: float | str | None = option(
+        values.aspect,
+        "W:H",
+        "the output's shape, or auto to let the model choose",
+        pictures_only=True,
+    )
+    area: int | None = option(
+        values.area, "N", "pixels in the output and in each reference, such as 1048576 or 1024x1024"
+    )
+    guidance: float | None = option(
+        values.real(0, 100), "X", "how closely to follow the prompt", pictures_only=True
+    )
+    negative_prompt: str | None = option(
+        values.text, "TEXT", "what to steer away from", pictures_only=True
+    )
+    seed: int | None = option(
+        values.whole(0, SEEDS - 1), "N", "fixes the result (default: drawn, and shown)"
+    )
+    top_k: int | None = option(
+        values.whole(1), "N", "codes to choose among; 1 is greedy", pictures_only=True
+    )
+    top_p: float | None = option(
+        _share, "X", "the share of probability that those codes cover", pictures_only=True
+    )
+    temperature: float | None = option(values.real(0, 100), "X", "for codes", pictures_only=True)
+    text_top_k: int | None = option(values.whole(1), "N", "as --top-k, for text")
+    text_top_p: float | None = option(_share, "X", "as --top-p, for text")
+    text_temperature: float | None = option(values.real(0, 100), "X", "for text")
+    max_text_tokens: int | None = option(
+        values.whole(0),
+        "N",
+        "text tokens in a row before the next image starts, or the answer ends",
+    )
+    max_images: int | None = option(
+        values.whole(1), "N", "stop at the end of image N", pictures_only=True
+    )
+    window: int | str | None = option(
+        _window,
+        "N",
+        "codes tried in a pass: 1 is serial (default: auto). In float32 it changes only the "
+        "speed; in lower precision it can change the picture too",
+        pictures_only=True,
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "images", _references(self.images))
         object.__setattr__(self, "task", self.task or ("x2i" if self.images else "t2i"))
-        values.read_fields(self, _READERS)
+        read_options(self)
         if not isinstance(self.prompt, str):
             raise InputError(f"the prompt must be text, not {self.prompt!r}")
         try:
@@ -136,27 +180,4 @@ def _reference(given: Any) -> Reference:
     raise OptionError("image", f"must be a path, bytes or a Pillow image, not {type(given)}")
 
 
-def _window(value: Any) -> int | str:
-    return "auto" if str(value).strip().lower() == "auto" else values.whole(1, MAX_WINDOW)(value)
-
-
-_READERS: dict[str, values.Reader] = {
-    "task": values.one_of(TASKS),
-    "size": values.size,
-    "aspect": values.aspect,
-    "area": values.area,
-    "guidance": values.real(0, 100),
-    "negative_prompt": values.text,
-    "seed": values.whole(0, SEEDS - 1),
-    "top_k": values.whole(1),
-    "top_p": values.real(0, 1, above=True),
-    "temperature": values.real(0, 100),
-    "text_top_k": values.whole(1),
-    "text_top_p": values.real(0, 1, above=True),
-    "text_temperature": values.real(0, 100),
-    "max_text_tokens": values.whole(0),
-    "max_images": values.whole(1),
-    "window": _window,
-}
-
-OPTIONS = ("prompt", "image", "images", *_READERS)
+OPTIONS = ("prompt", "image", "images", *declared(Request))

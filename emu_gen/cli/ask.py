@@ -3,13 +3,14 @@
 import argparse
 
 from emu_gen.cli import generate
+from emu_gen.io.declarations import declared
 from emu_gen.request import Request
 
-_CODE_OPTIONS = ("top_k", "top_p", "temperature", "window")
+_PICTURE_OPTIONS = [name for name, one in declared(Request).items() if one.pictures_only]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    generate.add_arguments(parser, ("task", "pictures", *Request.IMAGE_ONLY, *_CODE_OPTIONS))
+    generate.add_arguments(parser, ("task", "pictures", *_PICTURE_OPTIONS))
 
 
 def run(args: argparse.Namespace) -> int:

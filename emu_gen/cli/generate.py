@@ -9,6 +9,7 @@ from emu_gen.cli import arguments
 from emu_gen.errors import InputError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
+from emu_gen.options import BATCH_SIZE
 from emu_gen.request import Request, overlay
 
 log = logging.getLogger("emu_gen")
@@ -59,7 +60,7 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     from emu_gen.cli.session import Session
     from emu_gen.pipeline import Pipeline
 
-    pipeline = Pipeline.load(options, requests[: options.batch_size or 8])
+    pipeline = Pipeline.load(options, requests[: options.batch_size or BATCH_SIZE])
     if first.seed is None:
         log.info("Seed %d.", seeded.seed)
     session = Session(pipeline, requests, places, sys.stderr if as_json else sys.stdout)

@@ -9,6 +9,7 @@ from contextlib import closing
 from emu_gen.cli import arguments
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
+from emu_gen.options import BATCH_SIZE
 from emu_gen.request import Request
 from emu_gen.server.access import KEY_VARIABLE, Access
 from emu_gen.server.address import bind, url_of
@@ -59,7 +60,6 @@ def run(args: argparse.Namespace) -> int:
 
     with bind(host, port) as bound:
         from emu_gen.pipeline import Pipeline
-        from emu_gen.pipeline.sizing import BATCH_SIZE
         from emu_gen.server.app import create_app
         from emu_gen.server.planning import usual_requests
         from emu_gen.server.process import listening, stopping_on_signals

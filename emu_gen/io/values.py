@@ -5,7 +5,7 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -145,13 +145,6 @@ def read_value(name: str, value: Any, read: Reader) -> Any:
         return read(value)
     except ValueError as error:
         raise OptionError(name, str(error)) from None
-
-
-def read_fields(target: object, readers: Mapping[str, Reader]) -> None:
-    """Replaces each field of a frozen dataclass that is set by its checked value."""
-    for name, read in readers.items():
-        if (value := getattr(target, name)) is not None:
-            object.__setattr__(target, name, read_value(name, value, read))
 
 
 def option_name(key: object, known: Collection[str]) -> str:

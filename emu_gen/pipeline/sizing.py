@@ -14,7 +14,7 @@ from emu_gen.io import torchrun
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
-from emu_gen.options import ModelOptions
+from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import references
 from emu_gen.pipeline.plan import make_plan
 from emu_gen.pipeline.references import Unencoded
@@ -22,7 +22,6 @@ from emu_gen.request import Request
 from emu_gen.sizes import Grid
 from emu_gen.tasks import GENERAL_MODEL, IMAGE_MODEL, default_model
 
-BATCH_SIZE = 8
 WORTH_COMPILING = 100_000_000  # weights. A smaller model is done before the compiler would be
 USUAL_REQUEST = Request("a picture")
 
