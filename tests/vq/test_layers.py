@@ -1,3 +1,5 @@
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -71,8 +73,10 @@ LAYERS = {
 @pytest.mark.parametrize("kind", LAYERS)
 def test_strips_leave_no_seams(kind, layout):
     layer = LAYERS[kind]()
+    # In float32, the plain upsample is itself up to 3e-5 from the true value on these inputs.
+    exact = copy.deepcopy(layer).double()
     for height in (6, 8, 14) if kind == "downsample" else (5, 8, 14):
         # The ramp gives each strip other statistics than the whole has.
         x = torch.randn(1, 32, height, 6) + torch.arange(height)[:, None]
         result = strips.run(layer, x.clone(memory_format=layout), rows=4)
-        torch.testing.assert_close(result, layer(x), rtol=0, atol=2e-5)
+        torch.testing.assert_close(result, exact(x.double()).float(), rtol=0, atol=2e-5)
