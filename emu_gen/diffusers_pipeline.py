@@ -14,7 +14,7 @@ from PIL.Image import Image
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.model.placement import choose_device
-from emu_gen.options import OPTIONS, ModelOptions
+from emu_gen.options import HUB_ARGUMENTS, OPTIONS, ModelOptions
 from emu_gen.pipeline import Done, Event, Failed, Pipeline, Result, Rows
 from emu_gen.request import Request
 from emu_gen.stream.parser import Segment
@@ -50,7 +50,8 @@ class EmuPipeline(DiffusionPipeline):
     ) -> "EmuPipeline":
         """`options` are those of `ModelOptions`. It loads on the GPU if there is one."""
         aliases = {"torch_dtype": "dtype", "device_map": "device"}
-        named = {values.option_name(aliases.get(k, k), OPTIONS): v for k, v in options.items()}
+        known = (*OPTIONS, *HUB_ARGUMENTS)
+        named = {values.option_name(aliases.get(k, k), known): v for k, v in options.items()}
         model: Any = pretrained_model_name_or_path
         return cls(ModelOptions(**{"model": model} | named))
 

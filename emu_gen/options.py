@@ -1,7 +1,8 @@
 """Which model to load and how to run it: the options that hold for every request."""
 
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from emu_gen.io import values
@@ -17,6 +18,27 @@ def _name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError(f"must be a hub id or a folder, not {value!r}")
     return os.fspath(value)
+
+
+def _revision(value: Any) -> str:
+    """Follows git's rules for names, since the revision becomes a path in the hub's cache."""
+    name = values.text(value).strip()
+    if not all(re.fullmatch(r"(?!\.)[^\x00-\x20\\:?*~^]{1,200}", part) for part in name.split("/")):
+        raise ValueError(f"must be a branch, a tag or a commit, not {value!r}")
+    return name
+
+
+def _folder(value: Any) -> str:
+    return str(values.named_path(os.fspath(value) if isinstance(value, os.PathLike) else value))
+
+
+def _token(value: Any) -> str | bool:
+    """Neither this message nor the HTTP client's, for a malformed header, may show the token."""
+    if isinstance(value, bool):
+        return value
+    if not (isinstance(value, str) and re.fullmatch(r"[!-~]+", value.strip())):
+        raise ValueError("must be True, False, or a token in ASCII with no spaces")
+    return value.strip()
 
 
 def _choice(*choices: str, aliases: dict[str, str] | None = None) -> values.Reader:
@@ -40,6 +62,9 @@ class ModelOptions:
 
     model: str | None = option(
         _name, "MODEL", "a hub id, a folder, or demo (default: BAAI's model for the task)"
+    )
+    revision: str | None = option(
+        _revision, "REF", "the model's branch, tag or commit on the hub (default: main)"
     )
     vq: str | None = option(
         _name, "VQ", "the VQ network (default: the model's vq/ folder, else BAAI's)"
@@ -74,9 +99,22 @@ class ModelOptions:
     tensor_parallel: int | None = option(
         values.whole(1), "N", "split the model over N GPUs (default: 1)"
     )
+    # These mean what they do in huggingface_hub. They have no flags: commands follow HF_HUB_CACHE,
+    # HF_TOKEN and HF_HUB_OFFLINE, which keeps tokens out of config files and process lists.
+    cache_dir: str | None = None
+    token: str | bool | None = field(default=None, repr=False)
+    local_files_only: bool | None = None
 
     def __post_init__(self) -> None:
         read_options(self)
+        for name, read in HUB_ARGUMENTS.items():
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, values.read_value(name, value, read))
 
 
 OPTIONS = tuple(declared(ModelOptions))
+HUB_ARGUMENTS: dict[str, values.Reader] = {
+    "cache_dir": _folder,
+    "token": _token,
+    "local_files_only": values.switch,
+}

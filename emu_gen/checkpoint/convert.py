@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from huggingface_hub import constants
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
@@ -62,7 +61,7 @@ def convert(
     errors: dict[str, float] = {}
     with convert_target.filling(target, _json({**checkpoint.raw_config, "emu_gen": ours})) as made:
         needed = sum(sizes.values()) + _other_bytes(checkpoint)
-        cache = Path(constants.HF_HUB_CACHE)
+        cache = checkpoint.download_folder()
         convert_target.check_space(target, needed, checkpoint.download_bytes(), cache)
         if scheme and scheme == checkpoint.scheme:
             folder = checkpoint.fetch()

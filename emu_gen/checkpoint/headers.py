@@ -28,11 +28,11 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 _FIRST_READ = 2**16  # holds the whole header of each released file, so one request is enough
-_HEADER_LIMIT = 100_000_000  # the format's own
+_HEADER_LIMIT = 100_000_000  # the limit of the safetensors format
 
 
-class Entry(NamedTuple):
-    """A tensor in a file."""
+class StoredTensor(NamedTuple):
+    """Where a tensor is stored, and in what form."""
 
     file: str
     dtype: torch.dtype
@@ -46,9 +46,9 @@ class Entry(NamedTuple):
 
 @dataclass
 class Contents:
-    entries: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, StoredTensor] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
-    # What the index puts in shards that cannot be read. None: there is no telling what is lost.
+    # The tensors that the index puts in unreadable shards. None if even their names are unknown.
     unread: set[str] | None = None
 
 
@@ -59,14 +59,14 @@ class _BadFile(CheckpointError):
 
 
 def read_contents(source: Source) -> Contents:
-    """Of a sharded model, or of one in a single file."""
+    """Reads the headers of every shard, or of the single file."""
     try:
         index = _read_index(source)
     except CheckpointError as error:
         return Contents(problems=[str(error)])
     shards = sorted(set(index.values())) if index else [SINGLE]
     contents = Contents()
-    faults: dict[str, list[str]] = {}  # fifteen shards with one fault make one line
+    faults: dict[str, list[str]] = {}  # shards that have the same fault share one message
     lost = set()
     with ThreadPoolExecutor(8) as pool:
         headers = {shard: pool.submit(read_header, source, shard) for shard in shards}
@@ -112,7 +112,7 @@ def _read_index(source: Source) -> dict[str, str]:
     )
 
 
-def read_header(source: Source, file: str) -> dict[str, Entry]:
+def read_header(source: Source, file: str) -> dict[str, StoredTensor]:
     """Raises unless the file is whole. Of a file on the hub, only the first bytes are fetched."""
     where = source.where(file)
     if file not in source.files:
@@ -146,9 +146,9 @@ def read_header(source: Source, file: str) -> dict[str, Entry]:
     return entries
 
 
-def _entry(file: str, data: int, fields: dict[str, Any]) -> Entry:
+def _entry(file: str, data: int, fields: dict[str, Any]) -> StoredTensor:
     start, end = fields["data_offsets"]
-    entry = Entry(file, DTYPES[fields["dtype"]], tuple(fields["shape"]), data + start)
+    entry = StoredTensor(file, DTYPES[fields["dtype"]], tuple(fields["shape"]), data + start)
     counts = (start, end, *entry.shape)
     if not all(type(n) is int and n >= 0 for n in counts) or end - start != entry.nbytes:
         raise ValueError

@@ -1,122 +1,180 @@
-"""Models on the Hugging Face hub, kept in its usual cache. Loads no torch."""
+"""Models on the Hugging Face hub. `huggingface_hub` does the downloading. Loads no torch."""
 
+import hashlib
 import logging
 import re
-import shutil
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 import huggingface_hub
-from huggingface_hub import constants, errors
-from huggingface_hub.file_download import repo_folder_name
+from huggingface_hub import constants, errors, utils
 
-from emu_gen.checkpoint import download
+from emu_gen.checkpoint.hub_cache import MAIN, WEIGHT_ENDINGS, RepositoryCache, check_cache_space
 from emu_gen.checkpoint.source import Source, size_text
-from emu_gen.errors import CheckpointError, DoesNotFitError, EmuError
+from emu_gen.errors import CheckpointError, EmuError
+from emu_gen.options import ModelOptions
 
 log = logging.getLogger("emu_gen")
 
-_LISTING_TIMEOUT = 15  # seconds, after which the cache stands in
-_SPARE_DISK = 100 * 2**20
+_LISTING_TIMEOUT = 15  # seconds, after which the cached copy is used
 _SHA256 = re.compile(r"[0-9a-f]{64}")
 
+Token = str | bool | None
 
-class Listed(NamedTuple):
+
+class RemoteFile(NamedTuple):
     size: int
-    sha256: str | None  # of a large file. It is also the file's name among the cache's blobs
+    sha256: str | None  # only large files have one
 
 
-Listing = dict[str, Listed | None]  # None: the list did not say, and the file has to be asked for
-
-
-def _storage(repository: str) -> Path:
-    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=repository, repo_type="model"))
+class Listing(NamedTuple):
+    commit: str
+    files: dict[str, RemoteFile | None]  # None: the listing omits the size or the checksum
 
 
 class HubSource(Source):
     """One commit of a repository, or a folder in it. `folder` is its place in the cache."""
 
-    def __init__(self, repository: str, commit: str, listing: Listing, prefix: str = "") -> None:
-        super().__init__(_storage(repository) / "snapshots" / commit / prefix, repository)
-        self._commit, self._listing, self._prefix = commit, listing, prefix
-        inside = [name.removeprefix(prefix) for name in listing if name.startswith(prefix)]
+    def __init__(
+        self, cache: RepositoryCache, listing: Listing, token: Token, prefix: str = ""
+    ) -> None:
+        super().__init__(cache.snapshot(listing.commit) / prefix, cache.repository)
+        self.download_folder = cache.root
+        self._cache, self._listing, self._token, self._prefix = cache, listing, token, prefix
+        inside = [name.removeprefix(prefix) for name in listing.files if name.startswith(prefix)]
         self.files = [name for name in inside if "/" not in name]
-
-    def size(self, file: str) -> int:
-        return self._listed(file).size
-
-    def _listed(self, file: str) -> Listed:
-        """Mirrors list no sizes, and the hub hides the checksums of a gated model."""
-        if (listed := self._listing[self._prefix + file]) is None:
-            with _explained(self.name):
-                found = huggingface_hub.get_hf_file_metadata(self._url(file))
-            if found.size is None:
-                raise EmuError(f"{self.where(file)}: the hub gives no size. Check HF_ENDPOINT.")
-            sha256 = found.etag if _SHA256.fullmatch(found.etag or "") else None
-            listed = self._listing[self._prefix + file] = Listed(found.size, sha256)
-        return listed
 
     def where(self, file: str = "") -> str:
         return f"{self.name}/{self._prefix}{file}".rstrip("/")
 
+    def size(self, file: str) -> int:
+        return self._remote(file).size
+
     def inner(self, name: str) -> Source | None:
-        inner = HubSource(self.name, self._commit, self._listing, f"{self._prefix}{name}/")
+        inner = HubSource(self._cache, self._listing, self._token, f"{self._prefix}{name}/")
         return inner if inner.files else None
 
     def remedy(self) -> str:
         return "The repository is incomplete."
 
     def absent(self, files: Collection[str]) -> dict[str, int]:
-        return {
-            file: max(1, self.size(file) - (job.done() if (job := self._job(file)) else 0))
-            for file in files
-            if self._on_disk(file) is None
-        }
+        return {file: self.size(file) for file in files if self._whole_copy(file) is None}
 
     def read_start(self, file: str, count: int) -> bytes:
-        if path := self._on_disk(file):
+        if path := self._whole_copy(file):
             return Source(path.parent).read_start(path.name, count)
-        with _explained(self.name):
-            return download.read_start(self._url(file), min(count, self.size(file)))
+        if not (count := min(count, self.size(file))):
+            return b""
+        headers = utils.build_hf_headers(token=self._token)
+        headers |= {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+        start, timeout = bytearray(), constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with (
+            self._as_our_errors(),
+            utils.http_stream_backoff(
+                "GET", self._url(file), headers=headers, timeout=timeout
+            ) as response,
+        ):
+            utils.hf_raise_for_status(response)
+            for chunk in response.iter_bytes():
+                start += chunk
+                if len(start) >= count:  # a server that ignores ranges would send the whole file
+                    break
+        return bytes(start[:count])
 
     def fetch(self, files: Collection[str]) -> Path:
-        if absent := self.absent(files):
-            check_cache_space(self.name, sum(absent.values()))
-        with _explained(self.name):
-            for file in absent:
-                if (cut_off := self.folder / file).exists():  # the client would trust it
-                    cut_off.resolve().unlink()
-                    cut_off.unlink(missing_ok=True)
-            download.fetch(self.name, [job for file in absent if (job := self._job(file))])
+        """Files come one at a time, on this thread, so that Ctrl-C stops the download at once."""
+        absent = self.absent(files)
+        has_weights = any(file.endswith(WEIGHT_ENDINGS) for file in files)
+        if needed := sum(absent.values()):
+            root = self._cache.root
+            check_cache_space(self.name, needed, root)
+            if has_weights:
+                log.info("Downloading %s of %s to %s", size_text(needed), self.name, root)
+        with self._as_our_errors():
             for file in files:
-                if not (self.folder / file).exists():
-                    # Downloads a small file. A large one is here by now, and only gets its link.
-                    name = self._prefix + file
-                    huggingface_hub.hf_hub_download(self.name, name, revision=self._commit)
+                if file in absent:
+                    self._discard(file)  # the library would trust a copy that is cut off
+                # For a file that is in the cache already, this makes at most a link.
+                huggingface_hub.hf_hub_download(
+                    self.name,
+                    self._prefix + file,
+                    revision=self._listing.commit,
+                    cache_dir=self._cache.root,
+                    token=self._token,
+                )
+                if file in absent:
+                    self._verify(file)
+        self._cache.record(self._listing.commit, has_weights and not self._prefix)
         return self.folder
 
     def _url(self, file: str) -> str:
-        return huggingface_hub.hf_hub_url(self.name, self._prefix + file, revision=self._commit)
+        name, commit = self._prefix + file, self._listing.commit
+        return huggingface_hub.hf_hub_url(self.name, name, revision=commit)
 
-    def _job(self, file: str) -> download.Job | None:
-        size, sha256 = self._listed(file)
-        if sha256 is None:
-            return None
-        return download.Job(self._url(file), _storage(self.name) / "blobs" / sha256, size, sha256)
+    def _remote(self, file: str) -> RemoteFile:
+        """Mirrors list no sizes, and the hub hides the checksums of a gated model."""
+        if (remote := self._listing.files[self._prefix + file]) is None:
+            with self._as_our_errors():
+                found = huggingface_hub.get_hf_file_metadata(
+                    self._url(file), token=self._token, retry_on_errors=True
+                )
+            if found.size is None:
+                raise EmuError(f"{self.where(file)}: the hub gives no size. Check HF_ENDPOINT.")
+            sha256 = found.etag if _SHA256.fullmatch(found.etag or "") else None
+            remote = self._listing.files[self._prefix + file] = RemoteFile(found.size, sha256)
+        return remote
 
-    def _is_whole(self, file: str, path: Path) -> bool:
-        return path.is_file() and path.stat().st_size == self.size(file)
+    def _copies(self, file: str) -> list[Path]:
+        """A large file that another commit shares is among the blobs, under its checksum."""
+        sha256 = self._remote(file).sha256
+        paths = [self.folder / file, *([self._cache.blob(sha256)] if sha256 else [])]
+        return [path for path in paths if path.is_file()]
 
-    def _on_disk(self, file: str) -> Path | None:
-        """A commit that changes only the README finds the weights among the blobs."""
-        places = [self.folder / file, *([job.target] if (job := self._job(file)) else [])]
-        return next((path for path in places if self._is_whole(file, path)), None)
+    def _whole_copy(self, file: str) -> Path | None:
+        copies = self._copies(file)
+        return copies[0] if copies and copies[0].stat().st_size == self.size(file) else None
+
+    def _discard(self, file: str) -> None:
+        for path in self._copies(file):
+            path.resolve().unlink(missing_ok=True)
+            path.unlink(missing_ok=True)
+
+    def _verify(self, file: str) -> None:
+        """Over plain HTTP the library checks only the size."""
+        if sha256 := self._remote(file).sha256:
+            with (self.folder / file).open("rb") as stream:
+                found = hashlib.file_digest(stream, "sha256").hexdigest()
+            if found != sha256:
+                self._discard(file)
+                raise EmuError(
+                    f"{self.where(file)} arrived with the wrong checksum. Run the command again."
+                )
+
+    @contextmanager
+    def _as_our_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (errors.HTTPError, errors.XetDownloadError, OSError, RuntimeError) as caught:
+            is_wrapped = isinstance(caught, errors.LocalEntryNotFoundError)
+            error = (caught.__cause__ if is_wrapped else None) or caught
+            if _status(error) in (401, 403, 404):
+                raise _refusal(self._cache, error) from error
+            if isinstance(error, OSError) and error.strerror:
+                raise EmuError(
+                    f"{self.name}: cannot write to {self._cache.root}: {error.strerror}. Set "
+                    "HF_HOME to another folder."
+                ) from error
+            raise EmuError(
+                f"{self.name}: the download broke off: {_cause(error)}. Run the command again. "
+                "The files that are complete are kept."
+            ) from error
 
 
 class CachedSource(Source):
-    """What the cache holds of a repository, when the hub cannot be asked."""
+    """A snapshot in the cache, used without the hub. `cause` says why the hub is not used."""
 
     def __init__(self, folder: Path, name: str, cause: str, shown: str | None = None) -> None:
         super().__init__(folder, name)
@@ -133,95 +191,82 @@ class CachedSource(Source):
         return f"The cached copy is incomplete, and {self._cause}."
 
 
-def open_repository(repository: str) -> Source:
+def open_repository(repository: str, revision: str | None, options: ModelOptions) -> Source:
+    """From the hub if it answers, or else from the cache."""
+    cache = RepositoryCache(repository, revision, options.cache_dir)
+    snapshot = cache.find_snapshot()
     try:
-        info = huggingface_hub.HfApi().model_info(
-            repository, files_metadata=True, timeout=_LISTING_TIMEOUT
-        )
-        if not (info.sha and info.sha.isalnum() and info.siblings):
-            raise ValueError("it lists no files")
+        if options.local_files_only:
+            raise errors.OfflineModeIsEnabled
+        return HubSource(cache, _list_files(cache, options.token, snapshot is None), options.token)
+    except errors.RevisionNotFoundError:
+        raise CheckpointError(
+            f"{repository} has no revision {cache.revision}. Give a branch, a tag or a commit."
+        ) from None
     except (errors.HTTPError, OSError, ValueError, KeyError, TypeError) as error:
         # The last three come from a proxy or a login page that answers in the hub's place.
-        snapshots = _snapshots(repository)
-        if not snapshots:
-            remedy = _remedy(error, repository)
-            raise CheckpointError(f"{repository}: {_cause(error)}. {remedy}") from error
+        if snapshot is None:
+            raise _refusal(cache, error) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             log.warning("%s: %s. Using the cached copy.", repository, _cause(error))
-        return CachedSource(snapshots[0], repository, _cause(error))
-    listing: Listing = {}
+        if snapshot.name != cache.recorded_commit():
+            log.info("%s: taking the cached commit %.7s for main.", repository, snapshot.name)
+        return CachedSource(snapshot, repository, _cause(error))
+
+
+def _list_files(cache: RepositoryCache, token: Token, may_wait: bool) -> Listing:
+    """Makes the request of `HfApi.model_info`, which does not wait out a rate limit itself."""
+    url = f"{constants.ENDPOINT}/api/models/{cache.repository}"
+    if cache.revision != MAIN:
+        url += f"/revision/{quote(cache.revision, safe='')}"
+    response = utils.http_backoff(
+        "GET",
+        url,
+        params={"blobs": True},
+        headers=utils.build_hf_headers(token=token),
+        timeout=_LISTING_TIMEOUT,
+        retry_on_exceptions=(),
+        retry_on_status_codes=(429,) if may_wait else (),
+    )
+    utils.hf_raise_for_status(response)
+    info = huggingface_hub.ModelInfo(**response.json())
+    if not (info.sha and info.sha.isalnum() and info.siblings):
+        raise ValueError("it lists no files")
+    files: dict[str, RemoteFile | None] = {}
     for one in info.siblings:
         sha256 = one.lfs.sha256 if one.lfs else None
-        is_hidden = sha256 is not None and not _SHA256.fullmatch(sha256)
-        listing[one.rfilename] = None if one.size is None or is_hidden else Listed(one.size, sha256)
-    return HubSource(repository, info.sha, listing)
+        hidden = sha256 is not None and not _SHA256.fullmatch(sha256)
+        files[one.rfilename] = None if one.size is None or hidden else RemoteFile(one.size, sha256)
+    return Listing(info.sha, files)
 
 
-def _snapshots(repository: str) -> list[Path]:
-    """The fullest first, then the newest: a check of a new commit fetches only its configs."""
-
-    def rank(snapshot: Path) -> tuple[int, float]:
-        files = [path for path in snapshot.rglob("*") if path.is_file()]
-        return sum(p.suffix in (".safetensors", ".ckpt") for p in files), snapshot.stat().st_mtime
-
-    return sorted((_storage(repository) / "snapshots").glob("*/"), key=rank, reverse=True)
-
-
-def cached_file(repository: str, file: str) -> Path | None:
-    """Never uses the network."""
-    paths = (snapshot / file for snapshot in _snapshots(repository))
-    return next((path for path in paths if path.is_file()), None)
-
-
-def check_cache_space(name: str, needed: int) -> None:
-    cache = Path(constants.HF_HUB_CACHE).absolute()
-    free = shutil.disk_usage(next(one for one in (cache, *cache.parents) if one.exists())).free
-    if free < needed + min(needed, _SPARE_DISK):
-        raise DoesNotFitError(
-            f"{name} needs {size_text(needed)} more of disk, and {cache} has {size_text(free)} "
-            "free. Make room, or set HF_HOME to a folder on a larger disk."
-        )
-
-
-@contextmanager
-def _explained(repository: str) -> Iterator[None]:
-    try:
-        yield
-    except (errors.HTTPError, OSError) as error:
-        if download.status_of(error) in (401, 403, 404):
-            remedy = _remedy(error, repository)
-            raise CheckpointError(f"{repository}: {_cause(error)}. {remedy}") from error
-        if isinstance(error, OSError) and error.strerror:
-            raise EmuError(
-                f"{repository}: cannot write to {constants.HF_HUB_CACHE}: {error.strerror}. Set "
-                "HF_HOME to another folder."
-            ) from error
-        raise EmuError(
-            f"{repository}: the download broke off: {_cause(error)}. Run the command again, and "
-            "it goes on from there."
-        ) from error
+def _status(error: BaseException) -> int | None:
+    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
 
 def _cause(error: BaseException) -> str:
     if isinstance(error, errors.OfflineModeIsEnabled):
-        return "HF_HUB_OFFLINE keeps the hub from being asked"
+        setting = "HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "local_files_only"
+        return f"{setting} is set"
+    if isinstance(error, errors.LocalTokenNotFoundError):
+        return "token=True needs a saved token, which `hf auth login` stores"
     if isinstance(error, errors.GatedRepoError):
         return "the model is gated"
     if isinstance(error, errors.RepositoryNotFoundError):
         return "no such folder, and no such public model on the hub"
-    if status := download.status_of(error):
+    if status := _status(error):
         return f"the hub answers with HTTP status {status}"
     detail = str(error).partition("\n")[0][:120] or type(error).__name__
     return f"the hub cannot be reached ({detail})"
 
 
-def _remedy(error: BaseException, repository: str) -> str:
+def _refusal(cache: RepositoryCache, error: BaseException) -> CheckpointError:
+    name = cache.repository + ("" if cache.revision == MAIN else f" at {cache.revision}")
     if isinstance(error, errors.GatedRepoError):
-        return f"Accept its terms at {constants.ENDPOINT}/{repository}, then run `hf auth login`."
-    if isinstance(error, errors.RepositoryNotFoundError) or download.status_of(error) in (
-        401,
-        403,
-        404,
-    ):
-        return "Check the name, or run `hf auth login` if the model is private."
-    return "It is not in the cache. Go online, give a folder, or try --model demo."
+        page = f"{constants.ENDPOINT}/{cache.repository}"
+        remedy = f"Accept its terms at {page}, then run `hf auth login`."
+    elif _status(error) in (401, 403, 404):
+        remedy = "Check the name, or run `hf auth login` if the model is private."
+    else:
+        remedy = "It is not in the cache. Go online, give a folder, or try --model demo."
+    return CheckpointError(f"{name}: {_cause(error)}. {remedy}")

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from emu_gen.checkpoint.headers import Entry
+from emu_gen.checkpoint.headers import StoredTensor
 from emu_gen.checkpoint.source import some
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.linear import stored_shapes
@@ -94,7 +94,7 @@ def converted_tensors(config: ModelConfig, scheme: str | None) -> Wanted:
 
 
 def compare(
-    found: Mapping[str, Entry], wanted: Wanted, unread: Collection[str] | None
+    found: Mapping[str, StoredTensor], wanted: Wanted, unread: Collection[str] | None
 ) -> list[str]:
     """`unread` names the tensors of files that are already reported. None excuses them all."""
     missing = [] if unread is None else [n for n in wanted if n not in found and n not in unread]

@@ -1,18 +1,21 @@
 """From --model, --vq and --tokenizer to where the files are. Loads no torch."""
 
 import difflib
+import logging
 import os
 import re
 from pathlib import Path
 
 from emu_gen.checkpoint import identify, vq
 from emu_gen.checkpoint.source import Source
-from emu_gen.errors import CheckpointError
+from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.io import values
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import VOCABULARY_FILE, Tokenizer
 from emu_gen.stream.vocabulary import SPECIAL_TOKENS, Vocabulary
 from emu_gen.tasks import DEFAULT_VQ, GENERAL_MODEL, IMAGE_MODEL
+
+log = logging.getLogger("emu_gen")
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
@@ -26,7 +29,7 @@ _FOLDER_NAMES = ("model", "models", "checkpoint", "checkpoints", "ckpt", "weight
 
 
 def is_hub_id(name: str) -> bool:
-    """What may be a path, mistyped or not, is never sent to the hub."""
+    """False for anything that may be a path, even a mistyped one, so the hub never sees it."""
     if os.path.lexists(name):
         return False
     if name in RELEASED:
@@ -37,13 +40,17 @@ def is_hub_id(name: str) -> bool:
     return owner not in _FOLDER_NAMES and not os.path.lexists(owner)
 
 
-def open_source(name: str, option: str) -> Source:
-    if name == DEMO:
-        return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FOLDER, DEMO)
+def open_source(name: str, option: str, options: ModelOptions) -> Source:
+    """`name` is the value of `option`: model, vq or tokenizer. Only the model has a revision."""
+    revision = options.revision if option == "model" else None
     if is_hub_id(name):
         from emu_gen.checkpoint.hub import open_repository
 
-        return open_repository(name)
+        return open_repository(name, revision, options)
+    if revision is not None:
+        log.warning("The revision %s is not used, since %s is not a hub id.", revision, name)
+    if name == DEMO:
+        return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FOLDER, DEMO)
     path = values.path(name)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return Source(path)
@@ -70,12 +77,12 @@ def _why_no_folder(name: str, path: Path) -> str:
 
 def vq_source(options: ModelOptions, model: Source | None) -> Source:
     if options.vq is not None:
-        source = open_source(options.vq, "vq")
-        return source.inner("vq") or source  # a whole model stands for its VQ network
+        source = open_source(options.vq, "vq", options)
+        return source.inner("vq") or source  # --vq may name a model that has a vq/ folder
     if model is not None and (own := model.inner("vq")):
         return own
     try:
-        return open_source(DEFAULT_VQ, "vq")
+        return open_source(DEFAULT_VQ, "vq", options)
     except CheckpointError as error:
         raise CheckpointError(f"no VQ network (give one as --vq): {error}") from error
 
@@ -87,7 +94,7 @@ def vocabulary_file(options: ModelOptions, model: Source | None) -> Path:
     elif options.tokenizer != DEMO and os.path.isfile(values.path(options.tokenizer)):  # noqa: PTH113
         return values.path(options.tokenizer)
     else:
-        source = open_source(options.tokenizer, "tokenizer")
+        source = open_source(options.tokenizer, "tokenizer", options)
     assert source is not None
     if VOCABULARY_FILE not in source.files:
         raise CheckpointError(
@@ -98,11 +105,13 @@ def vocabulary_file(options: ModelOptions, model: Source | None) -> Path:
 
 
 def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary]:
-    """The ids of a stream. Uses the network only where an option names a hub id."""
-    model = None if options.model is None else open_source(options.model, "model")
+    """The vocabulary alone. Uses the network only where an option names a hub id."""
+    if options.model is None and options.revision is not None:
+        raise OptionError("revision", "needs --model here, to say whose revision it is")
+    model = None if options.model is None else open_source(options.model, "model", options)
     config = {} if model is None else identify.read_model_config(model)
     if model is None and options.tokenizer is None:
-        path = _cached_vocabulary()
+        path = _cached_vocabulary(options)
     else:
         path = vocabulary_file(options, model)
     tokenizer = None if path is None else Tokenizer.from_file(path)
@@ -126,17 +135,21 @@ def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary
     return tokenizer, tokenizer.vocabulary(codes)
 
 
-def _cached_vocabulary() -> Path | None:
-    from emu_gen.checkpoint.hub import cached_file
+def _cached_vocabulary(options: ModelOptions) -> Path | None:
+    from emu_gen.checkpoint.hub_cache import RepositoryCache
 
-    return cached_file(IMAGE_MODEL, VOCABULARY_FILE) or cached_file(GENERAL_MODEL, VOCABULARY_FILE)
+    for repository in (IMAGE_MODEL, GENERAL_MODEL):
+        snapshot = RepositoryCache(repository, None, options.cache_dir).find_snapshot()
+        if snapshot is not None and (snapshot / VOCABULARY_FILE).is_file():
+            return snapshot / VOCABULARY_FILE
+    return None
 
 
 def find_vq(options: ModelOptions) -> Path:
     """The VQ network's folder, downloaded if need be. The model's weights are not touched."""
     model = None
     if options.vq is None and options.model is not None:
-        model = open_source(options.model, "model")
+        model = open_source(options.model, "model", options)
         if model.inner("vq") is None:
-            identify.read_model_config(model)  # BAAI's VQ network goes with Emu3.5 alone
+            identify.read_model_config(model)  # refuses a model that BAAI's VQ does not fit
     return vq.fetch(vq_source(options, model))

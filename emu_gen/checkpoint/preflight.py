@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.checkpoint import identify, layout, locate, vq
-from emu_gen.checkpoint.headers import Contents, Entry, read_contents
+from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
 from emu_gen.checkpoint.source import Source
 from emu_gen.errors import CheckpointError, OptionError
@@ -35,7 +35,7 @@ class Checkpoint:
     vq_source: Source
     vocabulary_file: Path
     raw_config: Mapping[str, Any] = field(repr=False)  # config.json as it is
-    entries: Mapping[str, Entry] = field(repr=False)
+    entries: Mapping[str, StoredTensor] = field(repr=False)
 
     @property
     def is_converted(self) -> bool:
@@ -55,11 +55,14 @@ class Checkpoint:
         vq_files = self.vq_source.absent(vq.weight_files(self.vq_source))
         return sum(self.source.absent(self.shards).values()) + sum(vq_files.values())
 
+    def download_folder(self) -> Path:
+        return (self.source if self.source.absent(self.shards) else self.vq_source).download_folder
+
     def check_disk(self) -> None:
         if needed := self.download_bytes():
-            from emu_gen.checkpoint.hub import check_cache_space
+            from emu_gen.checkpoint.hub_cache import check_cache_space
 
-            check_cache_space(self.name, needed)
+            check_cache_space(self.name, needed, self.download_folder())
 
     def fetch(self) -> Path:
         """The model's folder on disk. The VQ network comes first: it is the quicker to fail."""
@@ -97,7 +100,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     problems: list[str] = []
     source = raw = None
     with _gathering(problems):
-        opened = locate.open_source(options.model or default_model(task), "model")
+        opened = locate.open_source(options.model or default_model(task), "model", options)
         # Of a model of another kind, whatever else it lacks is beside the point.
         source, raw = opened, identify.read_model_config(opened)
 

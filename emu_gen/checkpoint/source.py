@@ -19,10 +19,11 @@ class Source:
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
         self.folder = folder
-        self.name = name or folder.resolve().name  # fit to publish: never a local path
+        self.name = name or folder.resolve().name  # never a local path, since pictures record it
+        self.download_folder = folder  # where `fetch` would write
 
     def where(self, file: str = "") -> str:
-        """What a message calls the folder, or a file in it."""
+        """How messages name the folder, or a file in it."""
         return str(self.folder / file)
 
     @cached_property
@@ -79,7 +80,7 @@ class Source:
 
 
 def check_version(where: str, version: object, newest: int) -> None:
-    """For the formats of our own."""
+    """Refuses a `format_version` that is malformed, or newer than this release reads."""
     if type(version) is not int or version < 1:
         raise CheckpointError(f"{where}: format_version must be 1 or more, not {version!r}")
     if version > newest:
@@ -90,12 +91,13 @@ def check_version(where: str, version: object, newest: int) -> None:
 
 
 def some(names: Sequence[str], limit: int = 3) -> str:
+    """The first few names, and how many more there are."""
     more = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + more
 
 
 def size_text(size: float) -> str:
-    """Bytes, in the binary units that cards are sold in."""
+    """A number of bytes in GiB or MiB."""
     if size >= 2**30:
         return f"{size / 2**30:.1f} GiB"
     return f"{size / 2**20:.1f} MiB" if size >= 2**17 else f"{size:,.0f} bytes"

@@ -13,7 +13,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from emu_gen.checkpoint.headers import Entry
+from emu_gen.checkpoint.headers import StoredTensor
 from emu_gen.checkpoint.layout import Recipe, recipes
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import CheckpointError
@@ -55,11 +55,11 @@ def read_recipe(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> Tensor:
     return fused
 
 
-def read_tensor(folder: Path, entry: Entry) -> Tensor:
+def read_tensor(folder: Path, entry: StoredTensor) -> Tensor:
     return _fill(torch.empty(entry.shape, dtype=entry.dtype, device="cpu"), folder, entry, 0)
 
 
-def _fill(target: Tensor, folder: Path, entry: Entry, first_row: int) -> Tensor:
+def _fill(target: Tensor, folder: Path, entry: StoredTensor, first_row: int) -> Tensor:
     path = folder / entry.file
     skipped = first_row * entry.nbytes // entry.shape[0] if first_row else 0
     view = target.view(-1).view(torch.uint8).numpy().data

@@ -19,7 +19,9 @@ log = logging.getLogger("emu_gen")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", help="a new or empty folder")
-    arguments.add_model_arguments(parser, ("model", "vq", "tokenizer", "device", "quantize"))
+    arguments.add_model_arguments(
+        parser, ("model", "revision", "vq", "tokenizer", "device", "quantize")
+    )
     arguments.add_common_arguments(parser)
 
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from emu_gen.pipeline.painter import Painter
 
 OUTPUTS = Path("outputs")
-SOURCES = ("model", "vq", "tokenizer")
+SOURCES = ("model", "revision", "vq", "tokenizer")
 STREAM_HELP = "a JSON list of ids, separated ids, .npy or the spelled-out form; - is standard input"
 AREA_HELP = "pixels that the picture is scaled to (default: as for an edit, 1024x1024)"
 
@@ -46,7 +46,7 @@ def reference_scale(options: ModelOptions) -> tuple[int, int]:
     from emu_gen.checkpoint import locate, vq
     from emu_gen.checkpoint.settings import read_settings
 
-    model = None if options.model is None else locate.open_source(options.model, "model")
+    model = None if options.model is None else locate.open_source(options.model, "model", options)
     defaults, stride = TASKS["x2i"], PRESET_STRIDE
     if model is not None:
         own = read_settings(model)

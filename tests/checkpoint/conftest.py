@@ -1,9 +1,9 @@
 import shutil
+import time
 
 import pytest
 from huggingface_hub import constants
 
-from emu_gen.checkpoint import download
 from tests.checkpoint.mock_hub import MockHub
 
 
@@ -24,5 +24,5 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(download, "PAUSES", (0, 0))
+        monkeypatch.setattr(time, "sleep", server.waits.append)  # between the client's retries
         yield server

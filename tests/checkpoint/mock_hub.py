@@ -13,11 +13,15 @@ LARGE = (".safetensors", ".ckpt", ".bin", ".gguf")
 class MockHub:
     def __init__(self):
         self.repositories = {}  # id -> {file name: content}
+        self.revisions = {}  # (id, branch or tag) -> {file name: content}
         self.gated = set()
+        self.token = None  # if set, every request must carry it
+        self.rate_limited = 0  # how often each request is answered with 429 first
+        self.waits = []  # seconds that the client was about to sleep
         self.requests = []  # (method, path)
         self.sent = {}  # file name -> bytes of it that were served
         self.budget = {}  # file name -> bytes after which every transfer of it breaks
-        self.drop_after = None  # bytes after which each single transfer of a large file breaks
+        self.drops = {}  # file name -> how many of its next transfers break halfway
         self.corrupt = set()
         self.lists_sizes = self.honours_ranges = True
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -41,8 +45,16 @@ class MockHub:
         self.repositories[repository] = files
         return files
 
-    def commit(self, repository):
-        return hashlib.sha1(" ".join(self.repositories[repository]).encode()).hexdigest()
+    def files(self, repository, revision):
+        versions = {
+            ref: files for (name, ref), files in self.revisions.items() if name == repository
+        }
+        versions["main"] = self.repositories[repository]
+        return (versions | {commit(files): files for files in versions.values()}).get(revision)
+
+
+def commit(files):
+    return hashlib.sha1(" ".join(files).encode()).hexdigest()
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -52,16 +64,22 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, unquote(urlsplit(self.path).path)
         hub.requests.append((self.command, path))
-        found = re.fullmatch(r"(?:/api/models|/store)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
-        repository, name = found.groups() if found else (None, None)
-        if repository not in hub.repositories:
+        if hub.requests.count((self.command, path)) <= hub.rate_limited:
+            return self._reply(429, {"RateLimit": '"api";r=0;t=120'})
+        listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)(?:/revision/(.+))?()", path)
+        found = listing or re.fullmatch(r"(?:/store)?/([^/]+/[^/]+)/resolve/(\w+)/(.+)", path)
+        repository, revision, name = found.groups() if found else (None, None, None)
+        is_denied = hub.token and self.headers.get("Authorization") != f"Bearer {hub.token}"
+        if repository not in hub.repositories or is_denied:
             return self._reply(404, {"X-Error-Code": "RepoNotFound"})
-        if name is None:
-            return self._reply(200, {}, json.dumps(self._listing(hub, repository)).encode())
+        if (files := hub.files(repository, revision or "main")) is None:
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        if listing:
+            return self._reply(200, {}, json.dumps(self._listing(hub, repository, files)).encode())
         if repository in hub.gated:
             return self._reply(403, {"X-Error-Code": "GatedRepo"})
-        content = hub.repositories[repository][name]
-        headers = {"X-Repo-Commit": hub.commit(repository)}
+        content = files[name]
+        headers = {"X-Repo-Commit": commit(files)}
         digest = hashlib.sha256 if name.endswith(LARGE) else hashlib.sha1
         headers["ETag"] = f'"{digest(content).hexdigest()}"'
         if name.endswith(LARGE) and self.command == "GET" and not path.startswith("/store/"):
@@ -70,9 +88,9 @@ class _Handler(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def _listing(self, hub, repository):
+    def _listing(self, hub, repository, files):
         siblings = []
-        for name, content in hub.repositories[repository].items():
+        for name, content in files.items():
             siblings.append(
                 {"rfilename": name} | {"size": len(content)}
                 if hub.lists_sizes
@@ -82,20 +100,21 @@ class _Handler(BaseHTTPRequestHandler):
                 sha256 = hashlib.sha256(content).hexdigest()
                 sha256 = "*" * 64 if repository in hub.gated else sha256
                 siblings[-1]["lfs"] = {"size": len(content), "sha256": sha256, "pointerSize": 130}
-        return {"id": repository, "sha": hub.commit(repository), "siblings": siblings}
+        return {"id": repository, "sha": commit(files), "siblings": siblings}
 
     def _file(self, hub, name, content, headers):
         status, size = 200, len(content)
         if name in hub.corrupt:
             content = content[:-1] + bytes([content[-1] ^ 1])
-        wanted = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        wanted = re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", ""))
         if wanted and hub.honours_ranges:
-            first, last = map(int, wanted.groups())
+            first, last = int(wanted[1]), int(wanted[2] or size - 1)
             status, content = 206, content[first : last + 1]
             headers["Content-Range"] = f"bytes {first}-{last}/{size}"
         count = 0 if self.command == "HEAD" else len(content)
-        if name.endswith(LARGE) and hub.drop_after is not None:
-            count = min(count, hub.drop_after)
+        if count and hub.drops.get(name):
+            hub.drops[name] -= 1
+            count //= 2
         if name in hub.budget:
             count = min(count, hub.budget[name])
             hub.budget[name] -= count

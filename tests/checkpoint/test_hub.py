@@ -1,20 +1,23 @@
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from emu_gen.checkpoint.load import load_codec, load_model
 from emu_gen.checkpoint.locate import find_vocabulary, find_vq
 from emu_gen.checkpoint.preflight import inspect
-from emu_gen.errors import CheckpointError, DoesNotFitError, EmuError
+from emu_gen.cli.main import main
+from emu_gen.errors import CheckpointError, DoesNotFitError, EmuError, OptionError
 from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from emu_gen.tasks import DEFAULT_VQ, GENERAL_MODEL, IMAGE_MODEL
 from tests.checkpoint.damage import FIRST, INDEX, SECOND, refusal
+from tests.checkpoint.mock_hub import commit
 from vq_decoder import checkpoint as vq_checkpoint
 
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -113,27 +116,171 @@ def test_a_half_filled_cache_with_no_network_says_so(hub, released):
     assert f"{FIRST}, {SECOND} are each missing. The cached copy is incomplete" in refusal(None)
 
 
-@pytest.mark.parametrize("honours_ranges", [True, False])
-def test_a_broken_download_goes_on_in_the_next_run(hub, released, honours_ranges):
+def test_a_broken_download_keeps_the_complete_shards(hub, released):
     checkpoint = inspect(ModelOptions())
     hub.budget[SECOND] = 100_000
     with pytest.raises(EmuError, match="broke off"):
         checkpoint.fetch()
-    assert not (checkpoint.source.folder / SECOND).exists()
     hub.budget.clear()
     checkpoint = inspect(ModelOptions())
-    assert checkpoint.source.absent([SECOND]) == {SECOND: len(released[SECOND]) - 100_000}
+    assert checkpoint.download_bytes() == len(released[SECOND])
     hub.sent.clear()
+    assert holds(checkpoint.fetch(), released)
+    assert hub.sent == {SECOND: len(released[SECOND])}
+
+
+@pytest.mark.parametrize("honours_ranges", [True, False])
+def test_a_connection_that_drops_is_tried_again(hub, released, honours_ranges):
     hub.honours_ranges = honours_ranges
-    assert holds(checkpoint.fetch(), released)
-    assert hub.sent[SECOND] == len(released[SECOND]) - 100_000 * honours_ranges
-
-
-def test_a_line_that_keeps_dropping_still_finishes(hub, released):
     checkpoint = inspect(ModelOptions())
-    checkpoint.fetch_vq()
-    hub.drop_after = 30_000
+    hub.drops[FIRST] = 3
     assert holds(checkpoint.fetch(), released)
+    assert hub.drops[FIRST] == 0
+
+
+@pytest.mark.parametrize("lists_sizes", [True, False])
+def test_every_request_waits_out_a_rate_limit(hub, released, lists_sizes):
+    hub.lists_sizes, hub.rate_limited = lists_sizes, 2
+    assert holds(inspect(ModelOptions()).fetch(), released)
+    assert min(hub.waits) >= 120
+
+
+def test_a_rate_limit_does_not_delay_a_cached_model(hub, released):
+    inspect(ModelOptions()).fetch()
+    hub.rate_limited = 99
+    assert holds(inspect(ModelOptions()).fetch(), released)
+    assert not hub.waits
+
+
+def test_without_symlinks_a_shard_is_stored_once(hub, released, monkeypatch):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
+    inspect(ModelOptions()).fetch()
+    files = [path for path in Path(constants.HF_HUB_CACHE).rglob("*") if path.is_file()]
+    assert [path.name for path in files if path.read_bytes() == released[FIRST]] == [FIRST]
+    assert not any(path.is_symlink() for path in files)
+    assert inspect(ModelOptions()).download_bytes() == 0
+
+
+def offline(**options):
+    return inspect(ModelOptions(local_files_only=True, **options))
+
+
+def with_new_weights(files):
+    """A later commit, in which the last value of each shard differs."""
+    changed = {name: files[name][:-1] + bytes([files[name][-1] ^ 1]) for name in (FIRST, SECOND)}
+    return files | changed | {"CHANGES.md": b"New weights."}
+
+
+def test_other_programs_find_the_download_offline(hub, released):
+    folder = inspect(ModelOptions()).fetch()
+    assert hf_hub_download(IMAGE_MODEL, FIRST, local_files_only=True) == str(folder / FIRST)
+
+
+def test_offline_use_follows_refs_main_which_moves_with_the_weights(hub, released):
+    inspect(ModelOptions()).fetch()
+    newer = hub.repositories[IMAGE_MODEL] = with_new_weights(released)
+    hub.budget[SECOND] = HEADER
+    with pytest.raises(EmuError, match="broke off"):
+        inspect(ModelOptions()).fetch()
+    assert holds(offline().fetch(), released)
+    hub.budget.clear()
+    inspect(ModelOptions()).fetch()
+    assert holds(offline().fetch(), newer)
+    hub.repositories[IMAGE_MODEL] = released  # reverted, so main is now the older snapshot
+    inspect(ModelOptions()).fetch()
+    assert holds(offline().fetch(), released)
+
+
+def test_a_cache_without_refs_works_offline_and_gains_them_online(hub, released):
+    """The first release filled the cache in this way."""
+    inspect(ModelOptions()).fetch()
+    for refs in Path(constants.HF_HUB_CACHE).glob("*/refs"):
+        shutil.rmtree(refs)
+    assert holds(offline().fetch(), released)
+    assert load_codec(offline(), CPU).config.codebook_size == 512
+    hub.sent.clear()
+    inspect(ModelOptions())
+    assert not hub.sent
+    assert hf_hub_download(IMAGE_MODEL, FIRST, local_files_only=True)
+
+
+def test_a_config_that_another_program_fetched_does_not_hide_the_weights(hub, released):
+    inspect(ModelOptions()).fetch()
+    hub.repositories[IMAGE_MODEL] = with_new_weights(released)
+    hf_hub_download(IMAGE_MODEL, "config.json")
+    assert holds(offline().fetch(), released)
+
+
+@pytest.mark.parametrize("name", ["v2", "refs/pr/7", None], ids=["tag", "request", "commit"])
+def test_a_revision_is_fetched_and_found_offline(hub, released, name):
+    other = hub.revisions[IMAGE_MODEL, name or "v2"] = with_new_weights(released)
+    revision = name or commit(other)
+    inspect(ModelOptions()).fetch()
+    with pytest.raises(CheckpointError, match=f"at {revision}: local_files_only is set"):
+        offline(revision=revision)
+    assert holds(inspect(ModelOptions(revision=revision)).fetch(), other)
+    hub.requests.clear()
+    assert holds(offline(revision=revision).fetch(), other)
+    assert holds(offline().fetch(), released)
+    assert not hub.requests
+
+
+def test_a_cached_tag_is_not_taken_for_main(hub, released):
+    hub.revisions[IMAGE_MODEL, "v2"] = with_new_weights(released)
+    inspect(ModelOptions(revision="v2")).fetch()
+    with pytest.raises(CheckpointError, match="not in the cache"):
+        offline()
+
+
+def test_a_revision_that_cannot_be_used_is_never_dropped_in_silence(hub, released, caplog):
+    inspect(ModelOptions()).fetch()
+    with pytest.raises(CheckpointError, match="has no revision v9"):
+        inspect(ModelOptions(revision="v9"))
+    with pytest.raises(OptionError, match="needs --model"):
+        find_vocabulary(ModelOptions(revision="v9"))
+    inspect(ModelOptions(model="demo", revision="v9"))
+    assert "The revision v9 is not used" in caplog.text
+    for malformed in ("", "../main", "/main", "a b", "a\\b", 2):
+        with pytest.raises(OptionError):
+            ModelOptions(revision=malformed)
+
+
+def test_the_commands_honour_the_revision_flag(hub, released, capsys, tmp_path):
+    (tmp_path / "stream.json").write_text("[1]")
+    stream, output = str(tmp_path / "stream.json"), ["-o", str(tmp_path / "out")]
+    for words in (["check"], ["convert", *output], ["parse", stream], ["decode", stream, *output]):
+        assert main([*words, "--model", "some/model", "--revision", "v9"]) == 2
+        assert "some/model at v9" in "".join(capsys.readouterr())
+
+
+def test_from_pretrained_honours_the_hub_arguments(hub, released, tmp_path, caplog):
+    from emu_gen import EmuPipeline
+
+    hub.token = secret = "hf_secret"
+    hub.repositories["some/model"] = hub.revisions["some/model", "v2"] = released
+    given = {"revision": "v2", "cache_dir": tmp_path / "mine", "device": "cpu"}
+    with pytest.raises(CheckpointError, match="if the model is private"):
+        EmuPipeline.from_pretrained("some/model", **given)
+    with caplog.at_level("DEBUG"):
+        pipe = EmuPipeline.from_pretrained("some/model", token=secret, **given)
+    assert not Path(constants.HF_HUB_CACHE).exists()
+    pipe.save_pretrained(tmp_path / "saved")
+    settings = pipe("a", height=16, width=16).results[0].settings
+    shown = (pipe, pipe.config, pipe.pipeline.checkpoint, settings, ModelOptions(token=secret))
+    assert secret not in repr(shown) + caplog.text
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert not any(secret.encode() in path.read_bytes() for path in files)
+
+    hub.requests.clear()
+    EmuPipeline.from_pretrained("some/model", local_files_only=True, **given)
+    assert not hub.requests
+
+
+def test_a_malformed_token_is_refused_without_being_shown():
+    with pytest.raises(OptionError) as refused:
+        ModelOptions(token="hf_secret\nmore")
+    assert "hf_secret" not in str(refused.value)
 
 
 def test_a_corrupted_transfer_is_not_kept(hub, released):

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from emu_gen.checkpoint import hub
 from emu_gen.cli import streams
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment, TextSegment, parse
@@ -24,7 +23,7 @@ WIDE = DATA / "images" / "wide.png"
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "cached_file", lambda *_: None)  # whatever this machine has fetched
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty cache"))
     for name, ids in {"one": ONE, "story": STORY, "cut": ONE[:-2], "text": [64]}.items():
         Path(f"{name}.json").write_text(json.dumps(ids))
     return tmp_path

@@ -6,7 +6,6 @@ import sys
 import pytest
 from PIL import Image
 
-from emu_gen.checkpoint import hub
 from emu_gen.media.metadata import Settings, save_picture
 from emu_gen.sizes import Grid
 from emu_gen.stream.vocabulary import Vocabulary
@@ -21,7 +20,7 @@ IMAGE = {"type": "image", "grid": [51, 80]}
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(hub, "cached_file", lambda *_: None)  # whatever this machine has fetched
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "empty cache"))
     (tmp_path / "edit.json").write_text(json.dumps(EDIT))
     Image.new("RGB", (1536, 992)).save("wide.jpg")
     return tmp_path
