@@ -14,7 +14,7 @@ from emu_gen.cli import arguments
 from emu_gen.cli.main import _parse, main
 from emu_gen.demo import judge
 from emu_gen.tasks import TASKS
-from tests.server.servers import Process, picture
+from tests.server.servers import ServerProcess, picture
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -56,7 +56,7 @@ def test_the_servers_samples_run(folder):
     text = (ROOT / "docs" / "server.md").read_text()
     [sample] = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     [(route, body)] = re.findall(r"^curl -N http://[^/]+(\S+) -d '(.*)'$", text, re.MULTILINE)
-    with Process("demo", folder / "log", "--no-page", defaults={}) as server:
+    with ServerProcess("demo", folder / "log", "--no-page", defaults={}) as server:
         exec(sample.replace("http://127.0.0.1:8000", server.url), names := {})
         kinds = [event["type"] for event in server.call(route, body).events]
     [shape] = judge.read(picture(names["edited"].data[0].b64_json))

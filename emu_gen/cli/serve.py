@@ -11,7 +11,7 @@ from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.options import BATCH_SIZE
 from emu_gen.request import Request
-from emu_gen.server.access import KEY_VARIABLE, Access
+from emu_gen.server.access import KEY_VARIABLE, AccessPolicy
 from emu_gen.server.address import bind, url_of
 
 log = logging.getLogger("emu_gen")
@@ -51,9 +51,11 @@ def run(args: argparse.Namespace) -> int:
     max_queue = arguments.read(given, "max_queue", values.whole(0), MAX_QUEUE)
     page = arguments.read(given, "page", values.switch, True)
     key = arguments.read(given, "api_key", values.text, os.environ.get(KEY_VARIABLE) or None)
-    access = Access.for_host(host, key, arguments.read(given, "no_api_key", values.switch, False))
+    access = AccessPolicy.for_host(
+        host, key, arguments.read(given, "no_api_key", values.switch, False)
+    )
     options, defaults = arguments.model_options(given), arguments.request_options(given)
-    Request("any", task="story", **defaults)  # a story takes every option, so this checks them all
+    Request("any", task="story", **defaults)  # A story takes every option, so this checks them all.
     for package in (*_PACKAGES, "gradio") if page else _PACKAGES:
         if importlib.util.find_spec(package) is None:
             raise InputError(f"serve needs {package}: pip install 'emu-gen[serve]'")
@@ -61,15 +63,15 @@ def run(args: argparse.Namespace) -> int:
     with bind(host, port) as bound:
         from emu_gen.pipeline import Pipeline
         from emu_gen.server.app import create_app
-        from emu_gen.server.planning import usual_requests
+        from emu_gen.server.engine_loop import EngineLoop
+        from emu_gen.server.planning import sizing_requests
         from emu_gen.server.process import listening, stopping_on_signals
-        from emu_gen.server.worker import Worker
 
-        requests = usual_requests(defaults, options.batch_size or BATCH_SIZE)
+        requests = sizing_requests(defaults, options.batch_size or BATCH_SIZE)
         with closing(Pipeline.load(options, requests)) as pipeline:
-            worker = Worker(pipeline, max_queue)
-            app = create_app(worker, access, defaults, page)
-            with stopping_on_signals(worker), listening(app, bound, worker):
+            engine = EngineLoop(pipeline, max_queue)
+            app = create_app(engine, access, defaults, page)
+            with stopping_on_signals(engine), listening(app, bound, engine):
                 log.info("Serving %s on %s", pipeline.checkpoint.name, url_of(bound))
-                worker.run()
+                engine.run()
     return 0

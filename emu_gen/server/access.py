@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the checks that keep other web sites from using this one."""
+"""Who may call: the API key, and the checks that keep other web sites from using this server."""
 
 import base64
 import hmac
@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from emu_gen.errors import OptionError
-from emu_gen.server.refusals import Refusal
+from emu_gen.server.errors import ApiError
 
 KEY_VARIABLE = "EMU_GEN_API_KEY"
 
 
 def is_loopback(host: str) -> bool:
-    """No name is looked up: one that resolves to loopback today need not tomorrow."""
+    """Names are not resolved, because what a name resolves to can change."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -23,12 +23,12 @@ def is_loopback(host: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Access:
+class AccessPolicy:
     key: str | None = field(default=None, repr=False)
-    any_name: bool = False  # answer whatever the Host header says
+    any_host: bool = False  # whether the Host header may name something other than loopback
 
     @classmethod
-    def for_host(cls, host: str, key: str | None, without_key: bool = False) -> "Access":
+    def for_host(cls, host: str, key: str | None, without_key: bool = False) -> "AccessPolicy":
         if key is not None and without_key:
             raise OptionError("no_api_key", f"a key is set too, by --api-key or {KEY_VARIABLE}")
         if key is not None and not re.fullmatch(r"[!-~]+", key):
@@ -39,28 +39,29 @@ class Access:
                 f"{host} can be reached from other machines, so it needs a key. Set "
                 f"{KEY_VARIABLE} or --api-key, or let everyone in with --no-api-key.",
             )
-        return cls(key, any_name=key is not None or without_key)
+        return cls(key, any_host=key is not None or without_key)
 
     def check(self, method: str, path: str, headers: Mapping[str, str]) -> None:
-        """`headers` has names in lower case."""
-        if not self.any_name and not is_loopback(_name(headers.get("host", "localhost"))):
-            # Another site can point its own name at 127.0.0.1, and is then its own origin.
-            raise Refusal(
+        """Raises unless the request is allowed. Header names must be in lower case."""
+        if not self.any_host and not is_loopback(_host_name(headers.get("host", "localhost"))):
+            # This stops DNS rebinding: another site can point its own name at 127.0.0.1, and its
+            # requests then pass the same-origin check below.
+            raise ApiError(
                 403,
                 "host_not_allowed",
                 "with no API key, the server answers only as localhost or 127.0.0.1. Behind a "
                 "proxy, start it with --api-key or --no-api-key.",
             )
-        if _from_another_site(method, headers):
-            raise Refusal(
+        if _is_cross_site(method, headers):
+            raise ApiError(
                 403, "origin_not_allowed", "pages of other sites may not call this server"
             )
         if self.key is None or path == "/health":
             return
-        if not hmac.compare_digest(_offered(headers.get("authorization", "")), self.key.encode()):
-            # Basic makes a browser ask for the key, and send it with all that the page loads.
+        if not hmac.compare_digest(_sent_key(headers.get("authorization", "")), self.key.encode()):
+            # A Basic challenge makes a browser ask for the key and send it with later requests.
             scheme = "Bearer" if path.startswith("/v1/") else 'Basic realm="emu-gen"'
-            raise Refusal(
+            raise ApiError(
                 401,
                 "invalid_api_key",
                 "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`. In a "
@@ -69,25 +70,27 @@ class Access:
             )
 
 
-def _name(host: str) -> str:
+def _host_name(host: str) -> str:
     try:
         return urlsplit(f"//{host}").hostname or ""
     except ValueError:
         return ""
 
 
-def _from_another_site(method: str, headers: Mapping[str, str]) -> bool:
-    """A browser lets any page post a form to any address, with the password that it remembers."""
+def _is_cross_site(method: str, headers: Mapping[str, str]) -> bool:
+    """Any web page can post a form to this server, and the browser adds the saved password."""
     if method == "GET" and headers.get("sec-fetch-dest") == "document":
-        return False  # a link to the page was followed
-    if site := headers.get("sec-fetch-site"):  # this holds behind a proxy that rewrites Host
+        return False  # The user followed a link to the page.
+    # Sec-Fetch-Site comes first, because it stays correct behind a proxy that rewrites Host.
+    if site := headers.get("sec-fetch-site"):
         return site not in ("same-origin", "none")
     if (origin := headers.get("origin")) is None:
         return False
     return origin.partition("://")[2].lower() != headers.get("host", "").lower()
 
 
-def _offered(authorization: str) -> bytes:
+def _sent_key(authorization: str) -> bytes:
+    """The bearer token, or the password of Basic authentication."""
     scheme, _, value = authorization.partition(" ")
     if scheme.lower() == "bearer":
         return value.strip().encode()

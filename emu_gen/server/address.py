@@ -1,4 +1,4 @@
-"""The address to listen on. It is taken before the model loads, so that a fault shows at once."""
+"""The socket to listen on. It is bound before the model loads, so a bad address fails at once."""
 
 import errno
 import os
@@ -8,14 +8,15 @@ from emu_gen.errors import OptionError
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Not yet listening: while the model loads, callers are refused instead of kept waiting."""
+    """The socket does not listen yet, so connections are refused while the model loads."""
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
-        raise OptionError("host", f"{host!r} is no address or name of this machine") from None
+        raise OptionError("host", f"{host!r} is not an address or a name of this machine") from None
     family, kind, protocol, _, address = min(found, key=lambda one: one[0] != socket.AF_INET)
     bound = socket.socket(family, kind, protocol)
-    if os.name == "posix":  # to restart at once. On Windows it would let two servers share a port
+    if os.name == "posix":
+        # This allows an immediate restart. On Windows it would let two servers share a port.
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         bound.bind(address)

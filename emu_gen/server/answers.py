@@ -3,15 +3,15 @@
 from typing import Any
 
 from emu_gen.pipeline import Done, Passage, Picture, Rows, Text
-from emu_gen.server.images import Call
-from emu_gen.server.orders import Started, Update
+from emu_gen.server.images import ApiCall
 from emu_gen.server.planning import usage
-from emu_gen.server.previews import Partial
+from emu_gen.server.previews import PartialImage
 from emu_gen.server.replies import KEEP_ALIVE, Events, encoded
+from emu_gen.server.submission import AnswerStarted, Update
 
 
-async def streamed(call: Call) -> Events:
-    async for update in call.order.updates(KEEP_ALIVE):
+async def streamed(call: ApiCall) -> Events:
+    async for update in call.submission.updates(KEEP_ALIVE):
         if update is None:
             yield None
         else:
@@ -19,26 +19,26 @@ async def streamed(call: Call) -> Events:
             yield {"type": f"answer.{kind}"} | content
 
 
-async def _event(update: Update, call: Call) -> tuple[str, dict[str, Any]]:
+async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
     match update:
-        case Started():
+        case AnswerStarted():
             request = call.plan.request
-            return "started", {"task": request.task, "seed": request.seed} | call.about()
+            return "started", {"task": request.task, "seed": request.seed} | call.summary()
         case Text(kind=kind, text=text):
             return "text.delta", {"kind": kind, "text": text}
         case Passage(kind=kind, text=text):
             return "text.done", {"kind": kind, "text": text}
         case Rows(index=index, grid=grid, rows=rows):
             return "image.rows", {"index": index, "rows": rows, "grid": list(grid)}
-        case Partial(at=at):
-            data = await encoded(update.on_canvas(), call.wish)
+        case PartialImage(at=at):
+            data = await encoded(update.on_canvas(), call.options)
             return "image.partial", {"index": at.index, "rows": at.rows, "b64_json": data}
         case Picture(index=index, image=image):
             return "image.done", {
                 "index": index,
                 "size": f"{image.width}x{image.height}",
-                "output_format": call.wish.format,
-                "b64_json": await encoded(image, call.wish, update.settings),
+                "output_format": call.options.format,
+                "b64_json": await encoded(image, call.options, update.settings),
             }
     assert isinstance(update, Done)
     return "completed", {"ended": update.result.ended, "usage": usage(call.plan, [update.result])}

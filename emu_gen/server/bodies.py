@@ -1,4 +1,4 @@
-"""A request's body, JSON or multipart, as its fields and the bytes of its references."""
+"""Parses a JSON or multipart body into its fields and the bytes of its references."""
 
 import base64
 import binascii
@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from emu_gen.request import MAX_REFERENCES
-from emu_gen.server.planning import Planner
-from emu_gen.server.refusals import Refusal, bad_field
+from emu_gen.server.errors import ApiError, bad_field
+from emu_gen.server.planning import RequestPlanner
 
 _REFERENCE = re.compile(r"images?(\[\d*\])?")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
@@ -22,27 +22,27 @@ _NOT_FETCHED = (
 )
 
 
-class Body(NamedTuple):
+class RequestBody(NamedTuple):
     fields: dict[str, Any]
     references: list[bytes]
 
 
-async def read_body(request: Request, planner: Planner) -> Body:
+async def read_body(request: Request, planner: RequestPlanner) -> RequestBody:
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return await _from_form(request)
-    # Whatever type it claims: `curl -d` calls its JSON a form.
+    # Any other body is read as JSON, because `curl -d` labels JSON as a URL-encoded form.
     if len(data := await request.body()) < 1 << 16:
         return _from_json(data)
     return await planner.read(_from_json, data)
 
 
-def _from_json(data: bytes) -> Body:
+def _from_json(data: bytes) -> RequestBody:
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise Refusal(400, "invalid_json", f"the body is not JSON: {error}") from None
+        raise ApiError(400, "invalid_json", f"the body is not JSON: {error}") from None
     if not isinstance(fields, dict):
-        raise Refusal(400, "invalid_json", 'the body must be an object, as in {"prompt": "a fox"}')
+        raise ApiError(400, "invalid_json", 'the body must be an object, as in {"prompt": "a fox"}')
     references = []
     for name in [name for name in fields if _REFERENCE.fullmatch(name)]:
         given = fields.pop(name)
@@ -50,24 +50,26 @@ def _from_json(data: bytes) -> Body:
         references += [(name, one) for one in listed]
     _check_count(len(references))
     fields = {name: value for name, value in fields.items() if value is not None}
-    return Body(fields, [_inline(name, one) for name, one in references])
+    return RequestBody(fields, [_decode_data_url(name, one) for name, one in references])
 
 
-async def _from_form(request: Request) -> Body:
+async def _from_form(request: Request) -> RequestBody:
     try:
         form = await request.form(max_files=32, max_fields=100)
     except HTTPException as error:
-        raise Refusal(400, "invalid_form", f"the form cannot be read: {error.detail}") from None
+        raise ApiError(400, "invalid_form", f"the form cannot be read: {error.detail}") from None
     try:
-        body = Body({}, [])
+        body = RequestBody({}, [])
         _check_count(sum(bool(_REFERENCE.fullmatch(name)) for name, _ in form.multi_items()))
         for name, value in form.multi_items():
             if _REFERENCE.fullmatch(name):
-                data = _inline(name, value) if isinstance(value, str) else await value.read()
+                data = (
+                    _decode_data_url(name, value) if isinstance(value, str) else await value.read()
+                )
                 body.references.append(data)
             elif name in body.fields:
                 raise bad_field(name, "is given twice")
-            elif value != "":  # how a form says null
+            elif value != "":  # An empty form field stands for null.
                 body.fields[name] = "(a file)" if name in ("mask", "markup") else _text(name, value)
         return body
     finally:
@@ -85,7 +87,7 @@ def _check_count(count: int) -> None:
         raise bad_field("image", f"{count} references, and the limit is {MAX_REFERENCES}")
 
 
-def _inline(name: str, given: Any) -> bytes:
+def _decode_data_url(name: str, given: Any) -> bytes:
     url = given.get("image_url") if isinstance(given, dict) and len(given) == 1 else given
     if not isinstance(url, str) or not (start := _DATA_URL.match(url)):
         raise bad_field(name, _NOT_FETCHED, "unsupported_value")

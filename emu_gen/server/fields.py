@@ -1,4 +1,4 @@
-"""What the fields of an API request ask for. Each is honoured, or refused by name."""
+"""Reads the fields of an API request. Each field is either honoured or refused by name."""
 
 import difflib
 import re
@@ -8,16 +8,17 @@ from typing import Any
 
 from emu_gen.io import values
 from emu_gen.request import OPTIONS
-from emu_gen.server.refusals import Refusal, bad_field
+from emu_gen.server.errors import ApiError, bad_field
 
 MAX_COUNT = 10
 MAX_PARTIALS = 3
 
-_OURS = [name for name in OPTIONS if name not in ("image", "images")]
+_REQUEST_FIELDS = [name for name in OPTIONS if name not in ("image", "images")]
 _OPENAI_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e)-.*")
 
-# OpenAI's fields that we cannot honour: the values that ask for nothing more than we do, and why.
-_FIXED: dict[str, tuple[tuple[str, ...], str]] = {
+# OpenAI's fields that we cannot honour. Each has the values that are accepted because they ask for
+# what we do anyway, and the reason to give for any other value.
+_UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
     "mask": ((), "the model edits the whole picture. Say in the prompt what is to change."),
     "markup": ((), "the model takes no overlay. Draw it on the picture itself."),
     "background": (("auto", "opaque"), "the model draws opaque pictures only"),
@@ -50,8 +51,8 @@ _READERS: dict[str, values.Reader] = {
 
 
 @dataclass(frozen=True)
-class Wish:
-    options: dict[str, Any]  # for `Request`
+class ApiOptions:
+    request: dict[str, Any]  # the arguments for `Request`
     count: int
     stream: bool
     partials: int
@@ -63,14 +64,16 @@ class Wish:
 
 def read_fields(
     fields: Mapping[str, Any], model: str, without: Collection[str] = (), stream: bool = False
-) -> Wish:
-    """`without` are the fields that the route lacks, and `stream` is its default."""
-    known = [name for name in (*_OURS, "guidance_scale", *_READERS) if name not in without]
+) -> ApiOptions:
+    """`without` are the fields that the route does not take, and `stream` is its default."""
+    known = [
+        name for name in (*_REQUEST_FIELDS, "guidance_scale", *_READERS) if name not in without
+    ]
     options: dict[str, Any] = {}
     read: dict[str, Any] = {}
     for name, value in fields.items():
-        if (stem := name.partition("[")[0]) in _FIXED:
-            _check_fixed(stem, value)
+        if (stem := name.partition("[")[0]) in _UNSUPPORTED:
+            _check_supported(stem, value)
         elif name not in known:
             close = difflib.get_close_matches(name[:100], known, n=1)
             remedy = f" Did you mean {close[0]}?" if close else ""
@@ -85,7 +88,7 @@ def read_fields(
     notes = _model_notes(read.get("model", model), model)
     if "moderation" in fields:
         notes.append("The server has no content filter, so moderation has no effect.")
-    wish = Wish(
+    parsed = ApiOptions(
         _as_options(options),
         read.get("n", 1),
         read.get("stream", stream),
@@ -95,15 +98,15 @@ def read_fields(
         read.get("safety_identifier") or read.get("user"),
         notes,
     )
-    if wish.partials and not wish.stream:
+    if parsed.partials and not parsed.stream:
         raise bad_field("partial_images", "needs stream to be true")
-    if wish.format == "png" and wish.compression not in (None, 100):
+    if parsed.format == "png" and parsed.compression not in (None, 100):
         raise bad_field("output_compression", "applies to jpeg and webp. A png loses nothing.")
-    return wish
+    return parsed
 
 
-def _check_fixed(name: str, value: Any) -> None:
-    allowed, reason = _FIXED[name]
+def _check_supported(name: str, value: Any) -> None:
+    allowed, reason = _UNSUPPORTED[name]
     if not allowed:
         raise bad_field(name, f"is not supported: {reason}", "unsupported_parameter")
     if (given := str(value).strip().lower()) not in allowed:
@@ -124,7 +127,7 @@ def _as_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _model_notes(asked: str, loaded: str) -> list[str]:
-    """Many programs have one of OpenAI's names built in, so those are let through, with a note."""
+    """Many programs hard-code an OpenAI model name, so those names are accepted with a note."""
     if asked.lower() in (loaded.lower(), loaded.lower().rpartition("/")[2]):
         return []
     if _OPENAI_MODEL.fullmatch(asked):
@@ -132,6 +135,6 @@ def _model_notes(asked: str, loaded: str) -> list[str]:
     raise no_such_model(asked, loaded)
 
 
-def no_such_model(asked: str, loaded: str) -> Refusal:
+def no_such_model(asked: str, loaded: str) -> ApiError:
     message = f"model: this server runs {loaded}, not {asked[:100]}"
-    return Refusal(404, "model_not_found", message, "model")
+    return ApiError(404, "model_not_found", message, "model")

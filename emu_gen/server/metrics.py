@@ -1,4 +1,4 @@
-"""What `/metrics` tells Prometheus."""
+"""The Prometheus metrics that `/metrics` serves."""
 
 from collections.abc import Callable, Iterator, Mapping
 
@@ -11,7 +11,7 @@ from emu_gen.pipeline import Pipeline
 _SECONDS = (0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640, 1280)
 
 
-class Metrics(Collector):
+class ServerMetrics(Collector):
     def __init__(self, pipeline: Pipeline, load: Callable[[], Mapping[str, int]]) -> None:
         self._pipeline, self._load = pipeline, load
         self.registry = registry = CollectorRegistry()
@@ -37,7 +37,7 @@ class Metrics(Collector):
         registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        """Only reads numbers, which is safe beside the engine's thread."""
+        """Runs on the HTTP thread. It only reads numbers, so it needs no lock."""
         for state, count in self._load().items():
             yield GaugeMetricFamily(f"emu_gen_{state}", f"Answers that are {state}", count)
         yield CounterMetricFamily("emu_gen_passes", "Sampling passes", self._pipeline.passes)

@@ -1,4 +1,4 @@
-"""When to decode the rows so far. Every such decode holds up the passes of all callers."""
+"""Decides when to decode an unfinished picture. Each decode delays the passes of all callers."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from PIL import Image
 
 from emu_gen.pipeline import Rows
 
-# Of the time in passes. The limit is a tenth, and the rest is for sending the previews.
+# The share of pass time that previews may take. With sending, their cost stays under a tenth.
 SHARE = 0.06
-FEWEST_ROWS = 2  # torch.compile treats a height of 1 as a case of its own, and would compile again
+MIN_ROWS = 2  # torch.compile specialises on a height of 1, which would cause another compile.
 _BLANK = (128, 128, 128)
 
 
 @dataclass(frozen=True)
-class Partial:
-    """The rows that `at` counts, as a picture of their own height."""
+class PartialImage:
+    """The finished rows of a picture, decoded. `at` says how far the picture was."""
 
     key: Hashable
     at: Rows
@@ -29,25 +29,25 @@ class Partial:
         return canvas
 
 
-class Ration:
-    """Passes earn time for previews, and a preview waits until its cost is earned."""
+class PreviewBudget:
+    """A token bucket of seconds: passes add to it, and previews take from it."""
 
     def __init__(self) -> None:
         self._credit = 0.0
-        self._seconds_per_code = 0.0  # not known before the first picture is finished
+        self._seconds_per_code = 0.0  # It is unknown until the first picture is finished.
 
     def earn(self, seconds: float) -> None:
         self._credit += SHARE * seconds
 
     def reset(self) -> None:
-        """No one is watching. The next one inherits neither savings nor a debt."""
+        """Called while nobody wants previews, so that the next caller starts from zero."""
         self._credit = 0.0
 
     def affords(self, codes: int) -> bool:
         return self._credit >= codes * self._seconds_per_code
 
     def measured(self, codes: int, seconds: float) -> None:
-        """From a finished picture. A preview's time can hold the set-up for a new height."""
+        """Takes the time of a finished picture. A preview's can include one-off set-up work."""
         self._seconds_per_code = seconds / codes
 
     def spend(self, seconds: float) -> None:
@@ -55,5 +55,5 @@ class Ration:
 
 
 def is_due(at: Rows, sent: int, wanted: int) -> bool:
-    """Whether the next of `wanted` evenly spaced partial pictures is reached."""
+    """Whether it is time for the next of `wanted` evenly spaced partial pictures."""
     return sent < wanted and at.rows * (wanted + 1) >= (sent + 1) * at.grid.rows

@@ -1,4 +1,4 @@
-"""The life of the server: the engine on the main thread, HTTP on another, and how both end."""
+"""Starts and stops the server. The engine runs on the main thread, and HTTP on another."""
 
 import logging
 import signal
@@ -12,7 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from emu_gen.errors import EmuError, OptionError
-from emu_gen.server.worker import Worker
+from emu_gen.server.engine_loop import EngineLoop
 
 log = logging.getLogger("emu_gen")
 
@@ -20,11 +20,11 @@ GRACE = 10  # seconds for the last replies to be read
 
 
 @contextmanager
-def listening(app: ASGIApp, bound: socket.socket, worker: Worker) -> Iterator[None]:
-    """Serves HTTP on a thread of its own, from before the block to after it."""
+def listening(app: ASGIApp, bound: socket.socket, engine: EngineLoop) -> Iterator[None]:
+    """Serves HTTP on another thread for the duration of the block."""
     try:
         bound.listen(2048)
-    except OSError as error:  # another server bound it while this one was loading
+    except OSError as error:  # Another server took the port while the model was loading.
         raise OptionError("port", f"{error.strerror}. Choose another.") from None
     config = uvicorn.Config(
         app, log_level="warning", ws="none", server_header=False, timeout_graceful_shutdown=GRACE
@@ -35,7 +35,7 @@ def listening(app: ASGIApp, bound: socket.socket, worker: Worker) -> Iterator[No
         try:
             server.run([bound])
         finally:
-            worker.stop(now=True)
+            engine.stop(now=True)
 
     thread = threading.Thread(target=serve, name="emu-gen-http", daemon=True)
     thread.start()
@@ -52,11 +52,12 @@ def listening(app: ASGIApp, bound: socket.socket, worker: Worker) -> Iterator[No
 
 
 @contextmanager
-def stopping_on_signals(worker: Worker) -> Iterator[None]:
+def stopping_on_signals(engine: EngineLoop) -> Iterator[None]:
     def stop(number: int, frame: FrameType | None) -> None:
-        again = worker.stopping
-        worker.stop(now=again)
-        if not again:  # on a thread, since the signal may have interrupted a write to the log
+        again = engine.stopping
+        engine.stop(now=again)
+        if not again:
+            # Log from another thread, since the signal may have interrupted a write to the log.
             note = "Finishing the requests that were accepted. Signal again to stop at once."
             threading.Thread(target=log.info, args=[note]).start()
 

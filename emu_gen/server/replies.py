@@ -1,4 +1,4 @@
-"""Replies: JSON, server-sent events, and giving up when the caller does."""
+"""Sends JSON and server-sent events, and notices when a caller hangs up."""
 
 import asyncio
 import base64
@@ -14,41 +14,41 @@ from starlette.types import Receive, Scope, Send
 
 from emu_gen.errors import EmuError
 from emu_gen.media.metadata import Settings, picture_bytes
-from emu_gen.server.fields import Wish
-from emu_gen.server.refusals import as_refusal
+from emu_gen.server.errors import as_api_error
+from emu_gen.server.fields import ApiOptions
 
 log = logging.getLogger("emu_gen")
 
-KEEP_ALIVE = 15  # seconds. Proxies close a stream that is silent for long
+KEEP_ALIVE = 15  # seconds between comments on an idle stream, which proxies would otherwise close
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+    (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
 ]
 
-Events = AsyncIterator[dict[str, Any] | None]  # None keeps the connection alive
+Events = AsyncIterator[dict[str, Any] | None]  # None is sent as a keep-alive comment.
 
 
 def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    # In ASCII, since a message may quote half of a surrogate pair.
+    # The JSON is ASCII, because a message may quote a lone surrogate, which UTF-8 cannot encode.
     return Response(json.dumps(body), status, headers, "application/json")
 
 
 def error_reply(error: BaseException) -> Response:
-    refusal = as_refusal(error)
-    return json_reply(refusal.body(), refusal.status, refusal.headers)
+    failure = as_api_error(error)
+    return json_reply(failure.body(), failure.status, failure.headers)
 
 
-async def encoded(image: Image, wish: Wish, settings: Settings | None = None) -> str:
+async def encoded(image: Image, options: ApiOptions, settings: Settings | None = None) -> str:
     def encode() -> str:
-        quality = {} if wish.compression is None else {"quality": wish.compression}
-        return base64.b64encode(picture_bytes(image, wish.format, settings, **quality)).decode()
+        quality = {} if options.compression is None else {"quality": options.compression}
+        return base64.b64encode(picture_bytes(image, options.format, settings, **quality)).decode()
 
     return await asyncio.to_thread(encode)
 
 
-class Deferred(Response):
-    """Leaves the whole exchange to `handle`, so that one `with` block can span it."""
+class HandlerResponse(Response):
+    """Lets `handle` both read the request and send the reply, inside one `with` block."""
 
     def __init__(self, handle: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         super().__init__()
@@ -77,7 +77,7 @@ async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
 
 
 async def send_events(send: Send, events: Events) -> None:
-    """The status is sent by then, so a failure becomes an `error` event."""
+    """The status goes out before the first event, so a failure becomes an `error` event."""
 
     async def write(event: dict[str, Any] | None) -> None:
         text = f"event: {event['type']}\ndata: {json.dumps(event)}" if event else ": waiting"
@@ -92,5 +92,5 @@ async def send_events(send: Send, events: Events) -> None:
     except Exception as error:
         if not isinstance(error, EmuError):
             log.exception("A reply failed.")
-        await write({"type": "error"} | as_refusal(error).body())
+        await write({"type": "error"} | as_api_error(error).body())
     await send({"type": "http.response.body", "body": b""})

@@ -3,14 +3,14 @@ import socket
 import pytest
 
 from emu_gen import ModelOptions, Pipeline
-from tests.server.servers import KEY, Process, running
+from tests.server.servers import KEY, ServerProcess, running
 
 
 @pytest.fixture(scope="session")
 def served(tiny, tmp_path_factory):
-    """The command itself, with its page and a key."""
+    """The `serve` command in another process, with its page and a key."""
     log = tmp_path_factory.mktemp("served") / "log"
-    with Process(tiny, log, "--api-key", KEY) as process:
+    with ServerProcess(tiny, log, "--api-key", KEY) as process:
         yield process
 
 
@@ -20,15 +20,15 @@ def pipeline(tiny):
 
 
 @pytest.fixture
-def rig(pipeline):
-    """A server in this process, whose passes a test can hold: two run and one may wait."""
-    with running(pipeline) as rig:
-        yield rig
+def server(pipeline):
+    """A server in this process that a test can pause. Two answers run, and one may wait."""
+    with running(pipeline) as server:
+        yield server
 
 
 @pytest.fixture
-def trap():
-    """The URL of a listener that no one may call."""
+def unused_url():
+    """The URL of a loopback listener. The test fails if anything connects to it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         yield f"http://127.0.0.1:{listener.getsockname()[1]}/picture.png"
         listener.setblocking(False)

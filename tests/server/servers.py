@@ -17,11 +17,11 @@ from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
 from emu_gen import EmuError, Request
-from emu_gen.server.access import Access
+from emu_gen.server.access import AccessPolicy
 from emu_gen.server.address import bind, url_of
 from emu_gen.server.app import create_app
+from emu_gen.server.engine_loop import EngineLoop
 from emu_gen.server.process import listening
-from emu_gen.server.worker import Worker
 
 KEY = "sesame"
 GENERATE, EDIT, ANSWER = "/v1/images/generations", "/v1/images/edits", "/v1/answers"
@@ -49,7 +49,7 @@ def data_url(data):
     return f"data:image/png;base64,{base64.b64encode(data).decode()}"
 
 
-def alone(pipeline, prompt, **options):
+def library_result(pipeline, prompt, **options):
     """What the library gives for the request, with the servers' defaults."""
     defaults = DEFAULTS | ({"aspect": None} if {"size", "images"} & set(options) else {})
     if "size" in options and "images" not in options:
@@ -57,7 +57,7 @@ def alone(pipeline, prompt, **options):
     return pipeline.generate(Request(prompt, **defaults | options))
 
 
-class Call:
+class HttpCall:
     """A request that has been sent."""
 
     def __init__(self, url, path, body, headers):
@@ -89,13 +89,13 @@ class Call:
         return [json.loads(data) for _, data in found]
 
 
-class Server:
+class ServerClient:
     url = key = None
 
     def send(self, path, body=None, **headers):
         usual = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         given = {name.replace("_", "-"): value for name, value in headers.items()}
-        return Call(self.url, path, body, usual | given)
+        return HttpCall(self.url, path, body, usual | given)
 
     def call(self, path, body=None, **headers):
         return self.send(path, body, **headers).finish()
@@ -108,7 +108,7 @@ class Server:
         )
 
 
-class Process(Server):
+class ServerProcess(ServerClient):
     def __init__(self, model, log, *flags, defaults=DEFAULTS):
         self.key, self.log = KEY if KEY in flags else None, log
         command = [sys.executable, "-m", "emu_gen", "serve", "--model", model, "--port", "0"]
@@ -136,48 +136,52 @@ class Process(Server):
         self.process.wait()
 
 
-class Rig(Server):
-    """Stands between the worker and the pipeline. `before_pass` runs on the engine's thread."""
+class InProcessServer(ServerClient):
+    """Wraps the pipeline so that a test can pause it. `before_pass` runs on the engine's thread."""
 
     def __init__(self, pipeline):
         self.pipeline, self.before_pass, self.failed = pipeline, lambda: None, None
-        self.open = threading.Event()
-        self.open.set()
-        self.steps = 0
-        self.worker = Worker(self, max_queue=1)
+        self.unpaused = threading.Event()
+        self.unpaused.set()
+        self.steps, self.submitted = 0, []
+        self.engine_loop = EngineLoop(self, max_queue=1)
 
     def __getattr__(self, name):
         return getattr(self.pipeline, name)
 
+    def submit(self, plan, key):
+        self.submitted.append(key)
+        return self.pipeline.submit(plan, key)
+
     def step(self):
         self.steps += 1
-        self.open.wait()
+        self.unpaused.wait()
         self.before_pass()
         return self.pipeline.step()
 
     def work(self):
         try:
-            self.worker.run()
+            self.engine_loop.run()
         except EmuError as error:
             self.failed = error
 
-    def holding(self):
-        return sum(self.worker.load().values())
+    def answers_held(self):
+        return sum(self.engine_loop.load().values())
 
 
 @contextmanager
 def running(pipeline, access=None, page=False):
-    rig = Rig(pipeline)
-    rig.thread = threading.Thread(target=rig.work)
-    app = create_app(rig.worker, access or Access(), DEFAULTS, page)
-    with bind("127.0.0.1", 0) as bound, listening(app, bound, rig.worker):
-        rig.url = url_of(bound)
-        rig.thread.start()
+    server = InProcessServer(pipeline)
+    server.thread = threading.Thread(target=server.work)
+    app = create_app(server.engine_loop, access or AccessPolicy(), DEFAULTS, page)
+    with bind("127.0.0.1", 0) as bound, listening(app, bound, server.engine_loop):
+        server.url = url_of(bound)
+        server.thread.start()
         try:
-            yield rig
+            yield server
         finally:
-            rig.open.set()
-            rig.worker.stop(now=True)
-            rig.thread.join()
-            for key in list(pipeline._runs):
+            server.unpaused.set()
+            server.engine_loop.stop(now=True)
+            server.thread.join()
+            for key in server.submitted:
                 pipeline.cancel(key)

@@ -6,8 +6,8 @@ import pytest
 from emu_gen.cli import serve
 from emu_gen.cli.main import main
 from emu_gen.errors import OptionError
-from emu_gen.server.access import KEY_VARIABLE, Access
-from emu_gen.server.refusals import Refusal
+from emu_gen.server.access import KEY_VARIABLE, AccessPolicy
+from emu_gen.server.errors import ApiError
 from tests.server.servers import GENERATE, KEY
 
 
@@ -18,17 +18,19 @@ def no_key(monkeypatch):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "127.8.0.1", "::1", "localhost"])
 def test_loopback_needs_no_key(host):
-    assert Access.for_host(host, None) == Access(None, any_name=False)
+    assert AccessPolicy.for_host(host, None) == AccessPolicy(None, any_host=False)
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "192.0.2.1", "localhost.example"])
 def test_other_addresses_need_a_key_or_a_plain_no(host):
     with pytest.raises(OptionError, match="needs a key"):
-        Access.for_host(host, None)
-    Access.for_host(host, None, without_key=True).check("POST", GENERATE, {"host": "box.example"})
-    guarded = Access.for_host(host, KEY)
+        AccessPolicy.for_host(host, None)
+    AccessPolicy.for_host(host, None, without_key=True).check(
+        "POST", GENERATE, {"host": "box.example"}
+    )
+    guarded = AccessPolicy.for_host(host, KEY)
     guarded.check("POST", GENERATE, {"host": "box.example", "authorization": f"Bearer {KEY}"})
-    with pytest.raises(Refusal, match="API key"):
+    with pytest.raises(ApiError, match="API key"):
         guarded.check("GET", "/", {"host": "box.example"})
 
 
@@ -70,7 +72,7 @@ def test_the_key_guards_all_but_health(served, path):
     assert served.call("/health", Authorization="").json["status"] == "ok"
 
 
-def test_other_sites_cannot_use_a_server_without_a_key(rig):
+def test_other_sites_cannot_use_a_server_without_a_key(server):
     body = {"prompt": "a", "size": "16x16"}
     for headers, code in [
         ({"Origin": "https://other.example"}, "origin_not_allowed"),
@@ -80,8 +82,10 @@ def test_other_sites_cannot_use_a_server_without_a_key(rig):
         ({"Host": "other.example", "Origin": "http://other.example"}, "host_not_allowed"),
         ({"Host": "["}, "host_not_allowed"),
     ]:
-        assert rig.call(GENERATE, body, **headers).error["code"] == code
-    assert rig.steps == 0
-    assert rig.call(GENERATE, body, Origin=rig.url).status == 200
-    assert rig.call("/health", Host="[::1]:80").status == 200
-    assert rig.call("/health", Sec_Fetch_Site="cross-site", Sec_Fetch_Dest="document").status == 200
+        assert server.call(GENERATE, body, **headers).error["code"] == code
+    assert server.steps == 0
+    assert server.call(GENERATE, body, Origin=server.url).status == 200
+    assert server.call("/health", Host="[::1]:80").status == 200
+    assert (
+        server.call("/health", Sec_Fetch_Site="cross-site", Sec_Fetch_Dest="document").status == 200
+    )

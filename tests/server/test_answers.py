@@ -1,7 +1,7 @@
 from PIL import Image
 
 from emu_gen.stream.parser import TextSegment
-from tests.server.servers import ANSWER, alone, data_url, file_of, picture
+from tests.server.servers import ANSWER, data_url, file_of, library_result, picture
 
 
 def test_a_story_comes_in_order(served, pipeline):
@@ -12,7 +12,7 @@ def test_a_story_comes_in_order(served, pipeline):
     assert (first["type"], first["task"], first["seed"]) == ("answer.started", "story", 4)
     assert (last["type"], last["ended"]) == ("answer.completed", "max_images")
 
-    expected = alone(pipeline, "a boat", task="story", **options)
+    expected = library_result(pipeline, "a boat", task="story", **options)
     images = iter(expected.images)
     wanted = [
         (one.kind, one.text) if isinstance(one, TextSegment) else next(images).tobytes()
@@ -40,6 +40,6 @@ def test_a_question_about_a_picture(served, pipeline):
     data = file_of(Image.new("RGB", (20, 20), "red"))
     options = {"task": "ask", "seed": 1, "max_text_tokens": 5}
     events = served.call(ANSWER, {"prompt": "what", "images": [data_url(data)]} | options).events
-    expected = alone(pipeline, "what", images=[data], **options)
+    expected = library_result(pipeline, "what", images=[data], **options)
     assert [one["text"] for one in events if one["type"] == "answer.text.done"] == expected.text
     assert expected.text

@@ -10,10 +10,9 @@ from PIL import Image
 
 from emu_gen import Request
 from emu_gen.media.metadata import read_settings
-from emu_gen.server import fields
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment
-from tests.server.servers import KEY, alone, data_url, file_of, picture
+from tests.server.servers import EDIT, KEY, data_url, file_of, library_result, picture
 
 RED = Image.new("RGB", (90, 40), "red")
 BLUE = Image.new("RGB", (33, 17), "blue")
@@ -34,7 +33,7 @@ def test_pictures_are_those_of_the_library(client, pipeline):
     assert [one.seed for one in reply.data] == [7, 8]
     for one in reply.data:
         options = {"size": "48x32", "guidance": 2.5, "negative_prompt": "blur", "seed": one.seed}
-        expected = alone(pipeline, "a fox", **options)
+        expected = library_result(pipeline, "a fox", **options)
         assert picture(one.b64_json).tobytes() == expected.images[0].tobytes()
         stored = read_settings(base64.b64decode(one.b64_json)).request
         assert Request(**stored) == expected.request
@@ -71,7 +70,7 @@ def test_edits_take_one_picture_or_several(client, pipeline):
     red, blue = file_of(RED), file_of(BLUE, "JPEG")
     for image, references in ((red, [red]), ([red, blue], [red, blue])):
         reply = client.images.edit(prompt="更亮 <b>", image=image, extra_body={"seed": 3})
-        expected = alone(pipeline, "更亮 <b>", images=references, seed=3)
+        expected = library_result(pipeline, "更亮 <b>", images=references, seed=3)
         assert picture(reply.data[0].b64_json).tobytes() == expected.images[0].tobytes()
         seen = sum(one.grid.tokens for one in expected.settings[0].references)
         assert reply.usage.input_tokens_details.image_tokens == seen
@@ -154,11 +153,13 @@ def test_what_we_cannot_honour_is_refused_by_name(client, given):
     assert caught.value.body["message"].startswith(f"{name}: ")
 
 
-def test_every_field_of_the_client_is_known():
+def test_every_field_of_the_client_is_known(served):
     methods = (openai.resources.Images.generate, openai.resources.Images.edit)
     names = {name for method in methods for name in inspect.signature(method).parameters}
     names -= {"self", "timeout", "extra_headers", "extra_query", "extra_body"}
-    assert names - {"prompt", "size", "image", "images", *fields._FIXED, *fields._READERS} == set()
+    # With no prompt, each request is refused before it is run.
+    codes = {name: served.call(EDIT, {name: "1"}).error["code"] for name in names | {"other"}}
+    assert [name for name, code in codes.items() if code == "unknown_parameter"] == ["other"]
 
 
 def test_models(client, tiny):

@@ -5,6 +5,7 @@ import re
 import shutil
 import time
 from contextlib import contextmanager
+from functools import partial
 from urllib.parse import quote
 
 import pytest
@@ -14,7 +15,7 @@ from playwright.sync_api import expect, sync_playwright
 from emu_gen.media.metadata import read_settings
 from emu_gen.pipeline import Passage
 from emu_gen.server.page.scene import Scene
-from tests.server.servers import KEY, alone, file_of, running, wait_until
+from tests.server.servers import KEY, file_of, library_result, running, wait_until
 
 PROMPT = "<img src=x onerror=alert(1)> **b** ${1+1} {{value}} <|image end|> 狐狸"
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
@@ -86,7 +87,7 @@ def test_generate_then_edit_then_a_story(browser, served, pipeline):
         expect(stage.locator("h3")).to_have_text(PROMPT)
         expect(cards.locator("figcaption")).to_have_text(f"{PROMPT} · seed {seed}")
         name, first = downloaded(page)
-        expected = alone(pipeline, PROMPT, seed=seed, aspect="16:9", guidance=2)
+        expected = library_result(pipeline, PROMPT, seed=seed, aspect="16:9", guidance=2)
         assert name == f"emu-gen-{seed}.png"
         assert Image.open(first).tobytes() == expected.images[0].tobytes()
         assert read_settings(first).request == expected.request.options()
@@ -122,10 +123,10 @@ def test_generate_then_edit_then_a_story(browser, served, pipeline):
 
 
 def test_rows_fill_in_until_stop_or_the_tab_closes(browser, pipeline):
-    with running(pipeline, page=True) as rig, visiting(browser, rig) as page:
+    with running(pipeline, page=True) as server, visiting(browser, server) as page:
         # As slow beside its VQ network as a large model is.
-        rig.before_pass = lambda: time.sleep(0.15)
-        cancelled = rig.worker.metrics.answers.labels("cancelled")._value.get
+        server.before_pass = lambda: time.sleep(0.15)
+        cancelled = partial(server.metric, "emu_gen_answers_total", outcome="cancelled")
         page.get_by_label("Shape or size").fill("32x4096")
         page.keyboard.press("Enter")
         start(page, "a tower")
@@ -145,7 +146,7 @@ def test_rows_fill_in_until_stop_or_the_tab_closes(browser, pipeline):
         start(page, "another tower")
         expect(page.locator("#status")).to_contain_text("Row")
         page.close()
-        wait_until(lambda: not rig.holding())
+        wait_until(lambda: not server.answers_held())
         wait_until(lambda: cancelled() == 2, seconds=5)
 
 
@@ -156,15 +157,17 @@ def test_the_models_words_stay_text():
     assert scene.stage().count("&lt;script&gt;&amp;") == 2
 
 
-def test_gradio_opens_no_path_and_fetches_no_url(served, trap, tmp_path):
+def test_gradio_opens_no_path_and_fetches_no_url(served, unused_url, tmp_path):
     (path := tmp_path / "a.txt").write_text("private")
-    routes = [f"{kind}{name}" for kind in ("file=", "file/", "proxy=") for name in (trap, path)]
+    routes = [
+        f"{kind}{name}" for kind in ("file=", "file/", "proxy=") for name in (unused_url, path)
+    ]
     shut = [f"/gradio_api/{route}" for route in (*routes, "info", "deep_link?session_hash=a")]
     for route in [*shut, "/monitoring", "/assets/" + quote(f"../../../../..{path}", safe="")]:
         assert served.call(route).error["code"] == "not_found"
     for route in ("upload", "call/_make", "run/_make", "component_server", "process_recording"):
         assert served.call(f"/gradio_api/{route}", {}).error["code"] == "not_found"
-    for name in (trap, str(path)):
+    for name in (unused_url, str(path)):
         file = {"path": name, "meta": {"_type": "gradio.FileData"}}
         event = {"fn_index": 0, "session_hash": "a", "data": ["x2i", [file], [], file, *[""] * 5]}
         reply = served.call("/gradio_api/queue/join", event)

@@ -2,7 +2,7 @@ import pytest
 
 from emu_gen.pipeline import Rows
 from emu_gen.server.page.shelf import Item, Shelf
-from emu_gen.server.previews import Ration, is_due
+from emu_gen.server.previews import PreviewBudget, is_due
 from emu_gen.sizes import Grid
 
 
@@ -10,13 +10,13 @@ from emu_gen.sizes import Grid
 @pytest.mark.parametrize("overhead", [0.0, 0.2])
 def test_previews_stay_within_a_tenth(decode, overhead):
     """A picture of 64 rows that takes 30 s to sample, and `decode` seconds to decode."""
-    ration, costs = Ration(), []
-    ration.measured(4096, decode)
+    budget, costs = PreviewBudget(), []
+    budget.measured(4096, decode)
     for rows in range(1, 64):
-        ration.earn(30 / 64)
-        if ration.affords(rows * 64):
+        budget.earn(30 / 64)
+        if budget.affords(rows * 64):
             costs.append(overhead + decode * rows / 64)
-            ration.spend(costs[-1])
+            budget.spend(costs[-1])
     assert sum(costs) <= 3
     if decode == 0.1:
         assert len(costs) >= (7 if overhead else 30)

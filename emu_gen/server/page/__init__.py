@@ -8,19 +8,19 @@ import gradio as gr
 from fastapi import FastAPI, Request, Response
 from starlette.routing import Mount
 
+from emu_gen.server.engine_loop import EngineLoop
+from emu_gen.server.errors import ApiError
 from emu_gen.server.page.gate import Gate
 from emu_gen.server.page.layout import build
 from emu_gen.server.page.shelf import Shelf, from_upload
 from emu_gen.server.page.studio import Studio
-from emu_gen.server.planning import Planner
-from emu_gen.server.refusals import Refusal
+from emu_gen.server.planning import RequestPlanner
 from emu_gen.server.replies import json_reply
-from emu_gen.server.worker import Worker
 
 _KEEP = {"Cache-Control": "private, max-age=86400, immutable"}  # a name never gets another picture
 
 
-def add_page(app: FastAPI, worker: Worker, planner: Planner, telemetry: Any) -> None:
+def add_page(app: FastAPI, worker: EngineLoop, planner: RequestPlanner, telemetry: Any) -> None:
     """Comes last, since it answers every path that has no route yet."""
     os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # for the parts that take no argument
     # After every event Gradio would tabulate its timings with pandas, beside the engine's thread.
@@ -29,14 +29,14 @@ def add_page(app: FastAPI, worker: Worker, planner: Planner, telemetry: Any) -> 
 
     @app.post("/page/uploads")
     async def upload(request: Request) -> Response:
-        with worker.order():  # an upload takes memory, so it takes a place in the queue
+        with worker.submission():  # an upload takes memory, so it takes a place in the queue
             item, notes = await planner.read(from_upload, await request.body())
         return json_reply({"name": shelf.add(item), "notes": notes})
 
     @app.get("/page/pictures/{name}")
     async def picture(name: str, small: str | None = None) -> Response:
         if (item := shelf.get(name)) is None:
-            raise Refusal(404, "not_found", "the server no longer has this picture")
+            raise ApiError(404, "not_found", "the server no longer has this picture")
         if small is not None or item.file_name is None:  # an upload's own bytes never go back out
             return Response(item.thumbnail, media_type="image/jpeg", headers=_KEEP)
         return Response(item.data, media_type="image/png", headers=_KEEP)

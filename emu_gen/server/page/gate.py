@@ -13,7 +13,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from emu_gen.io.files import MIB
-from emu_gen.server.refusals import Refusal
+from emu_gen.server.errors import ApiError
 
 _OWN_FILE = r"/(assets|static|svelte)(/[\w@-][\w@.-]*)+"  # of Gradio's package, and no `..`
 _PLAIN = re.compile(rf"/|/config|/theme\.css|/favicon\.ico|/manifest\.json|{_OWN_FILE}", re.ASCII)
@@ -38,11 +38,11 @@ class Gate:
 async def _checked(request: Request) -> Receive:
     """Gradio opens or downloads any object with a `path` in an event, whichever input holds it."""
     if len(body := await request.body()) > MIB:
-        raise Refusal(413, "request_too_large", "the page's inputs are larger than 1 MiB")
+        raise ApiError(413, "request_too_large", "the page's inputs are larger than 1 MiB")
     try:
         json.loads(body, object_hook=_no_file)
     except (ValueError, RecursionError):
-        raise Refusal(400, "invalid_json", "the body is not JSON") from None
+        raise ApiError(400, "invalid_json", "the body is not JSON") from None
     unread = [{"type": "http.request", "body": body}]
 
     async def receive() -> Message:
@@ -53,5 +53,5 @@ async def _checked(request: Request) -> Receive:
 
 def _no_file(given: dict[str, Any]) -> dict[str, Any]:
     if "path" in given or "url" in given:
-        raise Refusal(400, "unsupported_value", "the server fetches no URL and opens no path")
+        raise ApiError(400, "unsupported_value", "the server fetches no URL and opens no path")
     return given

@@ -6,7 +6,7 @@ from html import escape
 
 from emu_gen.pipeline import Rows
 from emu_gen.server.page.shelf import Item, as_jpeg
-from emu_gen.server.previews import Partial
+from emu_gen.server.previews import PartialImage
 from emu_gen.sizes import Grid
 
 _REASONING = {"global_cot": "Reasoning about the answer", "image_cot": "Reasoning about a picture"}
@@ -35,7 +35,7 @@ def passage(kind: str, text: str) -> str:
     return f"<details><summary>{_REASONING[kind]}</summary>{words}</details>"
 
 
-def rows_so_far(partial: Partial) -> str:
+def rows_so_far(partial: PartialImage) -> str:
     data = base64.b64encode(as_jpeg(partial.image)).decode()
     return f'<img alt="The rows so far" src="data:image/jpeg;base64,{data}">'
 

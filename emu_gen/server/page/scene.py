@@ -4,8 +4,8 @@ import math
 import time
 
 from emu_gen.pipeline import Done, Passage, Rows, Text
-from emu_gen.server.orders import Started, Update
 from emu_gen.server.page import markup
+from emu_gen.server.submission import AnswerStarted, Update
 
 _ENDINGS = {
     "max_images": "It reached the number of pictures.",
@@ -30,7 +30,7 @@ class Scene:
     def take(self, update: Update | None) -> None:
         now = time.monotonic()
         match update:
-            case Started():
+            case AnswerStarted():
                 self._began = now
             case Text(kind=kind, text=text):
                 same = self._text is not None and self._text[0] == kind

@@ -10,7 +10,7 @@ from PIL import Image
 from emu_gen.io.files import MIB
 from emu_gen.media.metadata import picture_bytes
 from emu_gen.pipeline import Picture
-from emu_gen.server.planning import noting, read_upload
+from emu_gen.server.planning import capture_notes, read_upload
 
 LIMIT = 512 * MIB
 _THUMBNAIL = 320  # pixels on the longer side
@@ -40,7 +40,7 @@ def _thumbnail(image: Image.Image) -> bytes:
 
 
 def from_upload(data: bytes) -> tuple[Item, list[str]]:
-    with noting() as notes:
+    with capture_notes() as notes:
         return Item(data, _thumbnail(read_upload(data, "the picture"))), notes
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from emu_gen.errors import EmuError, InputError
 from emu_gen.pipeline import Picture, Plan
-from emu_gen.server.orders import Order, Update, Watch
+from emu_gen.server.engine_loop import EngineLoop
+from emu_gen.server.errors import as_api_error
 from emu_gen.server.page import markup
 from emu_gen.server.page.scene import Scene
 from emu_gen.server.page.shelf import Item, Shelf, from_picture
-from emu_gen.server.planning import Planner, notes_of
-from emu_gen.server.previews import Partial
-from emu_gen.server.refusals import as_refusal
-from emu_gen.server.worker import Worker
+from emu_gen.server.planning import RequestPlanner, notes_of
+from emu_gen.server.previews import PartialImage
+from emu_gen.server.submission import Submission, Subscription, Update
 from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
@@ -32,9 +32,9 @@ class Frame(NamedTuple):
 
 
 class Studio:
-    def __init__(self, worker: Worker, planner: Planner, shelf: Shelf) -> None:
+    def __init__(self, worker: EngineLoop, planner: RequestPlanner, shelf: Shelf) -> None:
         self.worker, self.planner, self.shelf = worker, planner, shelf
-        self._orders: dict[str, Order] = {}  # by browser tab
+        self._orders: dict[str, Submission] = {}  # by browser tab
 
     def stop(self, tab: str) -> None:
         if order := self._orders.get(tab):
@@ -54,11 +54,11 @@ class Studio:
         try:
             if len(files := [item.data for _, item in self.kept(references)]) < len(references):
                 raise InputError("the server no longer has a reference. Add it again.")
-            with self.worker.order() as order:
+            with self.worker.submission() as order:
                 self._orders[tab] = order
                 try:
                     [plan] = await self.planner.plans(options, files)
-                    order.start([plan], Watch(progress=True, previews=True))
+                    order.start([plan], Subscription(progress=True, previews=True))
                     async for frame in self._frames(order, plan, made):
                         if frame.running:
                             yield frame
@@ -68,16 +68,16 @@ class Studio:
         except Exception as error:
             if not isinstance(error, EmuError):
                 log.exception("A request from the page failed.")
-            frame = Frame(markup.failure(str(as_refusal(error))), made=tuple(made))
+            frame = Frame(markup.failure(str(as_api_error(error))), made=tuple(made))
         yield frame
 
-    async def _frames(self, order: Order, plan: Plan, made: list[str]) -> AsyncIterator[Frame]:
+    async def _frames(self, order: Submission, plan: Plan, made: list[str]) -> AsyncIterator[Frame]:
         scene = Scene(plan.request.prompt, open_ended=plan.request.task not in SINGLE_IMAGE)
         shown = 0.0
         order.post(None)  # a first frame at once, with the stop button
         async for update in order.updates(FRAME):
             await self._take(update, scene, made)
-            if isinstance(update, Partial) or time.monotonic() - shown >= FRAME:
+            if isinstance(update, PartialImage) or time.monotonic() - shown >= FRAME:
                 line, done = scene.progress(self.worker.ahead_of(order))
                 yield Frame(markup.status(line, done), scene.stage(), tuple(made), running=True)
                 shown = time.monotonic()
@@ -85,7 +85,7 @@ class Studio:
         yield Frame(markup.status(line, notes=notes_of(plan)), scene.stage(), tuple(made))
 
     async def _take(self, update: Update | None, scene: Scene, made: list[str]) -> None:
-        if isinstance(update, Partial):
+        if isinstance(update, PartialImage):
             scene.rows = await asyncio.to_thread(markup.rows_so_far, update)
         elif isinstance(update, Picture):
             item = await asyncio.to_thread(from_picture, update)

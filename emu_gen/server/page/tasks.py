@@ -3,7 +3,7 @@
 from PIL import Image
 
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.server.planning import Planner, make_request
+from emu_gen.server.planning import RequestPlanner, make_request
 from emu_gen.sizes import PRESETS
 
 LABELS = {"t2i": "Generate", "x2i": "Edit", "story": "Story", "howto": "How-to"}
@@ -34,7 +34,7 @@ def examples_for(checkpoint: Checkpoint, task: str) -> list[str]:
     return [one for one in settings.examples.get(task, usual) if isinstance(one, str)]
 
 
-def guidance_for(planner: Planner, task: str) -> float:
+def guidance_for(planner: RequestPlanner, task: str) -> float:
     images = [Image.new("RGB", (64, 64))] if task == "x2i" else []
     request = make_request(planner.defaults, {"prompt": "a", "task": task}, images)
     guidance = planner.pipeline.plan(request).request.guidance

@@ -1,4 +1,4 @@
-"""The thread that owns the pipeline, and the bounded queue in front of it."""
+"""The loop that steps the pipeline, and the bounded queue in front of it."""
 
 import logging
 import math
@@ -13,19 +13,19 @@ from emu_gen.errors import EmuError
 from emu_gen.pipeline import Done, Event, Failed, Picture, Pipeline, Plan, Rows
 from emu_gen.request import Request
 from emu_gen.server import previews
-from emu_gen.server.metrics import Metrics
-from emu_gen.server.orders import Key, Order, Started
-from emu_gen.server.previews import Partial, Ration
-from emu_gen.server.refusals import Refusal, as_refusal
+from emu_gen.server.errors import ApiError, as_api_error
+from emu_gen.server.metrics import ServerMetrics
+from emu_gen.server.previews import PartialImage, PreviewBudget
+from emu_gen.server.submission import AnswerKey, AnswerStarted, Submission
 
 log = logging.getLogger("emu_gen")
 
 _PROBE = Request("a", size=(1, 1), seed=0, max_text_tokens=0)
-_WAKE = 0.2  # seconds. Python runs signal handlers on the main thread, which must not sleep long
+_WAKE = 0.2  # seconds between checks for a stop signal while idle
 
 
 @dataclass
-class _Running:
+class ActiveAnswer:
     began: float
     at: Rows | None = None
     shown: int = 0  # rows in the last preview of this picture
@@ -33,7 +33,7 @@ class _Running:
     partials: int = 0  # sent, of this picture
 
 
-class Worker:
+class EngineLoop:
     """`run` is the only method that touches the pipeline's state. Any thread may call the rest."""
 
     def __init__(self, pipeline: Pipeline, max_queue: int) -> None:
@@ -41,74 +41,82 @@ class Worker:
         self.stopping = False
         self._aborted = False
         self._changed = threading.Condition()  # guards the next three
-        self._places: dict[Order, int] = {}  # answers that are being read, waiting or running
-        self._waiting: dict[Key, Plan] = {}
-        self._left: list[Order] = []
-        self._running: dict[Key, _Running] = {}
-        self._ration = Ration()
+        self._places: dict[Submission, int] = {}  # answers that are being read, waiting or running
+        self._waiting: dict[AnswerKey, Plan] = {}
+        self._closed: list[Submission] = []
+        self._running: dict[AnswerKey, ActiveAnswer] = {}
+        self._budget = PreviewBudget()
         self._usual_seconds = 5.0  # for an answer, until some are measured
-        self.metrics = Metrics(pipeline, self.load)
+        self.metrics = ServerMetrics(pipeline, self.load)
 
     def load(self) -> dict[str, int]:
         return {"running": self.pipeline.active, "waiting": len(self._waiting)}
 
-    def ahead_of(self, order: Order) -> int:
+    def ahead_of(self, submission: Submission) -> int:
         with self._changed:
-            return next((n for n, key in enumerate(self._waiting) if key.order is order), 0)
+            return next(
+                (n for n, key in enumerate(self._waiting) if key.submission is submission), 0
+            )
 
     @contextmanager
-    def order(self) -> Iterator[Order]:
-        """Holds a place from before the body is read, so that the bodies in memory are bounded too.
+    def submission(self) -> Iterator[Submission]:
+        """Reserves a place in the queue before the body is read, which bounds the bodies in memory.
 
         Leaving the block cancels whatever is unfinished.
         """
-        order = Order(self._start)
+        submission = Submission(self._start)
         with self._changed:
             if self.stopping:
-                raise self._refusal(503, "shutting_down", "the server is shutting down")
-            self._reserve(order, 1)
+                raise self._retry_later(503, "shutting_down", "the server is shutting down")
+            self._reserve(submission, 1)
         try:
-            yield order
+            yield submission
         finally:
             with self._changed:
-                del self._places[order]
-                for key in [key for key in self._waiting if key.order is order]:
+                del self._places[submission]
+                for key in [key for key in self._waiting if key.submission is submission]:
                     del self._waiting[key]
                     self.metrics.answers.labels("cancelled").inc()
-                self._left.append(order)
+                self._closed.append(submission)
                 self._changed.notify()
 
-    def _reserve(self, order: Order, count: int) -> None:
-        others = sum(self._places.values()) - self._places.get(order, 0)
-        if others and others + count > self.capacity:  # alone, any order is let in
-            raise self._refusal(429, "queue_full", "the queue is full. Try again shortly.")
-        self._places[order] = count
+    def _reserve(self, submission: Submission, count: int) -> None:
+        others = sum(self._places.values()) - self._places.get(submission, 0)
+        if others and others + count > self.capacity:  # An idle server takes any n.
+            raise self._retry_later(429, "queue_full", "the queue is full. Try again shortly.")
+        self._places[submission] = count
 
-    def _refusal(self, status: int, code: str, message: str) -> Refusal:
+    def _retry_later(self, status: int, code: str, message: str) -> ApiError:
         seconds = min(math.ceil(self._usual_seconds / self.pipeline.batch_size), 60)
-        return Refusal(status, code, message, headers={"Retry-After": str(max(seconds, 1))})
+        return ApiError(status, code, message, headers={"Retry-After": str(max(seconds, 1))})
 
-    def _start(self, order: Order, plans: Sequence[Plan]) -> None:
+    def _start(self, submission: Submission, plans: Sequence[Plan]) -> None:
         with self._changed:
             if self._aborted:
-                raise self._refusal(503, "shutting_down", "the server is shutting down")
-            self._reserve(order, len(plans))
-            self._waiting |= {Key(order, number): plan for number, plan in enumerate(plans)}
+                raise self._retry_later(503, "shutting_down", "the server is shutting down")
+            self._reserve(submission, len(plans))
+            self._waiting |= {
+                AnswerKey(submission, number): plan for number, plan in enumerate(plans)
+            }
             self._changed.notify()
 
     def stop(self, now: bool = False) -> None:
-        """Takes no more orders, and `run` returns when the last is answered. Safe in a signal."""
+        """Refuses new requests. `run` returns after the last answer. Safe in a signal handler."""
         self.stopping = True
         self._aborted |= now
 
     def run(self) -> None:
         """Raises if the engine dies. Either way, every caller gets an answer."""
-        farewell = Refusal(503, "shutting_down", "the server was stopped before it could answer")
+        error_for_callers = ApiError(
+            503, "shutting_down", "the server was stopped before it could answer"
+        )
         try:
             while self._wait_for_work():
-                self._turn()
+                self._step()
         except Exception as error:
-            farewell = Refusal(503, "engine_failed", "the engine failed, and the server is ending")
+            error_for_callers = ApiError(
+                503, "engine_failed", "the engine failed, and the server is ending"
+            )
             if isinstance(error, EmuError):
                 raise EmuError(f"the engine failed, so the server has ended: {error}") from error
             log.exception("The engine failed.")
@@ -116,12 +124,12 @@ class Worker:
         finally:
             self.stop(now=True)
             with self._changed:
-                for order in self._places:
-                    order.post(Failed(Key(order, 0), farewell, []))
+                for submission in self._places:
+                    submission.post(Failed(AnswerKey(submission, 0), error_for_callers, []))
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            while not (self._aborted or self._running or self._waiting or self._left):
+            while not (self._aborted or self._running or self._waiting or self._closed):
                 if (failure := self.pipeline.failure) is not None:
                     raise failure
                 if self.stopping and not self._places:
@@ -129,10 +137,10 @@ class Worker:
                 self._changed.wait(_WAKE)
         return not self._aborted
 
-    def _turn(self) -> None:
+    def _step(self) -> None:
         with self._changed:
-            left, self._left = self._left, []
-        for key in [key for key in self._running if key.order in left]:
+            left, self._closed = self._closed, []
+        for key in [key for key in self._running if key.submission in left]:
             self._forget(key, "cancelled")
         self._admit()
         if not self._running:
@@ -145,11 +153,11 @@ class Worker:
         except Exception as error:
             self._recover(error)
             return
-        self._ration.earn(time.perf_counter() - began)
+        self._budget.earn(time.perf_counter() - began)
         if codes := sum(e.settings.grid.codes for e in events if isinstance(e, Picture)):
-            self._ration.measured(codes, self.pipeline.seconds["decode"] - decoding)
+            self._budget.measured(codes, self.pipeline.seconds["decode"] - decoding)
         for event in events:
-            self._deliver(cast(Key, event.key), event)
+            self._deliver(cast(AnswerKey, event.key), event)
         self._show_rows()
 
     def _admit(self) -> None:
@@ -158,26 +166,29 @@ class Worker:
                 if (key := next(iter(self._waiting), None)) is None:
                     return
                 plan = self._waiting.pop(key)
-            self._running[key] = _Running(time.perf_counter())
+            self._running[key] = ActiveAnswer(time.perf_counter())
             try:
                 self.pipeline.submit(plan, key)
             except Exception as error:
                 if not isinstance(error, EmuError):
                     log.exception("A request could not be started.")
-                self._deliver(key, Failed(key, as_refusal(error), []))
+                self._deliver(key, Failed(key, as_api_error(error), []))
             else:
-                if key.order.watch.progress:
-                    key.order.post(Started(key))
+                if key.submission.subscription.progress:
+                    key.submission.post(AnswerStarted(key))
 
     def _recover(self, error: Exception) -> None:
-        """No one request is to blame for a pass that raises. The model takes minutes to load, so
-        the server goes on if the engine can still draw. After a CUDA error it cannot."""
+        """Fails all the requests of a pass that raised, since any of them may be the cause.
+
+        The model takes minutes to load, so the server goes on if it can still draw a test picture.
+        After a CUDA error it cannot, and this raises.
+        """
         log.error("A pass failed, and with it the requests in it.", exc_info=error)
         for key in list(self._running):
-            self._deliver(key, Failed(key, as_refusal(error), []))
+            self._deliver(key, Failed(key, as_api_error(error), []))
         self.pipeline.generate(_PROBE)
 
-    def _deliver(self, key: Key, event: Event) -> None:
+    def _deliver(self, key: AnswerKey, event: Event) -> None:
         running = self._running[key]
         if isinstance(event, Rows):
             running.at = event
@@ -191,43 +202,44 @@ class Worker:
         elif isinstance(event, Failed):
             log.warning("A request failed: %s", event.error)
             self._forget(key, "failed")
-        if key.order.watch.progress or isinstance(event, Done | Failed):
-            key.order.post(event)
+        if key.submission.subscription.progress or isinstance(event, Done | Failed):
+            key.submission.post(event)
 
-    def _forget(self, key: Key, outcome: str) -> None:
+    def _forget(self, key: AnswerKey, outcome: str) -> None:
         self.pipeline.cancel(key)
         del self._running[key]
         self.metrics.answers.labels(outcome).inc()
         with self._changed:
-            if key.order in self._places:
-                self._places[key.order] -= 1
+            if key.submission in self._places:
+                self._places[key.submission] -= 1
 
     def _show_rows(self) -> None:
         watched = []
         for key, running in self._running.items():
-            watch, at = key.order.watch, running.at
+            watch, at = key.submission.subscription, running.at
             if at is None or not running.shown < at.rows < at.grid.rows:
                 continue
             if previews.is_due(at, running.partials, watch.partials):
                 running.partials += 1
                 self._preview(key, at)
-            elif watch.previews and at.rows >= previews.FEWEST_ROWS:
-                watched += [] if key.order.preview_unread else [(key, at)]
-        if not any(key.order.watch.previews for key in self._running):
-            self._ration.reset()
-        elif watched:  # in turn, or cheap previews of new pictures would use up all the credit
+            elif watch.previews and at.rows >= previews.MIN_ROWS:
+                watched += [] if key.submission.preview_unread else [(key, at)]
+        if not any(key.submission.subscription.previews for key in self._running):
+            self._budget.reset()
+        elif watched:
+            # Take turns. Otherwise the cheap previews of new pictures would use the whole budget.
             key, at = min(watched, key=lambda one: self._running[one[0]].shown_at)
-            if self._ration.affords(at.rows * at.grid.columns):
-                self._ration.spend(self._preview(key, at))
+            if self._budget.affords(at.rows * at.grid.columns):
+                self._budget.spend(self._preview(key, at))
 
-    def _preview(self, key: Key, at: Rows) -> float:
+    def _preview(self, key: AnswerKey, at: Rows) -> float:
         """Returns the seconds that it took."""
         running, began = self._running[key], time.perf_counter()
         try:
             if (image := self.pipeline.preview(key)) is not None:
-                key.order.preview_unread = True
-                key.order.post(Partial(key, at, image))
-        except Exception as error:  # the picture itself may still come out
+                key.submission.preview_unread = True
+                key.submission.post(PartialImage(key, at, image))
+        except Exception as error:  # The picture itself may still succeed.
             log.warning("A preview is left out: %s", error)
         running.shown, running.shown_at = at.rows, time.perf_counter()
         self.metrics.preview_seconds.inc(seconds := running.shown_at - began)

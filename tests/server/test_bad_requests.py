@@ -6,7 +6,7 @@ import zlib
 import pytest
 from PIL import Image
 
-from emu_gen.server import guard
+from emu_gen.server import middleware
 from tests.server.servers import ANSWER, EDIT, GENERATE, data_url, file_of
 
 PNG = file_of(Image.new("RGB", (40, 40), "red"))
@@ -91,9 +91,9 @@ def test_a_broken_form(served, kind):
     assert served.call(EDIT, b"not a form", Content_Type=kind).error["code"] == "invalid_form"
 
 
-def test_no_url_is_fetched_and_no_path_is_opened(served, trap, tmp_path):
+def test_no_url_is_fetched_and_no_path_is_opened(served, unused_url, tmp_path):
     (path := tmp_path / "a.png").write_bytes(PNG)
-    for name in (trap, str(path), path.as_uri()):
+    for name in (unused_url, str(path), path.as_uri()):
         replies = [
             served.call(EDIT, {"prompt": "a", "images": [{"image_url": name}]}),
             served.call(EDIT, {"prompt": "a", "images": [{"file_id": name}]}),
@@ -112,16 +112,16 @@ def test_a_large_body_is_refused_before_it_is_sent(served):
 
 
 @pytest.mark.parametrize("kind", [FORM, "application/json"])
-def test_a_chunked_body_is_counted(rig, monkeypatch, kind):
-    monkeypatch.setattr(guard, "MAX_BODY", 5000)
+def test_a_chunked_body_is_counted(server, monkeypatch, kind):
+    monkeypatch.setattr(middleware, "MAX_BODY", 5000)
     chunks = iter([form(("image", b"0" * 4000))[:-9], b"0" * 4000])
-    assert rig.call(EDIT, chunks, Content_Type=kind).status == 413
+    assert server.call(EDIT, chunks, Content_Type=kind).status == 413
 
 
-def test_a_stalled_body_gives_up_its_place(rig, monkeypatch):
-    monkeypatch.setattr(guard, "STALL", 0.05)
-    assert rig.call(GENERATE, b"{", Content_Length="10").status == 408
-    assert not rig.worker._places
+def test_a_stalled_body_gives_up_its_place(server, monkeypatch):
+    monkeypatch.setattr(middleware, "STALL", 0.05)
+    assert server.call(GENERATE, b"{", Content_Length="10").status == 408
+    assert server.call(GENERATE, {"prompt": "a", "n": 3, "size": "16x16"}).status == 200
 
 
 def test_unknown_routes(served):

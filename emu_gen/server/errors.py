@@ -1,4 +1,4 @@
-"""Every failure as an HTTP status and a body in OpenAI's error shape."""
+"""Turns every failure into an HTTP status and a body in OpenAI's error format."""
 
 import re
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
 from emu_gen.request import OPTIONS
 
-_FIELDS = {"guidance": "guidance_scale", "images": "image"}  # where HTTP's name is not Python's
+_FIELDS = {"guidance": "guidance_scale", "images": "image"}  # Python's name: the API's name
 _FLAG = re.compile(r"(?<![\w-])(--[a-z]+(-[a-z]+)*|-n)\b")
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
-class Refusal(EmuError):
+class ApiError(EmuError):
     def __init__(
         self,
         status: int,
@@ -31,13 +31,13 @@ class Refusal(EmuError):
         }
 
 
-def bad_field(name: str, cause: str, code: str = "invalid_value") -> Refusal:
+def bad_field(name: str, cause: str, code: str = "invalid_value") -> ApiError:
     name = name[:100]
-    return Refusal(400, code, f"{name}: {cause}", name)
+    return ApiError(400, code, f"{name}: {cause}", name)
 
 
-def in_fields(text: str) -> str:
-    """A message that names flags, with the names that a caller can use. The server's flags stay."""
+def with_field_names(text: str) -> str:
+    """Replaces the flags of request options by their field names. Other flags are kept."""
 
     def field(flag: re.Match[str]) -> str:
         name = flag[0].lstrip("-").replace("-", "_")
@@ -46,19 +46,19 @@ def in_fields(text: str) -> str:
     return _FLAG.sub(field, text)
 
 
-def as_refusal(error: BaseException) -> Refusal:
-    if isinstance(error, Refusal):
+def as_api_error(error: BaseException) -> ApiError:
+    if isinstance(error, ApiError):
         return error
     if isinstance(error, OptionError):
-        return bad_field(_FIELDS.get(error.option, error.option), in_fields(error.cause))
+        return bad_field(_FIELDS.get(error.option, error.option), with_field_names(error.cause))
     if isinstance(error, InputError):
         param = "prompt" if str(error).startswith("the prompt") else None
-        return Refusal(400, "invalid_value", in_fields(str(error)), param)
+        return ApiError(400, "invalid_value", with_field_names(str(error)), param)
     if isinstance(error, OutOfMemoryError):
-        return Refusal(503, "out_of_memory", in_fields(str(error)))
+        return ApiError(503, "out_of_memory", with_field_names(str(error)))
     if isinstance(error, MemoryError):
-        return Refusal(503, "out_of_memory", "out of memory. Try again, or send less.")
+        return ApiError(503, "out_of_memory", "out of memory. Try again, or send less.")
     if isinstance(error, EmuError):
-        return Refusal(500, "generation_failed", str(error))
-    # Its own words could give away paths of this machine.
-    return Refusal(500, "internal_error", "the request failed. The server's log has the cause.")
+        return ApiError(500, "generation_failed", str(error))
+    # The message of an unexpected exception could reveal paths on this machine.
+    return ApiError(500, "internal_error", "the request failed. The server's log has the cause.")

@@ -1,4 +1,4 @@
-"""What every request passes first: who may call, and how much they may send."""
+"""Checks access and body size, adds security headers, and counts requests."""
 
 import asyncio
 import logging
@@ -9,19 +9,19 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from emu_gen.io.files import MIB
-from emu_gen.server.access import Access
-from emu_gen.server.metrics import Metrics
-from emu_gen.server.refusals import Refusal
+from emu_gen.server.access import AccessPolicy
+from emu_gen.server.errors import ApiError
+from emu_gen.server.metrics import ServerMetrics
 from emu_gen.server.replies import error_reply
 
 log = logging.getLogger("emu_gen")
 
 MAX_BODY = 64 * MIB
-STALL = 60  # seconds without a byte of a body, whose sender holds a place in the queue
-HUNG_UP = 499  # nginx's status for it, and never sent
+STALL = 60  # seconds that a body may go without a new byte
+CLIENT_CLOSED = 499  # nginx's status for a caller who hung up. It appears only in the metrics.
 COUNTED = ("/v1/images/generations", "/v1/images/edits", "/v1/answers")
 _HEADERS = [
-    # The browser itself then loads nothing from another host. Gradio needs inline code and eval.
+    # This makes the browser load nothing from other hosts. Gradio needs inline code and eval.
     (
         b"content-security-policy",
         b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'",
@@ -30,8 +30,8 @@ _HEADERS = [
 ]
 
 
-class Guard:
-    def __init__(self, app: ASGIApp, access: Access, metrics: Metrics) -> None:
+class GuardMiddleware:
+    def __init__(self, app: ASGIApp, access: AccessPolicy, metrics: ServerMetrics) -> None:
         self._app, self._access, self._metrics = app, access, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,27 +52,27 @@ class Guard:
             _check_size(int(headers.get("content-length", 0)))
             await self._app(scope, _limited(receive), answer)
         except ClientDisconnect:
-            status = HUNG_UP
+            status = CLIENT_CLOSED
         except Exception as error:
             if status is not None:
                 raise
-            if not isinstance(error, Refusal):
+            if not isinstance(error, ApiError):
                 log.exception("A request failed.")
             await error_reply(error)(scope, receive, answer)
         finally:
             if (route := scope["path"]) in COUNTED:
-                self._metrics.requests.labels(route, str(status or HUNG_UP)).inc()
+                self._metrics.requests.labels(route, str(status or CLIENT_CLOSED)).inc()
                 self._metrics.request_seconds.labels(route).observe(time.perf_counter() - began)
 
 
 def _check_size(size: int) -> None:
     if size > MAX_BODY:
         message = f"the request is larger than the limit of {MAX_BODY // MIB} MiB"
-        raise Refusal(413, "request_too_large", message)
+        raise ApiError(413, "request_too_large", message)
 
 
 def _limited(receive: Receive) -> Receive:
-    """A chunked body states no length, so it is counted as it comes."""
+    """A chunked body states no length, so its bytes are counted as they arrive."""
     size, more = 0, True
 
     async def limited() -> Message:
@@ -81,7 +81,7 @@ def _limited(receive: Receive) -> Receive:
             async with asyncio.timeout(STALL if more else None):
                 message = await receive()
         except TimeoutError:
-            raise Refusal(408, "timeout", f"the body stalled for {STALL} seconds") from None
+            raise ApiError(408, "timeout", f"the body stalled for {STALL} seconds") from None
         size, more = size + len(message.get("body", b"")), message.get("more_body", False)
         _check_size(size)
         return message
