@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from emu_gen import __version__
 from emu_gen.cli.notes import showing_notes
-from emu_gen.cli.ranks import taking_part
+from emu_gen.cli.ranks import on_rank_0
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io.terminal import printable
 
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         with showing_notes():
             args = _parse(list(sys.argv[1:] if argv is None else argv))
-            with taking_part(args):
+            with on_rank_0(args):
                 return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
     except EmuError as error:
         print(f"emu-gen: {printable(str(error))}", file=sys.stderr)

@@ -9,13 +9,15 @@ _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
 
 
 class Launch(NamedTuple):
+    """The variables that torchrun sets."""
+
     rank: int
     size: int
     local_rank: int  # on this node
     local_size: int
 
     def replica(self, ranks: int) -> tuple[int, int]:
-        """Which copy of the model this process helps to hold, and of how many."""
+        """The index of this process's copy of the model, and the number of copies."""
         if self.size % ranks:
             raise OptionError(
                 "tensor_parallel",

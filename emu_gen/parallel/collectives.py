@@ -1,4 +1,4 @@
-"""The device mesh of this process, and all that crosses it."""
+"""This process's device mesh, and the collectives that run on it."""
 
 import contextlib
 import os
@@ -14,8 +14,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from emu_gen.model.placement import Placement
 
-# We notice a dead rank ourselves. PyTorch's watchdog would end the process with a stack dump, and
-# its monitor would keep polling a store that is gone.
+# `Group` detects a dead rank. PyTorch's watchdog would end the process with a stack dump instead,
+# and its monitor would keep polling a store that is gone.
 _NO_WATCHDOG = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",
     "TORCH_NCCL_DUMP_ON_TIMEOUT": "0",
@@ -23,17 +23,17 @@ _NO_WATCHDOG = {
 }
 
 _mesh: DeviceMesh | None = None
-_alone = False
+_skip_sums = False
 
 
 def join(store: dist.Store, placement: Placement, one_node: bool) -> None:
-    """NCCL on GPUs, gloo on a CPU. Ranks on `one_node` listen on loopback alone."""
+    """NCCL on GPUs, gloo on a CPU. Ranks on `one_node` listen on loopback only."""
     global _mesh
     settings, hook = dict(_NO_WATCHDOG), sys.excepthook
     if one_node:
         loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
         settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": f"={loopback}"}
-    with _environment(settings), _stdout_kept_clean():
+    with _environment(settings), _stdout_to_stderr():
         dist.init_process_group(
             "nccl" if placement.on_gpu else "gloo",
             store=store,
@@ -53,17 +53,17 @@ def join(store: dist.Store, placement: Placement, one_node: bool) -> None:
 
 
 def abort() -> None:
-    """From any thread: NCCL's waiting kernels return. It blocks while a graph holds one."""
+    """Makes NCCL's waiting kernels return. Blocks while a CUDA graph holds one of them."""
     if (group := dist.group.WORLD) is not None and _mesh is not None:
         with contextlib.suppress(RuntimeError):
             group.abort()
 
 
 def leave() -> None:
-    """Needs no other rank to be alive. Drop the CUDA graphs first."""
+    """Destroys the process group, even if other ranks are dead. Drop the CUDA graphs first."""
     global _mesh
     if _mesh is not None and _mesh.device_type == "cuda":
-        # A graph may live on in an exception's frames, and then NCCL never finishes.
+        # An exception's frames may keep a graph alive, and then `abort` never returns.
         aborting = threading.Thread(target=abort, daemon=True)
         with contextlib.suppress(RuntimeError):  # no thread starts while Python exits
             aborting.start()
@@ -78,13 +78,13 @@ def leave() -> None:
 
 @contextlib.contextmanager
 def alone() -> Iterator[None]:
-    """Sums do nothing, so that a rank can try a path whose failure would strand the others."""
-    global _alone
-    _alone = True
+    """Skips the all-reduces, so a rank that fails while testing a path blocks no other."""
+    global _skip_sums
+    _skip_sums = True
     try:
         yield
     finally:
-        _alone = False
+        _skip_sums = False
 
 
 def _group() -> dist.ProcessGroup:
@@ -99,12 +99,12 @@ def sum_over_ranks(x: Tensor) -> None:
 
 
 def _sum(x: Tensor) -> None:
-    if not _alone:
+    if not _skip_sums:
         dist.all_reduce(x, group=_group())
 
 
-# The compiler can neither look into an op nor drop it, so compiled code belongs to no group, and a
-# rank that falls back to eager code still meets the others.
+# torch.compile neither traces nor removes a custom op. So compiled code works with any process
+# group, and makes the same all-reduces as a rank that has fallen back to eager code.
 _opaque_sum = torch.library.custom_op("emu_gen::sum_over_ranks", _sum, mutates_args=("x",))
 
 
@@ -133,8 +133,8 @@ def _environment(settings: Mapping[str, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _stdout_kept_clean() -> Iterator[None]:
-    """Some versions of gloo and NCCL greet on standard output, where `--json` goes."""
+def _stdout_to_stderr() -> Iterator[None]:
+    """Some versions of gloo and NCCL print a banner on standard output, where `--json` goes."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)

@@ -1,6 +1,6 @@
-"""The life of a rank above 0: it calls what rank 0 sends, and prints and writes nothing.
+"""The main loop of a rank above 0. It runs the steps that rank 0 sends, and prints nothing.
 
-Loads no torch before the first order, so that it already watches rank 0 during that import.
+It loads no torch before the first step, so it notices rank 0's death even during that import.
 """
 
 import logging
@@ -14,55 +14,51 @@ import traceback
 from queue import SimpleQueue
 
 from emu_gen.errors import EmuError
-from emu_gen.parallel.link import GOODBYE, Fault, Link, Note, Reply
+from emu_gen.parallel.link import END_OF_GROUP, Link, LogLine, StepResult
 
 
-class _Forward(logging.Handler):
+class _LogToRank0(logging.Handler):
     def __init__(self, link: Link) -> None:
         super().__init__(logging.WARNING)
         self._link = link
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._link.send(Note(record.levelno, record.getMessage()))
+        self._link.send(LogLine(record.levelno, record.getMessage()))
 
 
 def follow(link: Link) -> None:
-    """Returns after rank 0's goodbye. If rank 0 goes without one, the process ends at once."""
-    orders: SimpleQueue[bytes] = SimpleQueue()
-    listener = threading.Thread(target=_listen, args=(link, orders), daemon=True)
-    listener.start()
+    """Returns at `END_OF_GROUP`. If the link closes before that, the process exits at once."""
+    frames: SimpleQueue[bytes] = SimpleQueue()
+    reader = threading.Thread(target=_read, args=(link, frames), daemon=True)
+    reader.start()
     log = logging.getLogger("emu_gen")
-    log.handlers, log.propagate = [_Forward(link)], False
+    log.handlers, log.propagate = [_LogToRank0(link)], False
     try:
-        _obey(link, orders)
+        rank = pickle.loads(frames.get())
+        for frame in iter(frames.get, END_OF_GROUP):
+            step, arguments, wants_result = pickle.loads(frame)
+            value = step(rank, *arguments)
+            if wants_result:
+                link.send(StepResult(value))
+        rank.leave()
     except Exception as error:
-        link.send(Fault(_portable(error)))
-        # Dying now would make the other ranks fail too, and torchrun stop rank 0 before it speaks.
-        listener.join()
+        link.send(_picklable(error))
+        # Wait for rank 0. If this rank exited first, torchrun could stop it before it reports.
+        reader.join()
         os._exit(0)
 
 
-def _listen(link: Link, orders: SimpleQueue[bytes]) -> None:
-    """On a thread of its own, since the main one may be inside a collective that never ends."""
+def _read(link: Link, frames: SimpleQueue[bytes]) -> None:
+    """Runs on its own thread, since the main one may be inside a collective that never ends."""
     for frame in link.frames():
-        orders.put(frame)
-        if frame == GOODBYE:
+        frames.put(frame)
+        if frame == END_OF_GROUP:
             return
-    os._exit(0)  # the failure is rank 0's to report
+    os._exit(0)  # rank 0 reports the failure and sets the exit status
 
 
-def _obey(link: Link, orders: SimpleQueue[bytes]) -> None:
-    rank = pickle.loads(orders.get())
-    for frame in iter(orders.get, GOODBYE):
-        step, arguments, wants_reply = pickle.loads(frame)
-        value = step(rank, *arguments)
-        if wants_reply:
-            link.send(Reply(value))
-    rank.leave()
-
-
-def _portable(error: Exception) -> Exception:
-    """An error that rank 0 can unpickle, and whose message says all that is known."""
+def _picklable(error: Exception) -> Exception:
+    """An error that rank 0 can unpickle. An unexpected one carries its traceback as a note."""
     from vq_decoder.compiling import first_line
     from vq_decoder.memory import is_out_of_memory
 
@@ -70,10 +66,10 @@ def _portable(error: Exception) -> Exception:
         return error
     if is_out_of_memory(error):
         return MemoryError()
-    time.sleep(0.5)  # if another rank's death broke a collective, that news should arrive first
-    portable = EmuError(first_line(error))
-    portable.add_note("".join(traceback.format_exception(error)))
-    return portable
+    time.sleep(0.5)  # if another rank's death broke a collective, rank 0 should see that first
+    picklable = EmuError(first_line(error))
+    picklable.add_note("".join(traceback.format_exception(error)))
+    return picklable
 
 
 if __name__ == "__main__":

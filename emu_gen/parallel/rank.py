@@ -8,19 +8,18 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, Check
 from emu_gen.engine.job import Work
 from emu_gen.engine.runner import Runner
-from emu_gen.io import torchrun
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, choose_device
 from emu_gen.model.transformer import Transformer
-from emu_gen.parallel import collectives, launched
+from emu_gen.parallel import collectives
+from emu_gen.parallel.launch import launcher
 from emu_gen.parallel.shard import Shard
 from vq_decoder.compiling import first_line
 from vq_decoder.memory import is_out_of_memory
@@ -44,8 +43,7 @@ class Rank:
 
     def take_place(self, first_card: int) -> None:
         if self.placement.on_gpu and self.placement.rank:
-            launch = torchrun.launch()
-            offset = self.placement.rank if launch is None else launch.local_rank
+            offset = launcher(self.placement.ranks).local_rank(self.placement.rank)
             device = choose_device(f"cuda:{first_card + offset}")
             torch.cuda.set_device(device)  # or pinning memory would start a context on card 0
             self.placement = replace(self.placement, device=device)
@@ -53,10 +51,7 @@ class Rank:
     def join(self, name: str, one_node: bool) -> None:
         """`name` is a file, or under torchrun a prefix in its store."""
         ranks = self.placement.ranks
-        if torchrun.launch() is None:
-            store: dist.Store = dist.FileStore(name, ranks)
-        else:
-            store = dist.PrefixStore(name, launched.store(ranks))
+        store = launcher(ranks).open_store(name)
         if not self.placement.on_gpu and "OMP_NUM_THREADS" not in os.environ:
             self._threads = torch.get_num_threads()
             torch.set_num_threads(max(1, self._threads // ranks))

@@ -18,7 +18,7 @@ from emu_gen.errors import EmuError, OutOfMemoryError
 from emu_gen.options import ModelOptions
 from emu_gen.parallel import loading
 from emu_gen.parallel.group import Group
-from emu_gen.parallel.launched import take_part
+from emu_gen.parallel.launch import follow_unless_rank_0
 from emu_gen.pipeline.events import Done, Event, Failed, Result
 from emu_gen.pipeline.painter import Painter
 from emu_gen.pipeline.plan import Plan, make_plan
@@ -99,7 +99,7 @@ class Pipeline:
         """
         if not isinstance(options, ModelOptions):
             options = ModelOptions(model=options)
-        take_part(options.tensor_parallel or 1)
+        follow_unless_rank_0(options.tensor_parallel or 1)
         return cls(options, size_up(options, requests))
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 import psutil
@@ -14,7 +14,7 @@ import pytest
 
 from emu_gen.cli.main import main
 from emu_gen.errors import EmuError
-from emu_gen.parallel import interrupts, last_resort
+from emu_gen.parallel import forced_exit, interrupts
 from emu_gen.parallel.group import Group
 from emu_gen.parallel.link import Link
 from emu_gen.parallel.rank import Rank
@@ -23,11 +23,11 @@ from tests.parallel import steps
 
 
 def test_a_rank_killed_within_a_pass(tiny, tmp_path, capfd, monkeypatch):
-    followers, run = [], Rank.run
+    groups, join, run = [], Group.join, Rank.run
+    monkeypatch.setattr(Group, "join", lambda group: (groups.append(group), join(group)))
 
     def kill_and_run(rank, works):
-        followers.extend(peer.process for peer in Group._open.peers)
-        followers[0].kill()
+        groups[0].peers[0].process.kill()
         return run(rank, works)
 
     kill_and_run.__module__, kill_and_run.__qualname__ = run.__module__, run.__qualname__
@@ -41,12 +41,12 @@ def test_a_rank_killed_within_a_pass(tiny, tmp_path, capfd, monkeypatch):
         f"emu-gen: rank 1 on {socket.gethostname()} was killed, perhaps for want of host memory. "
         "The other ranks are stopped.\n"
     )
-    assert followers[0].poll() is not None
-    Group._open.close()
+    assert groups[0].peers[0].process.poll() is not None
+    groups[0].close()
 
 
 def test_ctrl_c_in_a_collective_that_never_ends(monkeypatch):
-    monkeypatch.setattr(interrupts, "PATIENCE", 0.2)
+    monkeypatch.setattr(interrupts, "TIMEOUT", 0.2)
     with closing(Group(replace(CPU, ranks=2))) as group:
         group.join()
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
@@ -56,12 +56,27 @@ def test_ctrl_c_in_a_collective_that_never_ends(monkeypatch):
         assert peer.process.wait(5) == -signal.SIGKILL
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["SIGINT", "SIGTERM"])
+def test_a_signal_is_handled_once_the_pass_has_ended(number):
+    events = []
+    before = signal.signal(number, lambda *_: events.append("handled"))
+    try:
+        with closing(interrupts.SignalGuard(pytest.fail)) as guard:
+            with guard.delaying():
+                signal.raise_signal(number)
+                events.append("pass ended")
+            signal.raise_signal(number)
+    finally:
+        signal.signal(number, before)
+    assert events == ["pass ended", "handled", "handled"]
+
+
 LEADER = """
 import pickle, time
 from emu_gen.parallel.peers import start_peer
 
 peer = start_peer(1)
-peer.link.send(3600)  # in place of its Rank, so that the next order sleeps for an hour
+peer.link.send(3600)  # in place of its Rank, so that the next step sleeps for an hour
 peer.link.send((abs, (), True))
 next(peer.link.frames())
 peer.link.send((time.sleep, (), False))
@@ -83,19 +98,19 @@ def test_a_busy_rank_goes_when_rank_0_is_killed():
     pytest.fail("the rank outlived rank 0")
 
 
-def test_cutting_a_link_wakes_both_ends():
+def test_shutting_down_a_link_wakes_both_ends():
     ours, theirs = map(Link, socket.socketpair())
-    ours.send_frame(b"last words")
-    ours.cut()
-    assert (list(ours.frames()), list(theirs.frames())) == ([], [b"last words"])
+    ours.send_frame(b"last frame")
+    ours.shut_down()
+    assert (list(ours.frames()), list(theirs.frames())) == ([], [b"last frame"])
 
 
 @pytest.mark.parametrize(("stuck", "command"), [(True, False), (False, True), (False, False)])
-def test_the_last_resort_spares_a_program_that_can_go_on(monkeypatch, capsys, stuck, command):
+def test_the_forced_exit_spares_a_program_that_can_go_on(monkeypatch, capsys, stuck, command):
     exits = []
-    monkeypatch.setattr(last_resort, "GRACE", 0)
-    monkeypatch.setattr(last_resort, "_in_command", command)
+    monkeypatch.setattr(forced_exit, "DELAY", 0)
     monkeypatch.setattr(os, "_exit", exits.append)
-    last_resort.arm(EmuError("rank 1 died"), lambda: stuck).join()
+    with forced_exit.always() if command else nullcontext():
+        forced_exit.schedule(EmuError("rank 1 died"), lambda: stuck).join()
     ended = ([1], "emu-gen: rank 1 died\n") if stuck or command else ([], "")
     assert (exits, capsys.readouterr().err) == ended

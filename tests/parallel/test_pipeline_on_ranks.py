@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from emu_gen import EmuError, InputError, ModelOptions, Pipeline, Request
-from emu_gen.parallel import group, loading
+from emu_gen.parallel import launch, loading
 from emu_gen.parallel.peers import start_peer
 from tests.parallel import steps
 from tests.pipeline.test_reference_runs import RUNS, assert_matches, load, request_for
@@ -64,7 +64,7 @@ def test_a_file_that_one_rank_lacks_stops_all_before_any_loads(tiny, tmp_path, m
         return started[-1]
 
     monkeypatch.chdir(here)
-    monkeypatch.setattr(group, "start_peer", start_elsewhere)
+    monkeypatch.setattr(launch, "start_peer", start_elsewhere)
     monkeypatch.delattr(loading, "load_slices")
     with pytest.raises(InputError, match=rf"^rank 1 on \S+: emu: {missing} is missing[^\n]*$"):
         Pipeline.load(ModelOptions(model="emu", device="cpu", tensor_parallel=2))

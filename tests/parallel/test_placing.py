@@ -13,7 +13,7 @@ from emu_gen.errors import OptionError
 from emu_gen.model.config import EMU35
 from emu_gen.model.parallel import check_ranks, possible_ranks, shard_config
 from emu_gen.model.placement import Placement, place
-from emu_gen.parallel import group, projection
+from emu_gen.parallel import projection
 from emu_gen.parallel.traffic import exchange_cost
 from tests.cli.commands import refuses
 
@@ -59,7 +59,7 @@ def test_the_real_model_splits_over_2_4_or_8(scheme):
 def test_a_number_that_does_not_divide_starts_nothing(
     capsys, monkeypatch, tmp_path, model, message
 ):
-    monkeypatch.delattr(group, "start_peer")
+    monkeypatch.delattr("emu_gen.parallel.launch.start_peer")
     monkeypatch.delattr("emu_gen.pipeline.sizing.inspect" if "/" in model else "os.killpg")
     flags = ["--model", model, "--device", "cpu", "--tensor-parallel", 3, "-o", tmp_path / "a.png"]
     assert refuses(capsys, "generate", "a", *flags) == f"emu-gen: --tensor-parallel: {message}\n"
