@@ -133,7 +133,10 @@ def test_a_fresh_name_avoids_an_existing_file(tmp_path, monkeypatch):
 )
 def test_unicode_in_any_encoding_with_any_line_end(tmp_path, caplog, encoding):
     chinese = "一只戴帽子的猫，水彩画" * 5
-    for text in ("a café\n\n🦊 fox\n", "fox", f"{chinese}\n{chinese}\n", "一只猫\n", "рыжая лиса"):
+    texts = ["a café\n\n🦊 fox\n", "a red fox", f"{chinese}\n{chinese}\n", "рыжая лиса"]
+    if not encoding.endswith(("-le", "-be")):  # with no mark, a few characters are too few to tell
+        texts += ["fox", "一只猫\n"]
+    for text in texts:
         for line_end in ("\n", "\r\n", "\r", "\r\r\n"):
             (path := tmp_path / "a.txt").write_bytes(text.replace("\n", line_end).encode(encoding))
             assert files.read_text(path) == text, (text, line_end)
@@ -156,6 +159,25 @@ def test_unicode_in_any_encoding_with_any_line_end(tmp_path, caplog, encoding):
 def test_a_windows_code_page_is_read_with_a_note(caplog, text, encoding):
     assert files.decode_text(text.encode(encoding), "a.txt") == text
     assert "a.txt is not UTF-8" in caplog.text
+
+
+@pytest.mark.parametrize("text", ["BMW in the rain", "MZ bike", "OTTO’s café", "ID3", "\x1b[1mé"])
+def test_text_that_looks_like_a_binary_format_is_text(caplog, text):
+    assert files.decode_text(text.encode(), "a.txt") == text
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["fox", "一只猫\n"])
+def test_a_few_characters_of_utf_16_with_no_mark_need_their_encoding_named(text, encoding):
+    with pytest.raises(InputError, match="no text file"):
+        files.decode_text(text.encode(encoding), "a.txt")
+    assert files.decode_text(text.encode(encoding), "a.txt", encoding) == text
+
+
+def test_the_whole_of_a_long_file_decides_its_encoding():
+    text = "a red fox\n" * 50_000 + "a café\n"
+    assert files.decode_text(text.encode(), "a.txt") == text
 
 
 def test_joined_files_lose_each_mark():

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from emu_gen.batch import identity
-from emu_gen.batch.folder import Folder, Record
-from emu_gen.batch.layouts import MANIFEST, REPLACED, SHEET, Item
-from emu_gen.batch.rows import Row
-from emu_gen.batch.shards import WHOLE, Shard
+from emu_gen.batch.folder import BatchFolder, Record
+from emu_gen.batch.layouts import MANIFEST, REPLACED, SHEET, BatchItem
+from emu_gen.batch.rows import PromptRow
+from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
 
 log = logging.getLogger("emu_gen")
@@ -19,16 +19,18 @@ log = logging.getLogger("emu_gen")
 
 @dataclass(frozen=True)
 class Batch:
-    rows: list[Row]
-    folder: Folder
+    rows: list[PromptRow]
+    folder: BatchFolder
     model: Record
     seed: int
     seed_is_given: bool
 
     @classmethod
-    def look(cls, rows: list[Row], folder: Folder, model: Record, seed: int | None) -> "Batch":
+    def inspect(
+        cls, rows: list[PromptRow], folder: BatchFolder, model: Record, seed: int | None
+    ) -> "Batch":
         """Reads the folder and changes nothing. Raises if this batch cannot go there."""
-        # Looked for before the header, which another shard writes before them.
+        # Look for these first: another shard writes its header before it writes them.
         pages = [path for name in (MANIFEST, SHEET) if os.path.lexists(path := folder.home / name)]
         header = folder.read_header()
         if header is None and pages and not folder.header_file.parent.exists():
@@ -49,7 +51,7 @@ class Batch:
 
     def _check_model(self, stored: Record) -> None:
         if identity.is_same(stored, self.model):
-            changed = [key for key in identity.DETAILS if stored.get(key) != self.model[key]]
+            changed = [key for key in identity.MAY_CHANGE if stored.get(key) != self.model[key]]
             if changed and self._has_results():
                 flags = ", ".join(f"--{key.replace('_', '-')}" for key in changed)
                 log.warning("This batch began with another %s. What is finished stays.", flags)
@@ -62,7 +64,7 @@ class Batch:
             )
 
     def open(self) -> "Batch":
-        """Makes the folder ready. The seed may turn out to be another shard's."""
+        """Creates the folder. If another shard has just done so, its drawn seed is adopted."""
         folder = self.folder
         header = folder.create(self.seed, self.model)
         folder.check_writable()
@@ -72,34 +74,42 @@ class Batch:
         if (seed, model) != (header["seed"], header["model"]):
             folder.write_header(seed, model)
         batch = replace(self, seed=seed, model=model)
-        batch._tidy()
+        batch._reconcile()
         return batch
 
-    def _tidy(self) -> None:
-        folder, strays = self.folder, set(self.folder.recorded_names())
+    def _reconcile(self) -> None:
+        """Reports the outputs whose rows have changed or gone since the last run."""
+        folder, unmatched = self.folder, set(self.folder.recorded_names())
         changed = 0
         for item in self.items():
-            if item.name in strays and os.path.lexists(folder.output / item.name):
+            if item.name in unmatched and os.path.lexists(folder.output / item.name):
                 if (folder.record(item.name) or {}).get("digest") == item.digest:
                     folder.write_companion(item)  # a row's data can change without its pictures
                 else:
                     changed += 1
-            strays.discard(item.name)
+            unmatched.discard(item.name)
         kept = folder.home / REPLACED
         if changed:
-            log.warning("Changed since they were made: %d. The old ones move to %s.", changed, kept)
-        left = sorted(name for name in strays if os.path.lexists(folder.output / name))
+            log.warning(
+                "The rows of %d outputs have changed. They are made again, and the old ones move "
+                "to %s.",
+                *(changed, kept),
+            )
+        left = sorted(name for name in unmatched if os.path.lexists(folder.output / name))
         if left:
-            fate = f"move to {kept}" if folder.layout.is_scored else "stay, but not in the manifest"
-            log.warning("Given by no row now: %d, such as %s. They %s.", len(left), left[0], fate)
+            fate = f"move to {kept}" if folder.layout.is_scored else "stay, but leave the manifest"
+            log.warning(
+                "%d outputs, such as %s, no longer match any prompt row. They %s.",
+                *(len(left), left[0], fate),
+            )
         for name in left if folder.layout.is_scored else ():
             folder.forget(name)
 
-    def items(self, shard: Shard = WHOLE) -> Iterator[Item]:
+    def items(self, shard: BatchShard = ALL_ROWS) -> Iterator[BatchItem]:
         return self.folder.layout.items(shard.of(self.rows), self.seed)
 
-    def unfinished(self, shard: Shard = WHOLE) -> Iterator[Item]:
-        """Each is looked up as it is reached, so what another process made meanwhile is skipped."""
+    def unfinished(self, shard: BatchShard = ALL_ROWS) -> Iterator[BatchItem]:
+        """Lazy, so that an item that another process has made in the meantime is skipped."""
         return (item for item in self.items(shard) if not self.folder.is_done(item))
 
     def count(self) -> Counter[str]:

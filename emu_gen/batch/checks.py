@@ -1,40 +1,83 @@
-"""Every row against the checkpoint, before any weight is read."""
+"""Checks every row against the checkpoint, before any weight is read."""
 
+import itertools
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
-from emu_gen.batch.entries import Faults
-from emu_gen.batch.layouts import Layout
-from emu_gen.batch.rows import Row
-from emu_gen.batch.survey import Survey
+from emu_gen.batch.layouts import BatchItem, OutputLayout
+from emu_gen.batch.row_errors import RowErrors
+from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import InputError
-from emu_gen.options import ModelOptions
-from emu_gen.pipeline.plan import make_plan
-from emu_gen.pipeline.sizing import Sizing, size_for, size_up
+from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.request import Request
 
-# The smallest request there is: it brings the checkpoint's checks and no fault of its own.
-_PROBE = Request("a", size=(1, 1))
+# The smallest valid request, so that any error that it raises is the checkpoint's.
+_SMALLEST = Request("a", size=(1, 1))
 
 
-def inspect_model(options: ModelOptions) -> Sizing:
-    return size_up(options, [_PROBE])
+@dataclass
+class CheckedRows:
+    """What the checks found. It holds a few requests, however many rows there are."""
+
+    errors: RowErrors
+    # The most demanding request by each measure of memory, with its amount.
+    largest: dict[str, tuple[int, Request]] = field(default_factory=dict)
+    sides: dict[int, PromptRow] = field(default_factory=dict)  # the first row of each DPG size
+
+    def add(self, measure: str, amount: int, request: Request) -> None:
+        if amount > self.largest.get(measure, (0,))[0]:
+            self.largest[measure] = amount, request
+
+    def merge(self, other: "CheckedRows") -> None:
+        self.errors.merge(other.errors)
+        self.sides = other.sides | self.sides
+        for measure, (amount, request) in other.largest.items():
+            self.add(measure, amount, request)
+
+    def largest_requests(self) -> list[Request]:
+        """The requests that the memory must suffice for. Raises all the rows' errors as one."""
+        for side, row in list(self.sides.items())[1:]:
+            cause = f"DPG-Bench scores one resolution: this is {side}, and others are"
+            self.errors.add(row.place, f"{cause} {next(iter(self.sides))}")
+        if self.errors:
+            raise self.errors.combined()
+        return list(dict.fromkeys(request for _, request in self.largest.values()))
 
 
-def survey_rows(model: Sizing, rows: Iterable[Row], layout: Layout, faults: Faults) -> Survey:
-    survey, checkpoint = Survey(faults), model.checkpoint
+def check_rows(
+    options: ModelOptions, rows: Iterable[PromptRow], layout: OutputLayout, errors: RowErrors
+) -> CheckedRows:
+    """`errors` holds those found so far. They are reported with the checkpoint's, if it has one."""
+    # Imported here because they load torch, which a Ray driver does not need.
+    from emu_gen.pipeline.plan import make_plan
+    from emu_gen.pipeline.sizing import size_for, size_up
+
+    try:
+        model = size_up(options, [_SMALLEST])
+    except InputError as error:
+        if errors:
+            raise InputError(f"{errors.combined()}\nAlso: {error}") from None
+        raise
+    checked, checkpoint = CheckedRows(errors), model.checkpoint
     for row in rows:
         try:
             demand = size_for(checkpoint, model.placement, [row.request], 1).demand
         except InputError as error:
-            faults.add(row.place, error)
+            errors.add(row.place, error)
             continue
         for measure, value in demand._asdict().items():
             if isinstance(amount := getattr(value, "codes", value), int):
-                survey.note(measure, amount, row.request)
+                checked.add(measure, amount, row.request)
         if layout.name == "dpg":
             grid = make_plan(row.request, checkpoint).rules.grid
             if grid is None or grid.rows != grid.columns:
-                faults.add(row.place, "DPG-Bench scores square pictures. Give a square size.")
+                errors.add(row.place, "DPG-Bench scores square pictures. Give a square size.")
             else:
-                survey.sides.setdefault(grid.rows * checkpoint.vq_config.stride, row)
-    return survey
+                checked.sides.setdefault(grid.rows * checkpoint.vq_config.stride, row)
+    return checked
+
+
+def first_requests(items: Iterable[BatchItem], options: ModelOptions) -> list[Request]:
+    """The requests of the first pass, which size the cache."""
+    requests = (request for item in items for request in item.requests)
+    return list(itertools.islice(requests, options.batch_size or BATCH_SIZE))

@@ -18,21 +18,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
-from emu_gen.batch.layouts import FAILED, REPLACED, Item, Layout
+from emu_gen.batch.layouts import FAILED, REPLACED, BatchItem, OutputLayout
 from emu_gen.errors import InputError
 from emu_gen.io import files
 
 VERSION = 1  # raised only where an older release would misread the folder; new keys are ignored
-STATE = ".emu-gen"
+STATE_FOLDER = ".emu-gen"
 Record = dict[str, Any]
 
-_PROBE = ".probe"  # a name to try writing under. No file is left
+_PROBE = ".probe"  # the name used to test that a folder can be written
 
 
 @dataclass(frozen=True)
-class Folder:
+class BatchFolder:
     output: Path
-    layout: Layout
+    layout: OutputLayout
 
     @property
     def home(self) -> Path:
@@ -40,7 +40,7 @@ class Folder:
 
     @property
     def header_file(self) -> Path:
-        return self.home / STATE / "batch.json"
+        return self.home / STATE_FOLDER / "batch.json"
 
     def read_header(self) -> Record | None:
         path = self.header_file
@@ -68,11 +68,11 @@ class Folder:
         return header
 
     def create(self, seed: int, model: Record) -> Record:
-        """Of several processes that start together one wins, and all get its header."""
-        state = self.home / STATE
+        """Returns the header. Processes that start together all get that of the first."""
+        state = self.home / STATE_FOLDER
         if not state.exists():
             # Renaming a folder onto one that has files fails, on network disks too.
-            draft = state.with_name(f"{STATE}-{secrets.token_hex(8)}")
+            draft = state.with_name(f"{STATE_FOLDER}-{secrets.token_hex(8)}")
             files.check_writable(self.home / _PROBE, create=True)
             try:
                 files.write_whole(draft / self.header_file.name, self._header(seed, model))
@@ -91,19 +91,22 @@ class Folder:
         return json.dumps(header | {"seed": seed, "model": model}, indent=2).encode() + b"\n"
 
     def check_writable(self) -> None:
-        for folder in (self.output, self.home / STATE):
+        for folder in (self.output, self.home / STATE_FOLDER):
             files.check_writable(folder / _PROBE, create=True)
 
     def _record_file(self, name: str) -> Path:
         flat = name.replace("%", quote("%")).replace("/", quote("/", safe=""))
-        return self.home / STATE / "items" / f"{flat}.json"
+        return self.home / STATE_FOLDER / "items" / f"{flat}.json"
 
     def recorded_names(self) -> Iterator[str]:
-        with contextlib.suppress(FileNotFoundError), os.scandir(self.home / STATE / "items") as it:
+        with (
+            contextlib.suppress(FileNotFoundError),
+            os.scandir(self.home / STATE_FOLDER / "items") as it,
+        ):
             yield from (unquote(one.name[:-5]) for one in it if one.name.endswith(".json"))
 
     def record(self, name: str) -> Record | None:
-        """Empty if it is damaged, which has the item made again."""
+        """None if there is none. A damaged record is empty, so its item is made again."""
         try:
             record = json.loads(self._record_file(name).read_bytes())
         except (FileNotFoundError, NotADirectoryError):
@@ -114,7 +117,7 @@ class Folder:
             return {}
         return record if isinstance(record, dict) else {}
 
-    def state(self, item: Item) -> Record:
+    def state(self, item: BatchItem) -> Record:
         """The item's record, with a `status` of done, failed or missing."""
         record = self.record(item.name) or {}
         if record.get("digest") == item.digest:
@@ -123,7 +126,7 @@ class Folder:
                 return record
         return {"status": "missing"}
 
-    def is_done(self, item: Item) -> bool:
+    def is_done(self, item: BatchItem) -> bool:
         return bool(self.state(item)["status"] == "done")
 
     def _is_whole(self, name: str, record: Record) -> bool:
@@ -135,37 +138,40 @@ class Folder:
                 return True
             from emu_gen.media.pictures import open_picture
 
-            open_picture(path)  # recompressed or retouched is the user's affair. Cut off is not
+            open_picture(path)  # a retouched picture is kept, and a truncated one raises
         except (OSError, InputError):
             return False
         return True
 
-    def begin(self, item: Item) -> None:
-        """Clears a story's place. The record says that whatever appears there is unfinished."""
+    def begin(self, item: BatchItem) -> None:
+        """Empties a story's folder, and records the story as unfinished."""
         record = self.record(item.name) or {}
         if record.get("digest") == item.digest and record.get("status") in ("begun", "failed"):
             shutil.rmtree(self.output / item.name, ignore_errors=True)  # about to be made again
         self.set_aside(item.name)
         self.write_record(item, {"status": "begun"})
 
-    def save(self, item: Item, data: bytes, facts: Record) -> None:
+    def save(self, item: BatchItem, data: bytes, facts: Record) -> None:
         self.set_aside(item.name)
         self.write_record(item, {"status": "done", "bytes": len(data)} | facts)
         self.write_companion(item)
         self.write(self.output / item.name, [data])
 
-    def fail(self, item: Item, cause: str, tokens: list[int]) -> None:
+    def fail(self, item: BatchItem, cause: str, tokens: list[int]) -> None:
         if self.is_done(item):  # by the same command, running elsewhere
             return
         record = {"status": "failed", "error": cause}
         if tokens:
             record["tokens_file"] = f"{FAILED}/{self._record_file(item.name).name}"
             self.write(self.home / record["tokens_file"], [json.dumps(tokens).encode()])
-        if self.record(item.name) != {"digest": item.digest, "status": "begun"}:  # a story's part
+        if self.record(item.name) != {
+            "digest": item.digest,
+            "status": "begun",
+        }:  # keep a part story
             self.set_aside(item.name)
         self.write_record(item, record)
 
-    def write_record(self, item: Item, record: Record) -> None:
+    def write_record(self, item: BatchItem, record: Record) -> None:
         path = self._record_file(item.name)
         self.write(path, [json.dumps({"digest": item.digest} | record).encode(), b"\n"])
         if record["status"] == "done":
@@ -173,7 +179,7 @@ class Folder:
                 (self.home / FAILED / path.name).unlink()
                 (self.home / FAILED).rmdir()
 
-    def write_companion(self, item: Item) -> None:
+    def write_companion(self, item: BatchItem) -> None:
         if companion := self.layout.companion(item):
             path = self.output / companion[0]
             with contextlib.suppress(OSError):
@@ -182,11 +188,11 @@ class Folder:
             self.write(path, [companion[1]])
 
     def set_aside(self, name: str) -> None:
-        """Moves it to `replaced/`, under a name that is free there."""
+        """Moves an output to `replaced/`, under a name that is free there."""
         path = self.output / name
         if not os.path.lexists(path):
             return
-        # Another shard may be quicker at it.
+        # Another shard may move it first.
         with files.writing(path), contextlib.suppress(FileNotFoundError):
             target, number = self.home / REPLACED / name, 1
             while os.path.lexists(target):
@@ -206,9 +212,9 @@ class Folder:
                 samples.parent.rmdir()
 
     def write(self, path: Path, parts: Iterable[bytes]) -> None:
-        """Whole or not at all, with no trace among the pictures if it is killed. A file that
-        already has this content is left untouched."""
-        draft = self.home / STATE / files.PARTIAL_FILES.replace("*", secrets.token_hex(8))
+        """Writes atomically, through a partial file in the hidden folder. A file that already
+        has this content is left untouched."""
+        draft = self.home / STATE_FOLDER / files.PARTIAL_FILES.replace("*", secrets.token_hex(8))
         with files.writing(path):
             try:
                 with draft.open("wb") as file:
@@ -222,8 +228,8 @@ class Folder:
                 draft.unlink(missing_ok=True)
 
     def sweep(self, before: float) -> None:
-        """Removes what killed runs left half written, up to that time."""
-        for path in (self.home / STATE).glob(files.PARTIAL_FILES):
+        """Removes the partial files of killed runs that are older than `before`."""
+        for path in (self.home / STATE_FOLDER).glob(files.PARTIAL_FILES):
             with contextlib.suppress(OSError):
                 if path.stat().st_mtime < before:
                     path.unlink()

@@ -1,4 +1,4 @@
-"""Which model a batch folder belongs to, told without loading one or asking the hub."""
+"""Identifies the model of a batch folder, without loading it or asking the hub."""
 
 import hashlib
 import os
@@ -10,11 +10,11 @@ from emu_gen.options import ModelOptions
 
 _SAMPLE = 64 * 1024
 PRECISION = ("dtype", "quantize", "kv_cache")
-DETAILS = (*PRECISION, "vq")  # a batch may be resumed with others, as after running out of memory
+MAY_CHANGE = (*PRECISION, "vq")  # between runs of one batch, as after running out of memory
 
 
 def describe(options: ModelOptions) -> dict[str, Any]:
-    """No local path: the same folder may be mounted elsewhere on the next machine."""
+    """Holds no local path, because the same folder may be mounted elsewhere next time."""
     name, weights = str(options.model), None
     if name != "demo" and os.path.isdir(folder := values.path(name)):  # noqa: PTH112
         name, weights = folder.resolve().name, _sample_weights(options)
@@ -25,13 +25,13 @@ def describe(options: ModelOptions) -> dict[str, Any]:
 
 
 def is_same(one: dict[str, Any], other: dict[str, Any]) -> bool:
-    """Two training runs both have a `checkpoint-500`, so the weights decide where they can."""
+    """Compares weights where it can, since two training runs may both have a `checkpoint-500`."""
     key = "weights" if one["weights"] and other["weights"] else "name"
     return bool(one[key] == other[key])
 
 
 def _sample_weights(options: ModelOptions) -> str | None:
-    """A few stretches of each shard. Reading all 68 GB would take minutes."""
+    """Hashes a few blocks of each shard. Reading all 68 GB would take minutes."""
     digest = hashlib.sha256()
     try:
         shards = sorted(values.path(str(options.model)).glob("*.safetensors"))

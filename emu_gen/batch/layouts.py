@@ -1,13 +1,12 @@
-"""Which files a row gives. An item is one such file or folder: the unit that is made or missing."""
+"""Which output files each row gives, in the plain layout and in the benchmarks' layouts."""
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from emu_gen.batch.entries import Faults, where
-from emu_gen.batch.rows import Reading, Row
+from emu_gen.batch.row_errors import RowErrors
+from emu_gen.batch.rows import PromptRow, RowOptions
 from emu_gen.errors import OptionError
 from emu_gen.request import Request, overlay
 from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
@@ -18,12 +17,14 @@ BENCHMARK_SAMPLES = 4
 
 
 @dataclass(frozen=True)
-class Item:
-    row: Row
+class BatchItem:
+    """One output file or story folder: the unit that is made, recorded and resumed."""
+
+    row: PromptRow
     sample: int
     name: str  # its path in the output folder
     seed: int  # the batch's
-    parts: int = 1  # the pictures of a grid
+    parts: int = 1  # requests: 4 for a DPG-Bench grid
 
     @property
     def requests(self) -> list[Request]:
@@ -38,13 +39,9 @@ class Item:
         seed = str(self.first_seed).encode()
         return hashlib.sha256(self.row.digest + seed).hexdigest()[:32]
 
-    @property
-    def label(self) -> str:
-        return f"{self.name} ({where(self.row.place)})"
-
 
 @dataclass(frozen=True)
-class Layout:
+class OutputLayout:
     name: str = "plain"
     format: str = "png"
 
@@ -54,29 +51,31 @@ class Layout:
 
     @property
     def is_scored(self) -> bool:
-        """A scorer takes every picture that it finds, so none may be left from other rows."""
+        """A benchmark's scorer reads every picture it finds, so none may be left from old rows."""
         return self.name != "plain"
 
     def home(self, output: Path) -> Path:
-        """Where all but the pictures goes. DPG-Bench's scorer opens every file in its folder."""
+        """The folder of the manifest and records. DPG-Bench's scorer opens all files in its own."""
         if self.name != "dpg":
             return output
         output = output.resolve() if output.name in ("", "..") else output
         return output.with_name(f"{output.name}.batch")
 
-    def reading(self, defaults: dict[str, Any], count: int | None, keep: Iterable[str]) -> Reading:
+    def row_options(self, given: RowOptions) -> RowOptions:
+        """`given`, with the benchmark's defaults."""
         if self.name == "dpg":
-            if count not in (None, BENCHMARK_SAMPLES):
+            if given.count not in (None, BENCHMARK_SAMPLES):
                 raise OptionError("n", "a DPG-Bench grid has 4 pictures. Leave the option out.")
-            defaults = defaults if "size" in defaults else overlay({"aspect": 1.0}, defaults)
-        count = count or (BENCHMARK_SAMPLES if self.is_scored else 1)
-        return Reading(defaults, count, tuple(keep), verbatim=self.name == "geneval")
+            if "size" not in given.defaults:
+                given = replace(given, defaults=overlay({"aspect": 1.0}, given.defaults))
+        count = given.count or (BENCHMARK_SAMPLES if self.is_scored else 1)
+        return replace(given, count=count, verbatim=self.name == "geneval")
 
-    def items(self, rows: Iterable[Row], seed: int) -> Iterator[Item]:
+    def items(self, rows: Iterable[PromptRow], seed: int) -> Iterator[BatchItem]:
         for row in rows:
             stem = row.id or f"{row.index:05d}"
             if self.name == "dpg":
-                yield Item(row, 0, f"{stem}.png", seed, BENCHMARK_SAMPLES)
+                yield BatchItem(row, 0, f"{stem}.png", seed, BENCHMARK_SAMPLES)
                 continue
             task = row.request.task
             suffix = "" if task in INTERLEAVED else ".txt" if task == "ask" else f".{self.format}"
@@ -85,25 +84,25 @@ class Layout:
                     name = f"{row.index:05d}/samples/{sample:04d}.png"
                 else:  # the first has no number, so that raising -n later renames nothing
                     name = f"{stem}_{sample}{suffix}" if sample else f"{stem}{suffix}"
-                yield Item(row, sample, name, seed)
+                yield BatchItem(row, sample, name, seed)
 
-    def companion(self, item: Item) -> tuple[str, bytes] | None:
+    def companion(self, item: BatchItem) -> tuple[str, bytes] | None:
         """A file that the scorer needs beside the item."""
         if self.name != "geneval":
             return None
         return f"{item.row.index:05d}/metadata.jsonl", f"{item.row.text}\n".encode()
 
-    def check(self, rows: list[Row], faults: Faults) -> None:
+    def check(self, rows: list[PromptRow], errors: RowErrors) -> None:
         for row in rows if self.is_scored else ():
             if row.request.task not in SINGLE_IMAGE:
-                faults.add(row.place, f"the {self.name} layout takes the tasks t2i and x2i only")
+                errors.add(row.place, f"the {self.name} layout takes the tasks t2i and x2i only")
             if self.name == "dpg" and row.count != BENCHMARK_SAMPLES:
-                faults.add(row.place, "n: a DPG-Bench grid has 4 pictures")
+                errors.add(row.place, "n: a DPG-Bench grid has 4 pictures")
             if self.name == "dpg" and "." in (row.id or ""):
-                faults.add(row.place, "id: the DPG-Bench scorer cuts a name at its first dot")
+                errors.add(row.place, "id: the DPG-Bench scorer cuts a name at its first dot")
         if any(row.id for row in rows):
             taken = {MANIFEST, SHEET, REPLACED, FAILED}
             for item in self.items(rows, 0):
                 if (name := item.name.casefold()) in taken:  # some disks ignore case
-                    faults.add(item.row.place, f"id: the name {item.name} is taken. Use another.")
+                    errors.add(item.row.place, f"id: the name {item.name} is taken. Use another.")
                 taken.add(name)

@@ -18,7 +18,7 @@ _REPORT_SECONDS = 60
 _REPORT_SHARE = 0.01  # of the time. A report reads every record, and the engine waits meanwhile
 
 
-class Progress:
+class BatchProgress:
     def __init__(self, batch: Batch, total: int) -> None:
         self.total, self.made, self.failed = total, 0, 0
         self._batch = batch

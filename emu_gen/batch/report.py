@@ -1,4 +1,4 @@
-"""The manifest and the contact sheet. Both are views of the records, and are never read back."""
+"""The manifest and the contact sheet. Both are derived from the records."""
 
 import itertools
 import json
@@ -11,7 +11,7 @@ from emu_gen.batch import sheet
 from emu_gen.batch.batch import Batch
 from emu_gen.batch.folder import VERSION, Record
 from emu_gen.batch.layouts import MANIFEST, SHEET
-from emu_gen.batch.rows import INCIDENTAL
+from emu_gen.batch.rows import NOT_IN_DIGEST
 
 STATUSES = ("done", "failed", "missing")
 _TRIES = 3
@@ -20,8 +20,8 @@ _TRIES = 3
 def write_report(batch: Batch, final: bool = True) -> Counter[str]:
     """Returns the items by status.
 
-    A shard that ends at the same moment may have its fuller report overwritten by this one. So
-    the last word is to count again, and to write again if the folder has moved on.
+    This may overwrite the newer report of a shard that ends at the same moment. So a final report
+    counts the items again after writing, and is written again if the counts have changed.
     """
     folder, counts = batch.folder, batch.count()
     title = folder.output.resolve().name
@@ -45,7 +45,7 @@ def _summary(batch: Batch) -> Record:
 
 
 def _manifest(batch: Batch, counts: Counter[str]) -> Iterator[str]:
-    """One JSON object, with a line for each item so that none has to wait in memory."""
+    """One JSON object, with a line for each item so that it can be streamed."""
     head = {"format": "emu-gen batch manifest", "version": VERSION} | _summary(batch)
     head |= {status: counts[status] for status in STATUSES}
     yield json.dumps(head, ensure_ascii=False).removesuffix("}") + ', "items": ['
@@ -68,7 +68,7 @@ def _entries(batch: Batch) -> Iterator[Record]:
             "prompt": options.pop("prompt"),
             "task": options.pop("task"),
             "seed": item.first_seed,
-            "options": {key: value for key, value in options.items() if key not in INCIDENTAL},
+            "options": {key: value for key, value in options.items() if key not in NOT_IN_DIGEST},
             "references": [Path(str(one)).name for one in row.request.images],
             "data": row.data,
         }

@@ -1,4 +1,4 @@
-"""Entries, judged: each becomes a `Request` with its place in the batch."""
+"""Validates the raw rows of a prompt file, and turns each into a `Request`."""
 
 import contextlib
 import difflib
@@ -13,8 +13,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from emu_gen.batch.entries import COLUMNS, Entry, Faults, Place, column_name
-from emu_gen.batch.prompt_file import read_entries
+from emu_gen.batch.columns import COLUMNS, column_name
+from emu_gen.batch.readers import RawRow
+from emu_gen.batch.readers.source import read_source
+from emu_gen.batch.row_errors import Place, RowErrors
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import files, values
 from emu_gen.request import SEEDS, Request, overlay
@@ -22,21 +24,21 @@ from emu_gen.tasks import SINGLE_IMAGE, TASKS
 
 log = logging.getLogger("emu_gen")
 
-INCIDENTAL = ("seed", "window")  # each sample has its own seed, and the window changes only speed
+NOT_IN_DIGEST = ("seed", "window")  # each sample has its own seed; the window is a speed setting
 read_count = values.whole(1, 10_000)
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class PromptRow:
     index: int
     place: Place
     request: Request  # with a seed only if the row names one
-    offset: int  # what it adds to the batch's seed otherwise
+    offset: int  # added to the batch's seed if the row names none
     count: int
     id: str | None
-    digest: bytes  # of all that decides its pictures, apart from the seed
+    digest: bytes  # of everything that affects its pictures, except the seed
     data: dict[str, Any] | None  # the columns that are no options
-    text: str | None  # the entry as one line of JSON, where the layout needs it
+    text: str | None  # the row as one line of JSON, where the layout needs it
 
     def seed(self, sample: int, batch_seed: int) -> int:
         own = self.request.seed
@@ -47,16 +49,17 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What the command says about all rows."""
+class RowOptions:
+    """The command's options that apply to every row."""
 
     defaults: Mapping[str, Any]  # options of a request, without the seed
-    count: int = 1
+    count: int | None = None
     keep: tuple[str, ...] = ()  # columns that are data
-    verbatim: bool = False  # keeps every unknown column, and each entry's own text
+    verbatim: bool = False  # keeps every unknown column, and each row's own text
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
-        """So that a bad flag is one fault, and not one for each row."""
+        """Checks the flags now, so that a bad one is not reported for every row."""
         Request.from_options({**self.defaults, "prompt": "any", "task": "story"})
         try:
             values.one_of(TASKS)(self.defaults.get("task", "t2i"))
@@ -64,67 +67,67 @@ class Reading:
             raise OptionError("task", str(error)) from None
 
 
-def read_rows(path: Path, reading: Reading, faults: Faults) -> list[Row]:
-    """The rows that are sound. What is wrong with the others goes to `faults`."""
-    reader, rows = _Reader(path, reading, faults), []
-    for index, entry in enumerate(read_entries(path, faults)):
+def read_rows(path: Path, options: RowOptions, errors: RowErrors) -> list[PromptRow]:
+    """Returns the valid rows. The errors of the others go to `errors`."""
+    parser, rows = _RowParser(path, options, errors), []
+    for index, raw in enumerate(read_source(path, options.encoding, errors)):
         try:
-            rows.append(reader.row(index, entry))
+            rows.append(parser.row(index, raw))
         except InputError as error:
-            faults.add(entry.place, error)
-    if not rows and not faults:
+            errors.add(raw.place, error)
+    if not rows and not errors:
         raise InputError(f"{path} holds no prompts")
-    if unused := [name for name in reading.keep if column_name(name) not in reader.seen]:
+    if unused := [name for name in options.keep if column_name(name) not in parser.seen]:
         log.warning("--keep: no row has a value under %s.", ", ".join(unused))
-    if reader.unknown:
-        log.info("Kept as data, with no effect on the pictures: %s.", ", ".join(reader.unknown))
+    if parser.unknown:
+        log.info("Kept as data, with no effect on the pictures: %s.", ", ".join(parser.unknown))
     return rows
 
 
-class _Reader:
-    def __init__(self, path: Path, reading: Reading, faults: Faults) -> None:
-        self._reading, self._faults = reading, faults
+class _RowParser:
+    def __init__(self, path: Path, options: RowOptions, errors: RowErrors) -> None:
+        self._options, self._faults = options, errors
         # A pipe has no folder of its own.
         self._folder = path.parent if path.is_file() else path if path.is_dir() else Path()
-        self._kept = {column_name(name) for name in reading.keep}
+        self._kept = {column_name(name) for name in options.keep}
         self._contents: dict[Path, str] = {}
         self._next_offset: dict[bytes, int] = {}
         self.seen: set[str] = set()
         self.unknown: dict[str, None] = {}
 
-    def row(self, index: int, entry: Entry) -> Row:
-        fields = {"prompt": entry.value} if isinstance(entry.value, str) else entry.value
+    def row(self, index: int, raw: RawRow) -> PromptRow:
+        fields = {"prompt": raw.value} if isinstance(raw.value, str) else raw.value
         if not isinstance(fields, dict):
             raise InputError("a row must be a prompt, or `option: value` pairs with a prompt")
-        own, data = self._sort_columns(entry.place, fields)
+        own, data = self._sort_columns(raw.place, fields)
         try:
-            count = read_count(own.pop("n", self._reading.count))
+            count = read_count(own.pop("n", self._options.count or 1))
         except ValueError as error:
             raise OptionError("n", str(error)) from None
-        name = _file_name(own.pop("id", entry.name))
+        name = _file_name(own.pop("id", raw.name))
         request = self._request(own)
         digest, offset = self._digest(request), index
         if request.seed is None and (count > 1 or digest in self._next_offset):
-            # Seeds overlap from row to row, so a repeated row would repeat its twin's pictures.
+            # The seeds of neighbouring rows overlap, so identical rows would repeat pictures.
             offset = max(index, self._next_offset.get(digest, 0))
             self._next_offset[digest] = offset + count
         text = None
-        if self._reading.verbatim:  # a scorer looks for `prompt`, spelled just so
-            is_fit = entry.text and isinstance(entry.value, dict) and "prompt" in fields
-            text = entry.text if is_fit else json.dumps({**data, "prompt": request.prompt})
-        return Row(index, entry.place, request, offset, count, name, digest, data or None, text)
+        if self._options.verbatim:  # a scorer looks for `prompt`, spelled just so
+            is_fit = raw.text and isinstance(raw.value, dict) and "prompt" in fields
+            text = raw.text if is_fit else json.dumps({**data, "prompt": request.prompt})
+        return PromptRow(index, raw.place, request, offset, count, name, digest, data or None, text)
 
     def _sort_columns(
         self, place: Place, fields: dict[Any, Any]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """The options, and the data."""
+        """Splits a row into its options and its data."""
         own: dict[str, Any] = {}
         data = {}
         for key, value in fields.items():
             self.seen.add(name := column_name(key))
             if name != "prompt" and name in self._kept:
                 data[str(key)] = value
-            elif name not in COLUMNS and self._reading.verbatim:
+            elif name not in COLUMNS and self._options.verbatim:
                 data[str(key)], self.unknown[str(key)] = value, None
             elif name not in COLUMNS:
                 self._faults.add(place, _unknown(key))
@@ -149,8 +152,8 @@ class _Reader:
             if "size" in own or not ("width" in own and "height" in own):
                 raise InputError("give width and height together, or size")
             own["size"] = f"{own.pop('width')}x{own.pop('height')}"
-        defaults = dict(self._reading.defaults)
-        # In a file of mixed tasks, a flag holds for the rows that it can hold for.
+        defaults = dict(self._options.defaults)
+        # In a file of mixed tasks, a flag applies only to the rows whose task accepts it.
         task = str(own.get("task") or defaults.get("task") or "t2i").lower()
         unfit = {"ask": Request.IMAGE_ONLY} | dict.fromkeys(SINGLE_IMAGE, ("max_images",))
         for name in unfit.get(task, ()):
@@ -166,7 +169,7 @@ class _Reader:
         return [self._locate(one) for one in value if one.strip()]
 
     def _locate(self, name: str) -> Path:
-        """Also as Windows writes a path, and as its `Copy as path` quotes one."""
+        """Also accepts backslashes, and the quotes that Windows' `Copy as path` adds."""
         spellings = [name.strip(), name.strip().strip('"').replace("\\", "/")]
         paths = [(self._folder / values.path(one)).absolute() for one in spellings]
         return next((path for path in paths if os.path.lexists(path)), paths[0])
@@ -174,13 +177,13 @@ class _Reader:
     def _digest(self, request: Request) -> bytes:
         """Part of the stored format: if it changed, every earlier batch would be redone."""
         options = request.options()
-        for name in INCIDENTAL:
+        for name in NOT_IN_DIGEST:
             options.pop(name, None)
         options["images"] = [self._content(Path(str(one))) for one in request.images]
         return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).digest()[:16]
 
     def _content(self, path: Path) -> str:
-        """By its bytes, so that a moved reference is the same and a retouched one is not."""
+        """A hash of the bytes, so that moving a reference changes nothing and editing it does."""
         if path not in self._contents:
             data = files.read_bytes(path, 2048 * files.MIB)
             self._contents[path] = hashlib.sha256(data).hexdigest()

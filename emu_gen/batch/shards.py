@@ -13,23 +13,23 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Shard:
+class BatchShard:
     index: int
     count: int
     local_rank: int | None = None  # among the shards on this machine, if a launcher says
 
     def of(self, rows: Sequence[T]) -> Sequence[T]:
-        """By position in the file, never by what is missing, which changes as others work."""
+        """Splits by position in the file, because what is missing changes as others work."""
         return rows[self.index :: self.count]
 
     def __str__(self) -> str:
         return f"{self.index}/{self.count}"
 
 
-WHOLE = Shard(0, 1)
+ALL_ROWS = BatchShard(0, 1)
 
 
-def read_shard(value: Any, tensor_parallel: int = 1) -> Shard:
+def read_shard(value: Any, tensor_parallel: int = 1) -> BatchShard:
     text = str(value).strip().lower()
     if text == "auto":
         return _from_launcher(tensor_parallel)
@@ -38,11 +38,11 @@ def read_shard(value: Any, tensor_parallel: int = 1) -> Shard:
         raise OptionError(
             "shard", f"must be auto, or I/N counted from 0 (0/4 to 3/4), not {value!r}"
         )
-    return Shard(int(found[1]), int(found[2]))
+    return BatchShard(int(found[1]), int(found[2]))
 
 
-def _from_launcher(tensor_parallel: int) -> Shard:
-    """The processes of a job, times the jobs of a Slurm array."""
+def _from_launcher(tensor_parallel: int) -> BatchShard:
+    """There is a shard for each process of each job in a Slurm array."""
     environment = os.environ
 
     def number(*names: str, default: int | None = None) -> int:
@@ -55,24 +55,24 @@ def _from_launcher(tensor_parallel: int) -> Shard:
 
     process = job = None
     if launch := torchrun.launch():  # it also decides each process's GPU
-        process = Shard(*launch.replica(tensor_parallel))
+        process = BatchShard(*launch.replica(tensor_parallel))
     elif "RANK" in environment and "WORLD_SIZE" in environment:
-        process = Shard(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK", default=0))
+        process = BatchShard(number("RANK"), number("WORLD_SIZE"), number("LOCAL_RANK", default=0))
     elif "SLURM_PROCID" in environment:
         tasks = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
-        process = Shard(number("SLURM_PROCID"), tasks, number("SLURM_LOCALID", default=0))
+        process = BatchShard(number("SLURM_PROCID"), tasks, number("SLURM_LOCALID", default=0))
     if "SLURM_ARRAY_TASK_ID" in environment:
         count, first = number("SLURM_ARRAY_TASK_COUNT"), number("SLURM_ARRAY_TASK_MIN", default=0)
         step = max(number("SLURM_ARRAY_TASK_STEP", default=1), 1)
         last = first + step * (count - 1)
         if number("SLURM_ARRAY_TASK_MAX", default=last) != last:
             raise OptionError("shard", "auto needs a job array with no gaps. Or give I/N.")
-        job = Shard((number("SLURM_ARRAY_TASK_ID") - first) // step, count)
+        job = BatchShard((number("SLURM_ARRAY_TASK_ID") - first) // step, count)
     if process is None and job is None:
         raise OptionError("shard", "auto finds neither Slurm's variables nor torchrun's. Give I/N.")
-    process, job = process or WHOLE, job or WHOLE
+    process, job = process or ALL_ROWS, job or ALL_ROWS
     for part in (process, job):
         if not 0 <= part.index < part.count:
             raise OptionError("shard", f"the launcher's variables give {part}, which is no shard")
     index = job.index * process.count + process.index
-    return Shard(index, job.count * process.count, process.local_rank)
+    return BatchShard(index, job.count * process.count, process.local_rank)

@@ -1,4 +1,4 @@
-"""One loaded model making items: the same code in a lone process, a shard and a Ray actor."""
+"""Makes items with one loaded model. A single process, a shard and a Ray actor all use it."""
 
 import contextlib
 from collections import deque
@@ -9,9 +9,9 @@ from typing import cast
 
 from PIL import Image
 
-from emu_gen.batch.folder import Folder, Record
+from emu_gen.batch.folder import BatchFolder, Record
 from emu_gen.batch.identity import PRECISION
-from emu_gen.batch.layouts import Item
+from emu_gen.batch.layouts import BatchItem
 from emu_gen.errors import EmuError
 from emu_gen.media.metadata import picture_bytes
 from emu_gen.media.story import PAGE, SEGMENTS, StoryFolder
@@ -23,59 +23,60 @@ Outcome = tuple[str, str | None]  # an item's name, and the cause if it failed
 
 
 @dataclass
-class _Open:
-    item: Item
+class _ActiveItem:
+    item: BatchItem
     results: dict[int, Result] = field(default_factory=dict)  # by part
     story: StoryFolder | None = None
 
 
-class Worker:
-    def __init__(self, pipeline: Pipeline, folder: Folder, metadata: bool) -> None:
+class BatchWorker:
+    def __init__(self, pipeline: Pipeline, folder: BatchFolder, metadata: bool) -> None:
         self.pipeline, self._folder, self._metadata = pipeline, folder, metadata
-        self._open: dict[str, _Open] = {}
+        self._active: dict[str, _ActiveItem] = {}
         self._waiting: deque[tuple[str, int, Request]] = deque()
         self._outcomes: list[Outcome] = []
 
-    def advance(self, items: Iterator[Item]) -> list[Outcome]:
-        """Works until something is finished, taking items only as the engine has room for them.
-
-        Returns nothing once there is nothing left to do.
-        """
-        while not self._outcomes:
-            self._fill(items)
-            if not self.pipeline.active:
-                break
-            for event in self.pipeline.step():
-                name, part = cast(tuple[str, int], event.key)
-                if name in self._open:  # not if another part of its grid has just failed
-                    try:
-                        self._handle(self._open[name], part, event)
-                    except EmuError as error:
-                        self._fail(name, error, [])
-        outcomes, self._outcomes = self._outcomes, []
-        return outcomes
-
-    def _fill(self, items: Iterator[Item]) -> None:
+    def fill(self, items: Iterator[BatchItem]) -> bool:
+        """Submits requests while the pipeline has room. Returns whether `step` has work to do."""
         while self.pipeline.active < self.pipeline.batch_size:
             if not self._waiting:
                 if (item := next(items, None)) is None:
-                    return
-                self._open[item.name] = _Open(item)
+                    break
+                self._active[item.name] = _ActiveItem(item)
                 self._waiting += [(item.name, *pair) for pair in enumerate(item.requests)]
             name, part, request = self._waiting.popleft()
-            if name not in self._open:
-                continue
-            try:
-                self.pipeline.submit(request, (name, part))
-                if request.task in INTERLEAVED:
-                    self._folder.begin(self._open[name].item)
-                    references = cast(tuple[Path, ...], request.images)
-                    path = self._folder.output / name
-                    self._open[name].story = StoryFolder(path, request.prompt, references)
-            except EmuError as error:
-                self._fail(name, error, [])
+            with self._failing(name):
+                if name in self._active:  # another part of its grid may have failed
+                    self._submit(self._active[name], part, request)
+        return bool(self.pipeline.active or self._outcomes)
 
-    def _handle(self, work: _Open, part: int, event: Event) -> None:
+    def step(self) -> list[Outcome]:
+        """Runs one pass. Returns the items that have ended since the last call."""
+        for event in self.pipeline.step() if self.pipeline.active else ():
+            name, part = cast(tuple[str, int], event.key)
+            with self._failing(name):
+                if name in self._active:
+                    self._handle(self._active[name], part, event)
+        outcomes, self._outcomes = self._outcomes, []
+        return outcomes
+
+    @contextlib.contextmanager
+    def _failing(self, name: str) -> Iterator[None]:
+        """An error fails this item, and the others go on."""
+        try:
+            yield
+        except EmuError as error:
+            self._fail(name, error, [])
+
+    def _submit(self, work: _ActiveItem, part: int, request: Request) -> None:
+        self.pipeline.submit(request, (work.item.name, part))
+        if request.task in INTERLEAVED:
+            self._folder.begin(work.item)
+            references = cast(tuple[Path, ...], request.images)
+            path = self._folder.output / work.item.name
+            work.story = StoryFolder(path, request.prompt, references)
+
+    def _handle(self, work: _ActiveItem, part: int, event: Event) -> None:
         if isinstance(event, Passage) and work.story:
             work.story.add_text(event.kind, event.text)
         elif isinstance(event, Picture) and work.story:
@@ -86,10 +87,10 @@ class Worker:
             work.results[part] = event.result
             if len(work.results) == work.item.parts:
                 self._save(work)
-                del self._open[work.item.name]
+                del self._active[work.item.name]
                 self._outcomes.append((work.item.name, None))
 
-    def _save(self, work: _Open) -> None:
+    def _save(self, work: _ActiveItem) -> None:
         item, results = work.item, [work.results[part] for part in range(work.item.parts)]
         first, facts = results[0], _facts(results)
         if work.story:
@@ -101,7 +102,7 @@ class Worker:
             return
         if not first.images:
             data = f"{''.join(first.text)}\n".encode()
-        elif item.parts > 1:  # a grid is no one request's picture, so it carries no settings
+        elif item.parts > 1:  # a grid comes from several requests, so it carries no settings
             data = picture_bytes(_grid([result.images[0] for result in results]), "png")
         else:
             settings = first.settings[0] if self._metadata else None
@@ -109,8 +110,8 @@ class Worker:
         self._folder.save(item, data, facts)
 
     def _fail(self, name: str, error: EmuError, tokens: list[int]) -> None:
-        """If even the record cannot be written, that stops the run: nothing else could be."""
-        if (work := self._open.pop(name, None)) is None:
+        """If the failure cannot be recorded either, the error stops the run."""
+        if (work := self._active.pop(name, None)) is None:
             raise error
         for part in range(work.item.parts):
             self.pipeline.cancel((name, part))
@@ -122,7 +123,7 @@ class Worker:
 
 
 def _facts(results: list[Result]) -> Record:
-    """No time, host or pass count, so that the folder is the same whoever makes it."""
+    """Leaves out times, hosts and pass counts, so that every way of running gives one folder."""
     first = results[0]
     facts: Record = {"tokens": sum(len(one.tokens) for one in results), "ended": first.ended}
     if first.images:

@@ -5,13 +5,13 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from emu_gen.batch import ray_setup
-from emu_gen.batch.folder import Folder
-from emu_gen.batch.layouts import LAYOUTS, MANIFEST, SHEET, Layout
+from emu_gen.batch.cluster import connection
+from emu_gen.batch.folder import BatchFolder
+from emu_gen.batch.layouts import LAYOUTS, MANIFEST, SHEET, OutputLayout
 from emu_gen.batch.report import STATUSES
-from emu_gen.batch.rows import read_count
-from emu_gen.batch.run import Order, Summary, run_batch
-from emu_gen.batch.shards import WHOLE, read_shard
+from emu_gen.batch.rows import RowOptions, read_count
+from emu_gen.batch.run import BatchOptions, BatchSummary, run_batch
+from emu_gen.batch.shards import ALL_ROWS, read_shard
 from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import torchrun, values
@@ -33,6 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep", action="append", metavar="COLUMN", help="carry it into the manifest as data"
     )
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of the prompt file, such as cp1252 (default: detected)"
+    )
     parser.add_argument("--metadata", **switch, help="store settings in pictures (default: yes)")
     parser.add_argument("--dry-run", **switch, help="check the rows, the model and the folder only")
     arguments.add_request_arguments(parser)
@@ -49,24 +52,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     given = arguments.gather(args)
     as_json = arguments.read(given, "json", values.switch, False)
-    order = _order(given)
-    summary = run_batch(order)
-    home, progress, counts = order.folder.home, summary.progress, summary.counts
-    if order.dry_run:
+    options = _batch_options(given)
+    summary = run_batch(options)
+    home, progress, counts = options.folder.home, summary.progress, summary.counts
+    if options.dry_run:
         log.info("All checks passed. %d of %d are to be made.", progress.total, counts.total())
     else:
         log.info("%s", _in_words(summary))
     if as_json:
         report = {
-            "output": str(order.folder.output),
-            "manifest": None if order.dry_run else str(home / MANIFEST),
-            "sheet": None if order.dry_run else str(home / SHEET),
-            "seed": order.seed if order.dry_run else summary.batch.seed,
+            "output": str(options.folder.output),
+            "manifest": None if options.dry_run else str(home / MANIFEST),
+            "sheet": None if options.dry_run else str(home / SHEET),
+            "seed": options.seed if options.dry_run else summary.batch.seed,
             "rows": len(summary.batch.rows),
             "made": progress.made,
         }
         print(json_line(report | {status: counts[status] for status in STATUSES}))
-    elif not order.dry_run:
+    elif not options.dry_run:
         print(printable(str(home / SHEET)))
     if progress.failed:
         raise EmuError(
@@ -76,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _in_words(summary: Summary) -> str:
+def _in_words(summary: BatchSummary) -> str:
     counts = summary.counts
     words = f"Made {summary.progress.made:,}. {counts['done']:,} of {counts.total():,} are done"
     if others := counts.total() - counts["done"] - summary.progress.failed:
@@ -84,10 +87,10 @@ def _in_words(summary: Summary) -> str:
     return f"{words}."
 
 
-def _order(given: Mapping[str, Any]) -> Order:
+def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
     if "output" not in given:
         raise InputError("no folder. Give one, as in: emu-gen batch prompts.txt -o outputs/first")
-    layout = Layout(
+    layout = OutputLayout(
         arguments.read(given, "layout", values.one_of(LAYOUTS), "plain"),
         arguments.read(given, "format", _format, "png"),
     )
@@ -95,30 +98,32 @@ def _order(given: Mapping[str, Any]) -> Order:
     if "image" in defaults:  # a Ray worker has another working directory
         defaults["image"] = [path.absolute() for path in arguments.read(given, "image", _paths)]
     count = arguments.read(given, "n", read_count)
-    options = arguments.model_options(given)
-    ranks = options.tensor_parallel or 1
-    order = Order(
+    keep = tuple(arguments.read(given, "keep", _columns, []))
+    encoding = arguments.read(given, "encoding", values.encoding)
+    model = arguments.model_options(given)
+    ranks = model.tensor_parallel or 1
+    options = BatchOptions(
         arguments.read(given, "file", values.named_path),
-        Folder(arguments.read(given, "output", values.named_path), layout),
-        layout.reading(defaults, count, arguments.read(given, "keep", _columns, [])),
-        options,
+        BatchFolder(arguments.read(given, "output", values.named_path), layout),
+        layout.row_options(RowOptions(defaults, count, keep, encoding=encoding)),
+        model,
         seed=arguments.read(given, "seed", values.whole(0, SEEDS - 1)),
         metadata=arguments.read(given, "metadata", values.switch, True),
         dry_run=arguments.read(given, "dry_run", values.switch, False),
-        shard=read_shard(given["shard"], ranks) if "shard" in given else WHOLE,
+        shard=read_shard(given["shard"], ranks) if "shard" in given else ALL_ROWS,
         ray=arguments.read(given, "ray", values.text),
         workers=arguments.read(given, "workers", values.whole(1, 10_000)),
     )
-    if order.ray is not None:
+    if options.ray is not None:
         if "shard" in given:
-            raise OptionError("shard", "Ray deals out the rows itself. Give one of the two.")
-        ray_setup.check_options(order.ray, options)
-    elif order.workers is not None:
+            raise OptionError("shard", "Ray assigns the rows itself. Give one of the two.")
+        connection.check_options(options.ray, model)
+    elif options.workers is not None:
         raise OptionError("workers", "counts Ray's workers. Add --ray local, or an address.")
     launch = torchrun.launch()
     if launch and launch.replica(ranks)[1] > 1 and "shard" not in given:
         raise OptionError("shard", "under torchrun, all would make every row. Add --shard auto.")
-    return order
+    return options
 
 
 def _format(value: Any) -> str:

@@ -5,28 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.errors import InputError
-from emu_gen.io import values
-from emu_gen.io.yaml_text import read_yaml
+from emu_gen.io import files, values
+from emu_gen.io.yaml_text import parse_yaml
 
 _TEXT = ("prompt", "negative_prompt")
 _SOURCES = ("model", "vq", "tokenizer")
-_OTHER_NAMES = {"images": "image", "o": "output"}
+_ALIASES = {"images": "image", "o": "output"}
 
 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
-    loaded = read_yaml(path)
+    loaded, _ = parse_yaml(files.read_text(path), path)
     if loaded is None:
         return {}
     if not isinstance(loaded, dict):
         raise InputError(f"{path}: a config file holds `option: value` lines")
-    names = [*known, *(other for other, name in _OTHER_NAMES.items() if name in known)]
+    names = [*known, *(other for other, name in _ALIASES.items() if name in known)]
     options: dict[str, Any] = {}
     for key, value in loaded.items():
         try:
             name = values.option_name(key, names)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
-        if (name := _OTHER_NAMES.get(name, name)) in options:
+        if (name := _ALIASES.get(name, name)) in options:
             raise InputError(f"{path}: {name} is given twice")
         if name in _TEXT and isinstance(value, dict | list):
             raise InputError(f"{path}: {name} must be one text. Put it in quotes.")
@@ -52,7 +52,7 @@ def _interpolate(options: dict[str, Any], path: Path) -> dict[str, Any]:
 
 
 def _locate(options: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """What the file reads is relative to the file, so it works from any working directory."""
+    """Makes input paths relative to the file, so that it works from any working directory."""
 
     def beside(value: Any) -> Any:
         return folder / values.path(value) if isinstance(value, str) else value

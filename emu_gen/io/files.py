@@ -12,11 +12,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from emu_gen.errors import EmuError, InputError
-from emu_gen.io.charsets import decode_text
+from emu_gen.io.text import decode_text
 
 MIB = 1024 * 1024
 TEXT_LIMIT = 64 * MIB
-PARTIAL_FILES = ".emu-gen-*.part"  # all that `kill -9` can leave behind in the middle of a write
+PARTIAL_FILES = ".emu-gen-*.part"  # what `kill -9` can leave behind during a write
 
 _STEM_BYTES, _NAME_BYTES = 60, 255
 
@@ -40,27 +40,27 @@ def write_whole(path: Path, data: bytes) -> None:
 def check_writable(path: Path, *, create: bool = False) -> None:
     """Raises now what `write_whole` would raise later. With `create` it makes the parent folders.
 
-    Otherwise it leaves nothing behind, for a command that may yet be refused.
+    Otherwise it creates nothing, because the command may still be refused.
     """
     with writing(path):
         while not create and not os.path.lexists(path.parent):
             if len(os.fsencode(path.name)) > _NAME_BYTES:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
-            path = path.parent  # where a file can be made, so can a folder
+            path = path.parent  # test the first missing folder as if it were a file
         if not _is_device(path):
             with _partial_file(path):
                 pass
 
 
 def _is_device(path: Path) -> bool:
-    """Such as /dev/null or a pipe, which a rename would destroy."""
+    """Whether it is a file such as /dev/null or a pipe, which a rename would destroy."""
     return path.exists() and not path.is_file() and not path.is_dir()
 
 
 @contextlib.contextmanager
 def _partial_file(path: Path) -> Iterator[tuple[Path, Path]]:
-    """An empty file beside the one that `path` leads to, and that one."""
-    target = Path(os.path.realpath(path))  # a symlink stays one
+    """Yields an empty temporary file, and the real path that it is to be renamed to."""
+    target = Path(os.path.realpath(path))  # write through a symlink, and do not replace it
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
     except FileExistsError:
@@ -71,10 +71,10 @@ def _partial_file(path: Path) -> Iterator[tuple[Path, Path]]:
             raise OSError(errno.EISDIR, "it is a folder")
         if not os.access(target, os.W_OK):
             raise OSError(errno.EACCES, "it is read-only")
-    # Not tempfile, whose files only their owner can read. The name is short whatever the target's.
+    # tempfile is not used, because only the owner can read its files.
     partial = target.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
-    partial.touch(exist_ok=False)
     try:
+        partial.touch(exist_ok=False)
         yield partial, target
     finally:
         partial.unlink(missing_ok=True)
@@ -82,6 +82,7 @@ def _partial_file(path: Path) -> Iterator[tuple[Path, Path]]:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError into our own error, which names the path and the cause."""
     if "\0" in str(path):
         raise InputError(f"cannot write {str(path)!r}: a path cannot hold a NUL")
     try:
@@ -102,7 +103,7 @@ def _cause(error: OSError) -> str:
 def fresh_path(folder: Path, text: str, suffix: str) -> Path:
     """An unused name such as `a-red-fox-20260314-091502-3fa9c1.png`. Nothing is created.
 
-    The random part keeps processes apart with no placeholder that a failed run would leave.
+    The random part stops two processes from choosing the same name.
     """
     stem = f"{_slug(text)}-{time.strftime('%Y%m%d-%H%M%S')}".lstrip("-")
     while os.path.lexists(path := folder / f"{stem}-{secrets.token_hex(3)}{suffix}"):
@@ -121,7 +122,7 @@ def _slug(text: str) -> str:
 
 
 def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
-    """Also from a pipe, whose size shows only by reading it."""
+    """Reads in blocks, so that the limit also holds for a pipe, whose size is unknown."""
     too_large = InputError(f"{path} is larger than the limit of {limit / MIB:.4g} MiB")
     try:
         with path.open("rb") as file:
@@ -143,6 +144,5 @@ def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
         raise InputError(f"{str(path)!r} is no valid path") from None
 
 
-def read_text(path: Path, limit: int = TEXT_LIMIT) -> str:
-    """The text with no byte order mark and with `\\n` for every line end."""
-    return decode_text(read_bytes(path, limit), str(path))
+def read_text(path: Path, limit: int = TEXT_LIMIT, encoding: str | None = None) -> str:
+    return decode_text(read_bytes(path, limit), str(path), encoding)

@@ -9,11 +9,11 @@ _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800
 
 
 def printable(text: str) -> str:
-    """Spells out what a terminal would obey, as in `\\x1b`. Works on streamed pieces too."""
+    """Escapes control characters, as in `\\x1b`. Works on streamed pieces too."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
 def json_line(value: Any) -> str:
-    """Other scripts stay readable, and what a terminal would obey is escaped."""
+    """Escapes control characters, and leaves other non-ASCII text readable."""
     text = json.dumps(value, ensure_ascii=False)
     return _UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)

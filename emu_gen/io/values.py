@@ -89,13 +89,23 @@ def text(value: Any) -> str:
     return value
 
 
+def encoding(value: Any) -> str:
+    try:
+        "a".encode(name := text(value).strip())
+    except (LookupError, ValueError):
+        raise ValueError(
+            f"must be a text encoding, such as utf-8, cp1252 or gbk, not {_shown(value)}"
+        ) from None
+    return name
+
+
 def path(value: str | os.PathLike[str]) -> Path:
     # Path.expanduser raises on a name such as `~draft.png`, which is an ordinary file.
     return Path(os.path.expanduser(value))  # noqa: PTH111
 
 
 def named_path(value: Any) -> Path:
-    """For an option. An empty one, as from an unset shell variable, would mean this folder."""
+    """Refuses an empty path, as from an unset shell variable, which would mean this folder."""
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError(f"must be a path, not {_shown(value)}")
     return path(value)

@@ -1,4 +1,4 @@
-"""YAML with every value left as the text that was typed, for the option readers to judge.
+"""YAML with every value left as the text that was typed, for the option parsers to check.
 
 YAML's own guesses are wrong for us: `16:9` is the number 969, `no` is false and `010` is 8.
 """
@@ -9,15 +9,14 @@ from typing import Any, ClassVar
 import yaml
 
 from emu_gen.errors import InputError
-from emu_gen.io.files import read_text
 
 _NULL = "tag:yaml.org,2002:null"
-_GUESSED = (_NULL, "tag:yaml.org,2002:merge")
+_KEPT_TAGS = (_NULL, "tag:yaml.org,2002:merge")
 
 
-class _Loader(yaml.SafeLoader):
+class _TextLoader(yaml.SafeLoader):
     yaml_implicit_resolvers: ClassVar = {  # type: ignore[misc]
-        first: [(tag, pattern) for tag, pattern in resolvers if tag in _GUESSED]
+        first: [(tag, pattern) for tag, pattern in resolvers if tag in _KEPT_TAGS]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
@@ -28,16 +27,19 @@ class _Loader(yaml.SafeLoader):
             if isinstance(key, yaml.ScalarNode):
                 if key.value.lower() == "prompt" and value.tag == _NULL and value.value:
                     value.tag = self.DEFAULT_SCALAR_TAG  # "null" is a word like any other
-                if key.value in seen:  # the library would keep the last in silence
+                if key.value in seen:  # the library would silently keep the last
                     problem = f"{key.value} is given twice"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return node
 
 
-def read_yaml(path: Path) -> Any:
+def parse_yaml(text: str, path: Path) -> tuple[Any, Any]:
+    """The document's value, and its root node, which knows the line of each part."""
     try:
-        return yaml.load(read_text(path), _Loader)
+        loader = _TextLoader(text)
+        root = loader.get_single_node()
+        return None if root is None else loader.construct_document(root), root
     except (yaml.YAMLError, RecursionError, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         line = f", line {mark.line + 1}" if mark else ""

@@ -38,7 +38,7 @@ def read_segments(
         raise InputError(f"{name} is {what}, not a token stream. {_FORMS}")
     elif name.lower().endswith(".pb"):
         raise InputError(f"{name} is a story file, not a token stream. `decode` unpacks it.")
-    elif spelling.is_spelled(text := files.decode_text(data, name).strip()):
+    elif spelling.is_spelled(text := files.decode_text(data, name, _utf_16(data)).strip()):
         tokenizer = tokenizer or Tokenizer.of_bytes()
         ids = spelling.unspell(text, vocabulary, tokenizer)
     else:
@@ -83,6 +83,11 @@ def write_tokens(
     else:
         data = f"{json.dumps(list(ids))}\n".encode()
     files.write_whole(path, data)
+
+
+def _utf_16(data: bytes) -> str | None:
+    """chardet tells the byte order of unmarked UTF-16 by its letters, and a stream has few."""
+    return json.detect_encoding(data) if b"\0" in data[:2] else None
 
 
 def _from_npy(data: bytes, name: str) -> list[int]:

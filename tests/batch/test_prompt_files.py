@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emu_gen.batch.entries import Faults
-from emu_gen.batch.rows import Reading, read_rows
-from emu_gen.batch.tables import find_header, read_table
+from emu_gen.batch.readers.tables import find_header, read_table
+from emu_gen.batch.row_errors import RowErrors
+from emu_gen.batch.rows import RowOptions, read_rows
 from emu_gen.errors import InputError
 from tests.batch.folders import write, write_picture, write_rows
 
@@ -22,10 +22,10 @@ ROW = f'{{"prompt": {IN_JSON}, "seed": 7}}'
 
 
 def read(path, **reading):
-    faults = Faults(Path(path))
-    rows = read_rows(Path(path), Reading(**{"defaults": {}} | reading), faults)
-    if faults:
-        raise faults.error()
+    errors = RowErrors(Path(path))
+    rows = read_rows(Path(path), RowOptions(**{"defaults": {}} | reading), errors)
+    if errors:
+        raise errors.combined()
     return rows
 
 
@@ -93,10 +93,10 @@ def test_whatever_a_csv_library_writes_is_read_back(prompts, delimiter):
     out = io.StringIO()
     rows = [("seed", "prompt"), *enumerate(prompts)]
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(rows)
-    lines, faults = out.getvalue().split("\n"), Faults(Path("p.csv"))
-    entries = list(read_table(lines, find_header(lines), faults))
+    lines, errors = out.getvalue().split("\n"), RowErrors(Path("p.csv"))
+    entries = list(read_table(lines, find_header(lines), errors))
     assert [entry.value.get("prompt", "") for entry in entries] == [one.strip() for one in prompts]
-    assert not faults
+    assert not errors
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,11 @@ import psutil
 import pytest
 import ray
 
-from emu_gen.batch import cluster
-from emu_gen.batch.actor import Actor
-from emu_gen.batch.folder import Folder
-from emu_gen.batch.layouts import Layout
-from emu_gen.batch.ray_setup import connected
+from emu_gen.batch.cluster import driver
+from emu_gen.batch.cluster.actor import BatchActor
+from emu_gen.batch.cluster.connection import connected
+from emu_gen.batch.folder import BatchFolder
+from emu_gen.batch.layouts import OutputLayout
 from emu_gen.errors import InputError
 from emu_gen.options import ModelOptions
 from tests.batch.folders import contents, write_picture, write_prompts, write_rows
@@ -39,7 +39,7 @@ def watch(_cluster, monkeypatch, tmp_path):
     folder.mkdir()
 
     def install(odd_one=None, kill_at=None):
-        class Watched(Actor):
+        class Watched(BatchActor):
             def __init__(self, *arguments):
                 super().__init__(*arguments)
                 self.saved, self.log = 0, folder / f"{uuid.uuid4()}.txt"
@@ -54,7 +54,7 @@ def watch(_cluster, monkeypatch, tmp_path):
                 names = [name for name, _ in reply.value] if method == "advance" else [method]
                 with self.log.open("a") as file:
                     print(*names, file=file)
-                if kill_at in names:  # with pictures saved but not reported, and more in hand
+                if kill_at in names:  # with pictures saved but not reported, and more assigned
                     os.kill(os.getpid(), signal.SIGKILL)
                 return reply
 
@@ -66,7 +66,7 @@ def watch(_cluster, monkeypatch, tmp_path):
                     time.sleep(0.05)
                 return room
 
-        monkeypatch.setattr(cluster, "Actor", Watched)
+        monkeypatch.setattr(driver, "BatchActor", Watched)
         return lambda: [path.read_text().split() for path in folder.glob("*.txt")]
 
     return install
@@ -149,8 +149,8 @@ def test_an_address_where_nothing_answers_is_refused_at_once(batch, monkeypatch)
 
 
 def test_a_worker_confirms_the_folder_and_every_reference():
-    folder = Folder(Path("out"), Layout())
-    actor = Actor(folder, ModelOptions(), True)
+    folder = BatchFolder(Path("out"), OutputLayout())
+    actor = BatchActor(folder, ModelOptions(), True)
     with pytest.raises(InputError, match="shared disk"):
         actor.check(Path("rows.txt"), [], [])
     folder.create(0, {"name": "demo", "weights": None})

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-from emu_gen.batch import folder
 from emu_gen.media.story import StoryFolder
 from tests.batch.folders import (
     contents,
@@ -55,7 +54,7 @@ def test_after_kill_9_the_same_command_makes_exactly_what_is_missing(batch, tiny
 
 def test_a_stop_at_any_write_of_a_changed_row_loses_nothing(batch, monkeypatch):
     batch(write_rows("old"), "-o", "start/out", "--seed", 1)
-    rows, move = write_rows("new"), folder._move
+    rows, replace = write_rows("new"), Path.replace
     shutil.copytree("start", "clean")
     batch(rows, "-o", "clean/out")
     assert contents("clean/out")["replaced/00000.png"] == contents("start/out")["00000.png"]
@@ -65,11 +64,11 @@ def test_a_stop_at_any_write_of_a_changed_row_loses_nothing(batch, monkeypatch):
         def stopping(draft, path, stop=stop, writes=writes):
             if next(writes) >= stop:
                 raise KeyboardInterrupt
-            move(draft, path)
+            replace(draft, path)
 
         shutil.copytree("start", f"{stop}")
         with monkeypatch.context() as patch:
-            patch.setattr(folder, "_move", stopping)
+            patch.setattr(Path, "replace", stopping)
             batch(rows, "-o", f"{stop}/out", status=130)
         assert batch(rows, "-o", f"{stop}/out").report["made"] == (stop < 2)
         assert contents(f"{stop}/out") == contents("clean/out")
@@ -96,7 +95,7 @@ def test_only_what_changed_is_made_again(batch):
     write("out/00004.png", old["00004.png"][:-200])
     run = batch(write_rows("a", "B", edit, "d", "e", "f", "g"), "-o", "out")
     assert run.report["made"] == 5
-    assert "Changed since they were made: 2" in run.err
+    assert "The rows of 2 outputs have changed" in run.err
     kept = {name for name, _ in before.items() & stamps("out").items()}
     assert kept == {"00000.png", "00005.png"}
     new = contents("out")

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 
 from emu_gen import ModelOptions, Pipeline, Request
-from emu_gen.batch import alone, checks
 from emu_gen.cli.main import main
 from emu_gen.media.metadata import read_settings
+from emu_gen.pipeline import sizing
 from emu_gen.pipeline.painter import Painter
 from tests.batch.folders import (
     contents,
@@ -109,6 +109,7 @@ def test_all_faults_come_together_before_the_model_loads(batch, forbid_loading):
         (["-o", "out", "--guidance", "high"], "emu-gen: --guidance: must be"),
         (["-o", "out", "--task", "paint"], "emu-gen: --task: must be"),
         (["-o", "out", "--model", "./gone"], "--model: ./gone does not exist"),
+        (["-o", "out", "--encoding", "hex"], "--encoding: must be a text encoding"),
         (["-o", "out", "--workers", 2], "Add --ray"),
         (["-o", "out", "--layout", "geneval", "--format", "jpg"], "reads PNG"),
     ],
@@ -153,16 +154,23 @@ def test_options_from_a_config_file(batch):
 
 
 def test_the_default_model_suits_every_row(monkeypatch, tiny):
-    asked = []
+    asked, size_up = [], sizing.size_up
 
-    def inspect_model(options):
+    def on_the_tiny_model(options, requests):
         asked.append(options.model)
-        return checks.inspect_model(ModelOptions(model=tiny))
+        return size_up(ModelOptions(model=tiny), requests)
 
-    monkeypatch.setattr(alone, "inspect_model", inspect_model)
+    monkeypatch.setattr(sizing, "size_up", on_the_tiny_model)
     for rows in (["a"], ["a", {"prompt": "b", "task": "ask"}]):
         assert main(["batch", str(write_rows(*rows)), "-o", "out", "--dry-run"]) == 0
     assert asked == ["BAAI/Emu3.5-Image", "BAAI/Emu3.5"]
+
+
+def test_a_given_encoding_is_used_with_no_guess(batch):
+    rows = write("rows.txt", "una città è bella\n".encode("cp1252"))
+    assert "not UTF-8" not in batch(rows, "-o", "out", "--encoding", "Windows-1252").err
+    assert manifest("out")["items"][0]["prompt"] == "una città è bella"
+    assert "no text file in utf8" in batch(rows, "-o", "out", "--encoding", "utf8", status=2).err
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("batch*")), ids=lambda path: path.name)

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from emu_gen.batch import sheet
-from emu_gen.batch.alone import on_own_card
-from emu_gen.batch.folder import Folder
-from emu_gen.batch.layouts import Layout
-from emu_gen.batch.shards import Shard, read_shard
+from emu_gen.batch.folder import BatchFolder
+from emu_gen.batch.layouts import OutputLayout
+from emu_gen.batch.local import on_own_gpu
+from emu_gen.batch.shards import BatchShard, read_shard
 from emu_gen.errors import OptionError
 from emu_gen.options import ModelOptions
 from tests.batch.folders import contents, manifest, stamps, write_prompts, write_rows
@@ -33,15 +33,15 @@ def launched(monkeypatch):
 @pytest.mark.parametrize(
     ("variables", "ranks", "shard"),
     [
-        (TORCHRUN, 1, Shard(6, 8)),
-        (TORCHRUN, 2, Shard(3, 4)),
-        (f"{SRUN} {TORCHRUN}", 1, Shard(6, 8)),
-        ("RANK=1 WORLD_SIZE=2", 1, Shard(1, 2, 0)),
-        (SRUN, 2, Shard(5, 8, 1)),
-        (f"{SRUN} SLURM_STEP_NUM_TASKS=6", 1, Shard(5, 6, 1)),
-        (ARRAY, 1, Shard(1, 3)),
-        (f"{ARRAY} {SRUN}", 1, Shard(13, 24, 1)),
-        (f"{ARRAY} SLURM_ARRAY_TASK_ID=9 SLURM_ARRAY_TASK_STEP=4", 1, Shard(2, 3)),
+        (TORCHRUN, 1, BatchShard(6, 8)),
+        (TORCHRUN, 2, BatchShard(3, 4)),
+        (f"{SRUN} {TORCHRUN}", 1, BatchShard(6, 8)),
+        ("RANK=1 WORLD_SIZE=2", 1, BatchShard(1, 2, 0)),
+        (SRUN, 2, BatchShard(5, 8, 1)),
+        (f"{SRUN} SLURM_STEP_NUM_TASKS=6", 1, BatchShard(5, 6, 1)),
+        (ARRAY, 1, BatchShard(1, 3)),
+        (f"{ARRAY} {SRUN}", 1, BatchShard(13, 24, 1)),
+        (f"{ARRAY} SLURM_ARRAY_TASK_ID=9 SLURM_ARRAY_TASK_STEP=4", 1, BatchShard(2, 3)),
     ],
 )
 def test_auto(launched, variables, ranks, shard):
@@ -83,7 +83,7 @@ def test_torchrun_needs_the_option(batch, launched):
 )
 def test_shards_on_a_node_take_different_cards(monkeypatch, cards, options, device):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: cards)
-    assert on_own_card(ModelOptions(**options), Shard(11, 16, 3)).device == device
+    assert on_own_gpu(ModelOptions(**options), BatchShard(11, 16, 3)).device == device
 
 
 def test_shards_that_start_at_different_times_give_the_folder_of_one_process(batch):
@@ -98,7 +98,7 @@ def test_shards_that_start_at_different_times_give_the_folder_of_one_process(bat
 
 
 def test_shards_that_start_together_agree_on_the_seed():
-    folder, barrier = Folder(Path("out"), Layout()), Barrier(8)
+    folder, barrier = BatchFolder(Path("out"), OutputLayout()), Barrier(8)
 
     def start(seed):
         barrier.wait()

@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from emu_gen.batch.entries import COLUMNS, Entry, Faults, column_name
+from emu_gen.batch.columns import COLUMNS, column_name
+from emu_gen.batch.readers import RawRow
+from emu_gen.batch.row_errors import RowErrors
 
 log = logging.getLogger("emu_gen")
 
@@ -16,54 +18,54 @@ _TITLE_LINES = 50
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     index: int  # of its line
     delimiter: str
     names: list[str]
 
 
-def find_header(lines: list[str]) -> Header | None:
-    """A line with a `prompt` cell. A title can have one too, so the most known columns win."""
+def find_header(lines: list[str]) -> TableHeader | None:
+    """Among the lines with a `prompt` cell, the one with the most known columns."""
     found = []
     for index, line in enumerate(lines[:_TITLE_LINES]):
         for delimiter in _DELIMITERS:
             names = _split(line[:10_000], delimiter)
             if "prompt" in (columns := [column_name(name) for name in names]):
                 is_exact = "prompt" in map(str.lower, names)
-                merit = sum(name in COLUMNS for name in columns), is_exact, -index, len(names)
+                score = sum(name in COLUMNS for name in columns), is_exact, -index, len(names)
                 used = delimiter if len(names) > 1 else _NO_DELIMITER
-                found.append((merit, Header(index, used, names)))
+                found.append((score, TableHeader(index, used, names)))
     return max(found, key=lambda pair: pair[0])[1] if found else None
 
 
-def read_table(lines: list[str], header: Header, faults: Faults) -> Iterator[Entry]:
+def read_table(lines: list[str], header: TableHeader, errors: RowErrors) -> Iterator[RawRow]:
     above = [line for line in lines[: header.index] if line.strip(f'{_DELIMITERS} "')]
     if titles := [line for line in above if not re.fullmatch(r'"?sep=."?\s*', line)]:
         log.info(
             "%s: the header is on line %d, and what is above it (%r) is taken as a title.",
-            *(faults.source, header.index + 1, titles[0].strip(f'{_DELIMITERS} "')[:40]),
+            *(errors.source, header.index + 1, titles[0].strip(f'{_DELIMITERS} "')[:40]),
         )
     names = header.names
     named = [name for name in names if name]
     for name in sorted({name for name in named if named.count(name) > 1}):
-        faults.add(header.index + 1, f"the column {name!r} is given twice")
+        errors.add(header.index + 1, f"the column {name!r} is given twice")
     numbered = False
-    for line, cells in _records(lines, header, faults):
+    for line, cells in _records(lines, header, errors):
         if not any(cells) or [cell for cell in cells if cell] == named:  # files joined with `cat`
             continue
         if not names[0] and cells[0].isdecimal():  # the index that pandas and R write
             cells[0], numbered = "", True
         if any(cell and (at >= len(names) or not names[at]) for at, cell in enumerate(cells)):
-            faults.add(
+            errors.add(
                 line,
                 "a value is under no column name. Name its column, or put text that holds "
                 f"{header.delimiter!r} in double quotes.",
             )
         else:
             pairs = zip(names, cells, strict=False)
-            yield Entry(line, {name: cell for name, cell in pairs if cell})
+            yield RawRow(line, {name: cell for name, cell in pairs if cell})
     if numbered:
-        log.info("%s: the first column has no name, and is taken as row numbers.", faults.source)
+        log.info("%s: the first column has no name, and is taken as row numbers.", errors.source)
 
 
 def _split(line: str, delimiter: str) -> list[str]:
@@ -71,8 +73,10 @@ def _split(line: str, delimiter: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def _records(lines: list[str], header: Header, faults: Faults) -> Iterator[tuple[int, list[str]]]:
-    """Each with its first line's number. Reading goes on at the line after a faulty one."""
+def _records(
+    lines: list[str], header: TableHeader, errors: RowErrors
+) -> Iterator[tuple[int, list[str]]]:
+    """Each record's first line number and cells. After an error, reading goes on one line down."""
     at, delimiter = header.index + 1, header.delimiter
     padding = re.compile(f'" +(?={re.escape(delimiter)}|$)')
     while at < len(lines):
@@ -84,10 +88,10 @@ def _records(lines: list[str], header: Header, faults: Faults) -> Iterator[tuple
             try:  # columns lined up with spaces after the closing quotes
                 cells, _ = _record([padding.sub('"', lines[at])], 0, delimiter)
             except csv.Error:
-                if delimiter in ("\t", _NO_DELIMITER):  # such files often know no quoting at all
+                if delimiter in ("\t", _NO_DELIMITER):  # such files often use no quoting
                     cells = lines[at].split(delimiter)
                 else:
-                    faults.add(
+                    errors.add(
                         first,
                         "a cell starts with a quote and does not end with one. Put the whole "
                         'cell in quotes, and write each quote inside it twice ("").',
@@ -97,7 +101,7 @@ def _records(lines: list[str], header: Header, faults: Faults) -> Iterator[tuple
 
 
 def _record(lines: list[str], at: int, delimiter: str) -> tuple[list[str], int]:
-    """The cells, and how many lines they took. Lenient reading would swallow rows in silence."""
+    """The cells, and how many lines they took. Without `strict`, a stray quote swallows rows."""
     rest = (f"{lines[index]}\n" for index in range(at, len(lines)))
     reader = csv.reader(rest, delimiter=delimiter, skipinitialspace=True, strict=True)
     return next(reader), reader.line_num

@@ -5,19 +5,17 @@ from dataclasses import replace
 import torch
 
 from emu_gen.batch.batch import Batch
-from emu_gen.batch.checks import inspect_model, survey_rows
-from emu_gen.batch.entries import Faults
-from emu_gen.batch.progress import Progress
-from emu_gen.batch.shards import Shard
-from emu_gen.batch.survey import first_requests
-from emu_gen.batch.worker import Worker
-from emu_gen.errors import InputError
+from emu_gen.batch.checks import check_rows, first_requests
+from emu_gen.batch.progress import BatchProgress
+from emu_gen.batch.row_errors import RowErrors
+from emu_gen.batch.shards import BatchShard
+from emu_gen.batch.worker import BatchWorker
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
 
 
-def on_own_card(options: ModelOptions, shard: Shard) -> ModelOptions:
+def on_own_gpu(options: ModelOptions, shard: BatchShard) -> ModelOptions:
     """Shards on one machine each take their own GPUs, unless the launcher has hidden the others."""
     if not shard.local_rank or options.device not in (None, "cuda"):
         return options
@@ -28,33 +26,29 @@ def on_own_card(options: ModelOptions, shard: Shard) -> ModelOptions:
     return replace(options, device=f"cuda:{shard.local_rank % groups * group}")
 
 
-def check(batch: Batch, shard: Shard, options: ModelOptions, faults: Faults) -> list[Request]:
-    """Of every row, not only this shard's, so that a bad file stops all shards alike.
+def check(
+    batch: Batch, shard: BatchShard, options: ModelOptions, errors: RowErrors
+) -> list[Request]:
+    """Checks the other shards' rows too, so that a bad file stops every shard.
 
-    Decoding a reference is slow, though, and is left to the shard that is about to use it.
+    Decoding a reference is slow, so rows with references are checked only by their own shard.
     """
-    try:
-        model = inspect_model(options)
-    except InputError as error:
-        if faults:
-            raise InputError(f"{faults.error()}\nAlso: {error}") from None
-        raise
     own = {item.row.index for item in batch.unfinished(shard) if item.row.request.images}
     rows = (row for row in batch.rows if not row.request.images or row.index in own)
-    return survey_rows(model, rows, batch.folder.layout, faults).conclude()
+    return check_rows(options, rows, batch.folder.layout, errors).largest_requests()
 
 
 def run(
     batch: Batch,
-    shard: Shard,
+    shard: BatchShard,
     options: ModelOptions,
     largest: list[Request],
     metadata: bool,
-    progress: Progress,
+    progress: BatchProgress,
 ) -> None:
     requests = first_requests(batch.unfinished(shard), options) + largest
     with Pipeline.load(options, requests) as pipeline, progress.showing():
-        worker, items = Worker(pipeline, batch.folder, metadata), batch.unfinished(shard)
-        while outcomes := worker.advance(items):
-            for outcome in outcomes:
+        worker, items = BatchWorker(pipeline, batch.folder, metadata), batch.unfinished(shard)
+        while worker.fill(items):
+            for outcome in worker.step():
                 progress.add(*outcome)

@@ -1,0 +1,1 @@
+"""A batch on a Ray cluster: one driver assigns items to workers that each hold a model."""

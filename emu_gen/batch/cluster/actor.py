@@ -1,0 +1,82 @@
+"""The Ray actor that runs on each worker."""
+
+import contextlib
+import logging
+import socket
+import sys
+from collections import deque
+from collections.abc import Sequence
+from logging.handlers import BufferingHandler
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from emu_gen.batch import checks
+from emu_gen.batch.folder import BatchFolder
+from emu_gen.batch.layouts import BatchItem
+from emu_gen.batch.row_errors import RowErrors
+from emu_gen.batch.rows import PromptRow
+from emu_gen.errors import EmuError, InputError
+from emu_gen.io import files
+from emu_gen.options import ModelOptions
+from emu_gen.request import Request
+
+
+class ActorReply(NamedTuple):
+    node: str
+    value: Any = None
+    error: EmuError | None = None
+    notes: Sequence[tuple[int, str]] = ()  # logging levels and messages
+
+
+class BatchActor:
+    def __init__(self, folder: BatchFolder, options: ModelOptions, metadata: bool) -> None:
+        self.folder, self.options, self.metadata = folder, options, metadata
+        self._items: deque[BatchItem] = deque()
+
+    def call(self, method: str, *arguments: Any) -> ActorReply:
+        """Errors and log messages go back in the reply, because a worker's output is not shown."""
+        handler = BufferingHandler(sys.maxsize)
+        for log in map(logging.getLogger, ("emu_gen", "vq_decoder")):
+            log.handlers = [handler]
+            log.setLevel(logging.INFO)
+        try:
+            value, failure = getattr(self, method)(*arguments), None
+        except EmuError as error:
+            value, failure = None, error
+        notes = [(record.levelno, record.getMessage()) for record in handler.buffer]
+        return ActorReply(socket.gethostname(), value, failure, notes)
+
+    def check(self, source: Path, references: list[Path], rows: list[PromptRow]) -> Any:
+        """Every worker must be able to open every reference. Each checks a share of the rows."""
+        if self.folder.read_header() is None:
+            raise InputError(
+                f"{self.folder.header_file} is not there. Every node needs the output folder on "
+                "a shared disk, at the same path."
+            )
+        self.folder.check_writable()
+        for path in references:
+            with contextlib.suppress(OSError), path.open("rb"):
+                continue
+            files.read_bytes(path)  # raises an error that names the cause
+        return checks.check_rows(self.options, rows, self.folder.layout, RowErrors(source))
+
+    def load(self, requests: list[Request]) -> int:
+        """Returns the number of requests that share a pass."""
+        from emu_gen.batch.worker import BatchWorker
+        from emu_gen.pipeline import Pipeline
+
+        pipeline = Pipeline.load(self.options, requests)
+        self._worker = BatchWorker(pipeline, self.folder, self.metadata)
+        return pipeline.batch_size
+
+    def advance(self, items: list[BatchItem]) -> list[tuple[str, str | None]]:
+        """Queues the items, and works until some item is finished."""
+        self._items += items
+        queued = iter(lambda: self._items.popleft() if self._items else None, None)
+        while self._worker.fill(queued):
+            if outcomes := self._worker.step():
+                return outcomes
+        return []
+
+    def close(self) -> None:
+        self._worker.pipeline.close()

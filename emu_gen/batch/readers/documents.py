@@ -1,0 +1,140 @@
+"""JSON, JSON Lines and YAML, with the line on which each row begins.
+
+A document is a list of rows, that list under `prompts`, a mapping from ids to rows, or one row.
+"""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from emu_gen.batch.columns import column_name
+from emu_gen.batch.readers import RawRow
+from emu_gen.batch.row_errors import RowErrors
+from emu_gen.errors import InputError
+from emu_gen.io.yaml_text import parse_yaml
+
+# Gives the line of each member of the document, or of each member under one of its keys.
+_MemberLines = Callable[[str | None], list[int]]
+_SEPARATORS = re.compile(r"[\s,:]*")
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    mapping = dict(pairs)
+    if len(mapping) < len(pairs):  # the library would silently keep the last
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"{key!r} is given twice")
+    return mapping
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
+
+
+def read_json(text: str, errors: RowErrors) -> Iterator[RawRow]:
+    """People mix up .json and .jsonl, so the content decides which it is."""
+    first, _, others = text.strip().partition("\n")
+    # A value that spans several lines is complete on neither its first line nor its last.
+    if others and (_is_json(first) or _is_json(others.rpartition("\n")[2])):
+        yield from _json_lines(text, errors)
+        return
+    try:
+        found = list(_values(text, 0))
+    except (ValueError, RecursionError) as error:
+        errors.add(getattr(error, "lineno", 1), _cause(error))
+        return
+    if len(found) == 1 and not _is_row(found[0][2]):
+        [(_, start, document)] = found
+        yield from _rows(document, lambda key: _json_member_lines(text, start, key), errors.source)
+    else:  # one row, or rows of several lines each, as jq prints them
+        is_one_line = len(found) == 1 and not others
+        own_text = first.removesuffix(",") if is_one_line else None
+        yield from (RawRow(line, value, own_text) for line, _, value in found)
+
+
+def _is_json(line: str) -> bool:
+    try:
+        _DECODER.decode(line.strip().removesuffix(","))
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
+def _json_lines(text: str, errors: RowErrors) -> Iterator[RawRow]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line := line.strip().removesuffix(","):
+            try:
+                yield RawRow(number, _DECODER.decode(line), text=line)
+            except (ValueError, RecursionError) as error:
+                errors.add(number, _cause(error))
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return (
+            f"not valid JSON at column {error.colno}: {error.msg.removesuffix(' at').lower()}. "
+            "JSON has double quotes, no comments, and no comma after the last value."
+        )
+    return "nested too deeply" if isinstance(error, RecursionError) else str(error)
+
+
+def _values(text: str, at: int, in_brackets: bool = False) -> Iterator[tuple[int, int, Any]]:
+    """The line, offset and value of each JSON value, up to the text's end or a closing bracket."""
+    line, counted = 1, 0
+    while (gap := _SEPARATORS.match(text, at)) and (at := gap.end()) < len(text):
+        if in_brackets and text[at] in "]}":
+            return
+        line, counted = line + text.count("\n", counted, at), at
+        value, at = _DECODER.raw_decode(text, at)
+        yield line, counted, value
+
+
+def _json_member_lines(text: str, start: int, key: str | None) -> list[int]:
+    if key is not None:  # it is the document's only key, so its value is the second member
+        _, (_, start, _) = _values(text, start + 1, in_brackets=True)
+    lines = [line for line, _, _ in _values(text, start + 1, in_brackets=True)]
+    return lines[::2] if text[start] == "{" else lines
+
+
+def read_yaml(text: str, path: Path) -> Iterator[RawRow]:
+    document, root = parse_yaml(text, path)
+
+    def lines(key: str | None) -> list[int]:
+        members = (root if key is None else root.value[-1][1]).value
+        return [(one[0] if isinstance(one, tuple) else one).start_mark.line + 1 for one in members]
+
+    return iter(()) if document is None else _rows(document, lines, path)
+
+
+def _is_row(document: Any) -> bool:
+    return isinstance(document, str) or (
+        isinstance(document, dict)
+        and any(column_name(k) == "prompt" and isinstance(v, str) for k, v in document.items())
+    )
+
+
+def _rows(document: Any, lines: _MemberLines, path: Path) -> Iterator[RawRow]:
+    if not isinstance(document, list | dict):
+        raise InputError(f"{path} holds no list. For one prompt a line, name the file .txt.")
+    if _is_row(document):
+        yield RawRow(1, document)
+        return
+    key = None
+    if isinstance(document, dict):
+        key = next((key for key in document if column_name(key) == "prompt"), None)
+    if key is not None:
+        if others := [str(other) for other in document if other != key]:
+            raise InputError(
+                f"{path}: {', '.join(others)} cannot stand beside {key}. Give options in each "
+                "row, or for all rows as flags or with --config."
+            )
+        document = document[key]
+        if not isinstance(document, list | dict):
+            raise InputError(f"{path}: {key} must be a list")
+    # YAML's merge key can leave more lines than members.
+    for line, member in zip(lines(key), document, strict=False):
+        if isinstance(document, dict):
+            yield RawRow(line, document[member], name=str(member))
+        else:
+            yield RawRow(line, member)
