@@ -9,14 +9,24 @@ from emu_gen.request import Request
 
 if TYPE_CHECKING:
     from emu_gen.diffusers_pipeline import EmuPipeline as EmuPipeline  # an extra: not in __all__
+    from emu_gen.media.metadata import save_picture
     from emu_gen.pipeline import Pipeline, Result
 
 __version__ = "0.1.0"
-__all__ = ["EmuError", "InputError", "ModelOptions", "Pipeline", "Request", "Result"]
+__all__ = [
+    "EmuError",
+    "InputError",
+    "ModelOptions",
+    "Pipeline",
+    "Request",
+    "Result",
+    "save_picture",
+]
 
 _HOMES = {
     "Pipeline": "emu_gen.pipeline",
     "Result": "emu_gen.pipeline",
+    "save_picture": "emu_gen.media.metadata",
     "EmuPipeline": "emu_gen.diffusers_pipeline",
 }
 

@@ -3,12 +3,13 @@
 import hashlib
 import io
 import logging
+import os
 from pathlib import Path
 
 from PIL import ExifTags, Image, PngImagePlugin
 
 from emu_gen.errors import InputError
-from emu_gen.io import files
+from emu_gen.io import files, values
 from emu_gen.media.pictures import Source, name_of, open_picture, opened
 from emu_gen.media.settings import Settings, from_json, to_json, to_parameters
 from emu_gen.stream.parser import ImageSegment
@@ -39,7 +40,11 @@ def format_for(path: Path) -> str:
     return FORMATS[path.suffix.lower()]
 
 
-def save_picture(image: Image.Image, path: Path, settings: Settings | None = None) -> None:
+def save_picture(
+    image: Image.Image, path: str | os.PathLike[str], settings: Settings | None = None
+) -> None:
+    """Writes a PNG, JPEG or WebP, by the name's ending, either whole or not at all."""
+    path = values.path(path)
     files.write_whole(path, picture_bytes(image, format_for(path), settings))
 
 
@@ -106,18 +111,18 @@ def is_unaltered(source: Source) -> bool:
     with opened(source) as image:
         if (record := _record(image)) is None:
             return False
-        settings, seal = from_json(record, name_of(source))
-        return seal == _seal(open_picture(image), settings)  # upright, so a later rotation shows
+        settings, digest = from_json(record, name_of(source))
+        return digest == _digest(open_picture(image), settings)  # upright, so a rotation counts
 
 
 def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
     return {
         "parameters": to_parameters(settings, image.size),
-        _CHUNK: to_json(settings, _seal(image.convert("RGB"), settings)),
+        _CHUNK: to_json(settings, _digest(image.convert("RGB"), settings)),
     }
 
 
-def _seal(picture: Image.Image, settings: Settings) -> str:
+def _digest(picture: Image.Image, settings: Settings) -> str:
     """Covers the codes too, so that neither can change without the other."""
     codes = ",".join(map(str, settings.codes))
     digest = hashlib.sha256(f"{picture.width}x{picture.height} {settings.grid} {codes} ".encode())

@@ -2,11 +2,12 @@
 
 import contextlib
 import io
+import itertools
 import logging
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TypeAlias
 
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from emu_gen.errors import InputError
 from emu_gen.io import files, values
+from emu_gen.media.colours import ColourConverter
 from emu_gen.sizes import Grid
 
 log = logging.getLogger("emu_gen")
@@ -26,6 +28,7 @@ _MAX_BYTES = 2048 * files.MIB  # 200 megapixels of uncompressed 16-bit RGBA fit
 # A list of what may be read, because Pillow hands some other formats, such as EPS, to a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
 _RARE_FORMATS = ("JPEG2000", "ICO", "PPM", "PSD", "QOI", "TGA")
+_TILE_SIDE = 1024
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -39,18 +42,41 @@ _UPRIGHT = {
 _pillow_settings = threading.RLock()
 
 
-def open_picture(source: Source) -> Image.Image:
-    """A new RGB image. Its `info` keeps our settings, and nothing that was applied to it."""
+def open_picture(source: Source, max_pixels: int | None = None) -> Image.Image:
+    """A new RGB image. Its `info` keeps our settings, and nothing that was applied to it.
+
+    A picture above `max_pixels` is shrunk by a whole factor as it is converted, so that the only
+    full-size copy is the decoder's. One picture is read at a time, across all threads.
+    """
     name = name_of(source)
     with opened(source) as image:
         image.load()
         # Phones store a depth or gain map as a JPEG's second frame.
         if image.format != "MPO" and image.tell() == 0 and _has_more_frames(image):
             log.warning("%s has several frames. The first is used.", name)
-        picture = _upright(_to_rgb(image, name), image)
+        to_rgb = ColourConverter(image, name).to_rgb
+        if max_pixels is None or image.width * image.height <= max_pixels:
+            picture = to_rgb(image)
+        else:
+            picture = _shrink(image, to_rgb, max_pixels)
+        picture = upright(picture, image)
         picture.info = {k: v for k, v in image.info.items() if k in ("emu-gen", "parameters")}
         picture.filename = name  # type: ignore[attr-defined]  # for later notes about it
+        if image is not source:
+            image.close()  # frees its pixels before the next thread reads a picture
         return picture
+
+
+def upright(picture: Image.Image, original: Image.Image) -> Image.Image:
+    """`picture`, turned as the EXIF of `original` asks.
+
+    ImageOps.exif_transpose would also write the tags again, and it fails on odd ones.
+    """
+    try:
+        turn = _UPRIGHT.get(original.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show a picture with unreadable EXIF as it is stored
+        turn = None
+    return picture if turn is None else picture.transpose(turn)
 
 
 def to_pixels(picture: Image.Image, grid: Grid, stride: int) -> np.ndarray:
@@ -66,7 +92,7 @@ def name_of(source: Source) -> str:
 
 @contextlib.contextmanager
 def opened(source: Source) -> Iterator[Image.Image]:
-    """The picture with its size checked and its pixels not yet read. Faults become our error."""
+    """The picture with its size checked and its pixels not yet read. Raises only `InputError`."""
     name = name_of(source)
     if isinstance(source, str | os.PathLike):
         source = files.read_bytes(values.path(source), _MAX_BYTES)
@@ -101,7 +127,7 @@ def _own_pixel_limit() -> Iterator[None]:
 
 
 def _identify(data: bytes, name: str) -> Image.Image:
-    """By content, never by extension."""
+    """The format is known from the content, never from the extension."""
     if data[4:8] == b"ftyp" and b"avif" not in data[8:32]:
         try:
             import pillow_heif
@@ -147,6 +173,8 @@ def _what_else(data: bytes) -> str:
         return "is a web page, not a picture. Save the picture itself."
     if start.startswith((b"%pdf", b"%!ps", b"\xc5\xd0\xd3\xc6")) or b"<svg" in start:
         return "is a PDF, EPS or SVG drawing. Export it as PNG."
+    if data.startswith((b"II*\0", b"MM\0*")):
+        return "is damaged, or is a TIFF with a rare kind of pixel. Save it as PNG."
     return "is damaged, or is no picture. PNG, JPEG, WebP, GIF, TIFF, BMP, AVIF and HEIC are read."
 
 
@@ -157,59 +185,15 @@ def _has_more_frames(image: Image.Image) -> bool:
         return True
 
 
-def _to_rgb(image: Image.Image, name: str) -> Image.Image:
-    profile = image.info.get("icc_profile")
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_8_bits(image)
-    if image.mode == "La":
-        image = image.convert("LA")
-    grey, alpha = image.mode in ("1", "L", "LA"), None
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        alpha = image.getchannel("A")
-    if image.mode != "CMYK":
-        image = image.convert("L" if grey else "RGB")
-    picture = _to_srgb(image, profile, name) if profile else image.convert("RGB")
-    if alpha is None:
-        return picture
-    return Image.composite(picture, Image.new("RGB", picture.size, "white"), alpha)
-
-
-def _to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
-    levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
-    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
-        white = 65535.0
-    else:  # 32-bit values state no range, so take the smallest usual one that holds them
-        top = float(levels.max())
-        usual = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
-        white = next((level for level in usual if top < 1.5 * level), max(top, 2.0**31))
-    grey = Image.fromarray(np.rint(levels * (255 / white)).clip(0, 255).astype(np.uint8))
-    if isinstance(key := image.info.get("transparency"), int):
-        grey.putalpha(Image.fromarray(levels != key))
-    return grey
-
-
-def _to_srgb(image: Image.Image, profile: bytes, name: str) -> Image.Image:
-    from PIL import ImageCms
-
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if (source.profile.profile_description or "").startswith("sRGB"):
-            return image.convert("RGB")  # exactly the stored levels, as BAAI's code reads them
-        if image.mode == "L" and source.profile.xcolor_space == "RGB ":
-            image = image.convert("RGB")
-        srgb = ImageCms.createProfile("sRGB")
-        return ImageCms.buildTransform(source, srgb, image.mode, "RGB").apply(image)
-    except (OSError, ValueError, ImageCms.PyCMSError):
-        log.warning("%s has a colour profile that cannot be used. It is read as sRGB.", name)
-        return image.convert("RGB")
-
-
-def _upright(picture: Image.Image, original: Image.Image) -> Image.Image:
-    """Not ImageOps.exif_transpose, which also writes the tags again and fails on odd ones."""
-    try:
-        turn = _UPRIGHT.get(original.getexif().get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show a picture with unreadable EXIF as it is stored
-        turn = None
-    return picture if turn is None else picture.transpose(turn)
+def _shrink(
+    image: Image.Image, to_rgb: Callable[[Image.Image], Image.Image], max_pixels: int
+) -> Image.Image:
+    """Converts and averages a tile at a time."""
+    width, height = image.size
+    factor = next(n for n in itertools.count(2) if -(-width // n) * -(-height // n) <= max_pixels)
+    small = Image.new("RGB", (-(-width // factor), -(-height // factor)))
+    side = factor * max(1, _TILE_SIDE // factor)
+    for top, left in itertools.product(range(0, height, side), range(0, width, side)):
+        tile = image.crop((left, top, min(left + side, width), min(top + side, height)))
+        small.paste(to_rgb(tile).reduce(factor), (left // factor, top // factor))
+    return small

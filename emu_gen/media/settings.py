@@ -1,4 +1,4 @@
-"""How a picture was made, and the two texts in which a picture says so."""
+"""How a picture was made, as our JSON and as AUTOMATIC1111's `parameters` text."""
 
 import base64
 import json
@@ -30,8 +30,8 @@ class NewerFormatError(InputError):
     """The settings are whole, but a later release wrote them."""
 
 
-def to_json(settings: Settings, seal: str | None) -> str:
-    """ASCII. `seal` ties the codes to the pixels; without one, the codes are left out."""
+def to_json(settings: Settings, digest: str | None) -> str:
+    """ASCII. `digest` ties the codes to the pixels. Without it, the codes are left out."""
     record = {
         "version": VERSION,
         "software": f"emu-gen {__version__}",
@@ -43,13 +43,13 @@ def to_json(settings: Settings, seal: str | None) -> str:
             {"grid": list(r.grid), "codes": _pack(r.codes)} for r in settings.references
         ],
     }
-    if seal and settings.codes:
-        record |= {"codes": _pack(settings.codes), "sha256": seal}
+    if digest and settings.codes:
+        record |= {"codes": _pack(settings.codes), "sha256": digest}
     return json.dumps(record, separators=(",", ":"))
 
 
 def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
-    """The settings and their seal."""
+    """The settings, and the digest of the pixels and codes if there is one."""
     try:
         record = json.loads(text)
         if (version := _whole(record["version"], 1)) > VERSION:
@@ -89,14 +89,14 @@ def to_parameters(settings: Settings, size: tuple[int, int]) -> str:
         "Temperature": request.get("temperature"),
         "Version": f"emu-gen {__version__}",
     }
-    lines = [_disarm(request.get("prompt", ""))]
+    lines = [_hide_keys(request.get("prompt", ""))]
     if negative := request.get("negative_prompt"):
-        lines.append(f"Negative prompt: {_disarm(negative)}")
+        lines.append(f"Negative prompt: {_hide_keys(negative)}")
     lines.append(", ".join(f"{k}: {_quote(v)}" for k, v in pairs.items() if v is not None))
     return "\n".join(lines)
 
 
-def _disarm(prompt: str) -> str:
+def _hide_keys(prompt: str) -> str:
     """That layout has no escapes, so an invisible word joiner hides a line that looks like ours."""
     lines = prompt.replace("\0", " ").split("\n")  # PNG text cannot hold a NUL
     keys = ("Negative prompt:", "Steps:")

@@ -6,6 +6,7 @@ import re
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
 
+import emu_gen
 from emu_gen.errors import InputError
 from emu_gen.media.metadata import (
     Settings,
@@ -223,3 +224,9 @@ def test_settings_behind_the_pixels_are_found():
     start, end = PNG.index(b"tEXtemu-gen") - 4, PNG.index(b"IDAT") - 4
     moved = PNG[:start] + PNG[end:-12] + PNG[start:end] + PNG[-12:]
     assert stored_codes(moved, "abc") == OWN
+
+
+def test_save_picture_is_public_and_takes_a_path_as_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    emu_gen.save_picture(PICTURE, "~/a.png", SETTINGS)
+    assert read_settings(tmp_path / "a.png") == SETTINGS

@@ -88,6 +88,38 @@ def test_deep_grey_is_scaled_and_not_clipped(levels, format):
     assert_same(open_picture(saved(Image.fromarray(levels), format)), GREY)
 
 
+def grey_tiff(bits, row, photometric=1, sample_format=1, order="<"):
+    """Two pixels in one row."""
+    tags = {256: 2, 257: 1, 258: bits, 259: 1, 262: photometric, 273: 8, 277: 1, 278: 1}
+    tags |= {279: len(row), 339: sample_format}
+    entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, one) for tag, one in tags.items())
+    header = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 16)
+    return header + row.ljust(8, b"\0") + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        grey_tiff(12, bytes.fromhex("fff333")),
+        grey_tiff(16, struct.pack("<2H", 0, 52428), photometric=0),
+        grey_tiff(8, bytes([0, 204]), photometric=0),
+        grey_tiff(32, struct.pack("<2f", 0, 0.8), photometric=0, sample_format=3),
+        grey_tiff(16, struct.pack("<2h", 32767, 6553), sample_format=2),
+        b"P5 2 1 4095\n" + struct.pack(">2H", 4095, 819),
+    ],
+    ids=["12", "16 inverted", "8 inverted", "float inverted", "16 signed", "12 PGM"],
+)
+@pytest.mark.parametrize("max_pixels", [None, 1])
+def test_white_and_a_fifth_of_it_in_every_stated_range(data, max_pixels):
+    levels = np.asarray(open_picture(data, max_pixels))[0, :, 0].tolist()
+    assert levels == ([153] if max_pixels else [255, 51])
+
+
+def test_a_tiff_that_pillow_cannot_read_is_named():
+    with pytest.raises(InputError, match="TIFF with a rare kind of pixel"):
+        open_picture(grey_tiff(10, bytes(3), order=">"))
+
+
 def test_16_bit_colour():
     deep = (np.asarray(PICTURE).astype("u2") * 257).astype(">u2")
     rows = b"".join(b"\0" + row.tobytes() for row in deep)
@@ -147,11 +179,38 @@ def test_the_first_frame_is_used_with_a_note(caplog, format):
     assert ("The first is used" in caplog.text) == (format != "MPO")  # a phone's JPEG
 
 
+SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+
+
 def swapped_profile():
-    """sRGB with its red and blue primaries exchanged, under another name."""
-    data = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    data = data.replace(b"rXYZ", b"xXYZ").replace(b"bXYZ", b"rXYZ").replace(b"xXYZ", b"bXYZ")
-    return data.replace("sRGB".encode("utf-16-be"), "sBGR".encode("utf-16-be"))
+    """sRGB with its red and blue primaries exchanged, and still named sRGB."""
+    return SRGB.replace(b"rXYZ", b"xXYZ").replace(b"bXYZ", b"rXYZ").replace(b"xXYZ", b"bXYZ")
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "I;16"])
+def test_a_linear_profile_named_srgb_is_converted(mode):
+    curve = b"para" + bytes(4) + b"\0\3\0\0" + struct.pack(">i", round(2.4 * 65536))
+    linear = SRGB.replace(curve, b"para" + bytes(8) + struct.pack(">i", 65536))
+    grey = Image.new(mode, (2, 2), {"RGB": (55,) * 3, "L": 55, "I;16": 55 * 257}[mode])
+    assert open_picture(saved(grey, "PNG", icc_profile=linear)).getpixel((0, 0)) == (128,) * 3
+
+
+def test_a_profile_that_rounds_srgb_differently_leaves_the_levels_exact():
+    gamma = struct.pack(">i", round(2.4 * 65536))
+    rounded = SRGB.replace(gamma, struct.pack(">i", round(2.42 * 65536)))
+    ramp = Image.linear_gradient("L").convert("RGB")
+    assert rounded != SRGB
+    assert np.array_equal(open_picture(saved(ramp, "PNG", icc_profile=rounded)), ramp)
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "P", "1"])
+def test_a_large_picture_is_shrunk_as_it_is_read(mode):
+    levels = np.random.default_rng(0).integers(256, size=(50, 2101, 4), dtype=np.uint8)
+    image = Image.fromarray(levels).convert(mode)
+    stored = open_picture(saved(image, "PNG", icc_profile=swapped_profile()))
+    data = saved(image, "PNG", icc_profile=swapped_profile(), exif=orientation(6))
+    assert np.array_equal(open_picture(data, 12_000), stored.reduce(3).rotate(-90, expand=True))
+    assert open_picture(data, 50 * 2101).size == (50, 2101)
 
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA", "P"])

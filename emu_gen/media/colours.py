@@ -1,0 +1,97 @@
+"""From a picture's stored values to 8-bit sRGB: bit depth, colour profile and transparency."""
+
+import io
+import itertools
+import logging
+
+import numpy as np
+from PIL import ExifTags, Image, ImageChops, ImageCms
+
+log = logging.getLogger("emu_gen")
+
+_SRGB_TOLERANCE = 3  # levels by which the common sRGB profiles differ, through rounding
+_WHITE_IS_ZERO, _SIGNED = 0, 2  # values of TIFF's PhotometricInterpretation and SampleFormat
+
+
+class ColourConverter:
+    """Converts one loaded picture, or any crop of it, so that a large one can go in parts."""
+
+    def __init__(self, image: Image.Image, name: str) -> None:
+        self._range = _black_and_white(image) if image.mode[0] in "IF" else None
+        grey = self._range is not None or image.mode in ("1", "L", "LA", "La")
+        self._mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
+        self._transform = None
+        if profile := image.info.get("icc_profile"):
+            try:
+                self._transform = _transform_to_srgb(profile, self._mode)
+            except (OSError, ValueError, ImageCms.PyCMSError):
+                log.warning(
+                    "%s has a colour profile that cannot be used. It is read as sRGB.", name
+                )
+
+    def to_rgb(self, part: Image.Image) -> Image.Image:
+        """A new image, with what was transparent laid on white."""
+        opacity = alpha(part)
+        if self._range is not None:
+            part = _to_8_bits(part, *self._range)
+        elif opacity is not None:
+            part = _with_alpha_channel(part)
+        if self._transform is None:
+            picture = part.convert("RGB")
+        else:
+            picture = self._transform.apply(part.convert(self._transform.input_mode))
+        if opacity is None:
+            return picture
+        return Image.composite(picture, Image.new("RGB", picture.size, "white"), opacity)
+
+
+def alpha(image: Image.Image) -> Image.Image | None:
+    """The opacity in mode L, however the picture stores it. None if it stores none."""
+    if not image.has_transparency_data:
+        return None
+    if image.mode[0] in "IF":
+        return Image.fromarray(np.asarray(image) != image.info["transparency"]).convert("L")
+    return _with_alpha_channel(image).getchannel("A")
+
+
+def _with_alpha_channel(image: Image.Image) -> Image.Image:
+    if image.mode in ("LA", "RGBA"):
+        return image
+    return image.convert("LA" if image.mode == "La" else "RGBA")
+
+
+def _black_and_white(image: Image.Image) -> tuple[float, float]:
+    """The values that stand for black and for white, in a grey picture of more than 8 bits."""
+    tags = getattr(image, "tag_v2", {})  # TIFF's
+    bits = tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    if image.mode.startswith("I;16") or (image.mode, image.format) == ("I", "PPM"):
+        top = 2.0**bits - 1
+    elif bits == 16 and tags.get(ExifTags.Base.SampleFormat) == (_SIGNED,):
+        top = 2.0**15 - 1
+    else:  # 32-bit values state no range, so take the smallest usual one that holds them
+        levels = np.asarray(image)
+        largest = float(levels.max(where=np.isfinite(levels), initial=0))
+        usual = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
+        top = next((level for level in usual if largest < 1.5 * level), max(largest, 2.0**31))
+    inverted = tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO
+    return (top, 0.0) if inverted else (0.0, top)
+
+
+def _to_8_bits(image: Image.Image, black: float, white: float) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32), posinf=0, neginf=0)
+    levels = np.rint((levels - black) * (255 / (white - black)))
+    return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+
+
+def _transform_to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for a profile that behaves as sRGB, so that levels stay exactly as BAAI's code reads
+    them. The name proves nothing: linear profiles are called sRGB too."""
+    source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+    if mode == "L" and source.profile.xcolor_space == "RGB ":
+        mode = "RGB"
+    transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+    lattice = bytes(itertools.chain(*itertools.product(range(0, 256, 17), repeat=3)))
+    sample = Image.frombytes("RGB", (len(lattice) // 3, 1), lattice).convert(mode)
+    change = ImageChops.difference(transform.apply(sample), sample.convert("RGB"))
+    return transform if np.asarray(change).max() > _SRGB_TOLERANCE else None

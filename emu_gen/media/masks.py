@@ -1,0 +1,135 @@
+"""Masks for edits: reading one, choosing the codes to sample, and blending the result in.
+
+A mask here is a Pillow image in mode 1, white where the picture may change.
+"""
+
+import io
+
+import numpy as np
+from PIL import Image, ImageChops, ImageFilter
+
+from emu_gen.errors import InputError, OptionError
+from emu_gen.media import colours
+from emu_gen.media.pictures import Source, name_of, open_picture, opened, upright
+from emu_gen.sizes import Grid
+
+_SHAPE_TOLERANCE = 0.01  # of width / height
+_SEAM = 0.25  # the standard deviation of the blur that fades the seam's correction, in codes
+
+
+def read_mask(source: Source, size: tuple[int, int]) -> Image.Image:
+    """The mask for an upright picture of `size`, at that size.
+
+    If any pixel is transparent, the transparent part may change. Otherwise the white part may.
+    Both are divided at 50%.
+    """
+    name = name_of(source)
+    try:
+        with opened(source) as image:
+            image.load()
+            mask = _changeable(image)
+    except InputError as error:
+        raise OptionError("mask", str(error)) from None
+    if not _same_shape(mask.size, size):
+        turned = _same_shape(mask.size[::-1], size)
+        raise OptionError(
+            "mask",
+            f"{name} is {mask.width}×{mask.height}, which is another shape than the first "
+            f"reference's {size[0]}×{size[1]}. "
+            + ("Turn it as the reference is shown." if turned else "Draw it over the reference."),
+        )
+    mask = mask.resize(size, Image.Resampling.NEAREST)
+    if mask.getbbox() is None:
+        raise OptionError(
+            "mask", f"{name} is empty. Make the part that may change white, or transparent."
+        )
+    return mask
+
+
+def mask_bytes(mask: Image.Image) -> bytes:
+    """A small PNG, which `read_mask` reads back exactly."""
+    mask.save(out := io.BytesIO(), "PNG")
+    return out.getvalue()
+
+
+def codes_to_sample(mask: Image.Image, grid: Grid) -> np.ndarray:
+    """bool [rows, columns]: each code that the mask touches, and its eight neighbours.
+
+    The neighbours are included because a code shapes the pixels beyond its own square too.
+    """
+    touched = _any_in_cells(_any_in_cells(np.asarray(mask), grid.rows).T, grid.columns).T
+    around = np.lib.stride_tricks.sliding_window_view(np.pad(touched, 1), (3, 3))
+    return np.asarray(around.any(axis=(2, 3)))
+
+
+def blend(edit: Image.Image, source: Image.Image, mask: Image.Image, grid: Grid) -> Image.Image:
+    """`edit` inside the mask, and exactly `source` outside it. All three have the same size.
+
+    To hide the seam, the difference between the two pictures just outside the mask is continued
+    inwards, and fades out within about half a code. No source pixel inside the mask is read, so a
+    removed object or a transparent border cannot show through.
+    """
+    sigma = _SEAM * source.width / grid.columns
+    margin = int(4 * sigma) + 1
+    left, top, right, bottom = mask.getbbox() or (0, 0, 0, 0)
+    box = (
+        *(max(left - margin, 0), max(top - margin, 0)),
+        *(min(right + margin, source.width), min(bottom + margin, source.height)),
+    )
+    inside = mask.crop(box)
+    outside = ImageChops.invert(inside.convert("L"))
+    known = np.asarray(outside, np.float32) / 255
+    # Blurred, the outside is one half at the seam, and falls to zero further in.
+    nearness = np.asarray(outside.filter(ImageFilter.GaussianBlur(sigma)), np.float32)
+    fade = (nearness / 127.5).clip(max=1)
+    bands = []
+    for new, old in zip(edit.crop(box).split(), source.crop(box).split(), strict=True):
+        levels = np.array(new, np.float32)
+        levels += fade * _fill((np.asarray(old) - levels) * known, known)
+        bands.append(Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8)))
+    result = source.copy()
+    result.info = {}
+    result.paste(Image.merge("RGB", bands), box, inside)
+    return result
+
+
+def _changeable(image: Image.Image) -> Image.Image:
+    opacity = colours.alpha(image)
+    if opacity is not None and np.asarray(opacity).min() < 128:
+        levels = upright(ImageChops.invert(opacity), image)
+    elif image.mode in ("1", "L"):  # the usual kinds, read without a copy in RGB
+        levels = upright(image, image)
+    else:
+        levels = open_picture(image)
+    mask = levels.convert("L").convert("1", dither=Image.Dither.NONE)
+    mask.info = {}
+    return mask
+
+
+def _same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    """A small copy may be off by the pixel to which its sides were rounded."""
+    low, high = sorted(width / height for width, height in (first, second))
+    return high / low - 1 <= max(_SHAPE_TOLERANCE, 1 / min(*first, *second))
+
+
+def _any_in_cells(flags: np.ndarray, cells: int) -> np.ndarray:
+    """bool [N, M] -> [cells, M]. A row on the border between two cells counts for both."""
+    rows = len(flags)
+    spans = (slice(at * rows // cells, -(-(at + 1) * rows // cells)) for at in range(cells))
+    return np.stack([flags[span].any(axis=0) for span in spans])
+
+
+def _fill(weighted: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Continues values smoothly into the places whose weight is under 1 (pull-push interpolation).
+
+    Both are float32 [H, W], and `weighted` holds each value times its weight.
+    """
+    if weights.min() >= 1 or weights.size == 1:
+        return np.asarray(weighted / np.maximum(weights, 1e-6))
+    sums, counts = (4 * np.asarray(Image.fromarray(one).reduce(2)) for one in (weighted, weights))
+    coarse = _fill(sums / np.maximum(counts, 1), np.minimum(counts, 1))
+    height, width = weights.shape
+    enlarged = Image.fromarray(coarse).resize(
+        (width, height), Image.Resampling.BILINEAR, (0, 0, width / 2, height / 2)
+    )
+    return np.asarray(weighted + (1 - weights) * np.asarray(enlarged))
