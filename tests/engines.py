@@ -8,9 +8,9 @@ import torch
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.engine.engine import Engine
-from emu_gen.engine.job import JobSpec
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
+from emu_gen.engine.spec import JobSpec
 from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import Grid

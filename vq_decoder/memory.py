@@ -98,8 +98,11 @@ def _live_values(layer: nn.Module, height: int, breadth: int, strip: int) -> flo
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on the device."""
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
+        # Only what the driver has is really free: the allocator's spare bytes may be fragments.
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        share = int(total * torch.cuda.get_per_process_memory_fraction(device))
+        return min(free, share - torch.cuda.memory_reserved(device))
     return min([psutil.virtual_memory().available, *cgroup_room()])
 
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from emu_gen.bench.report import Row
-from emu_gen.engine.job import Job, JobSpec
-from emu_gen.engine.window import FILLS
+from emu_gen.engine.job import Job
+from emu_gen.engine.methods.window import FILLS
+from emu_gen.engine.spec import JobSpec
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import make_plan
@@ -34,7 +35,7 @@ def _spec(pipeline: Pipeline, request: Request, image: ImageSegment | None = Non
 
 def _codes_a_pass(pipeline: Pipeline, specs: Sequence[JobSpec], **changes: object) -> float:
     jobs = [_run(pipeline, replace(spec, **changes)) for spec in specs]  # type: ignore[arg-type]
-    return sum(job.answer.grammar.grid.codes for job in jobs) / sum(j.tally.passes for j in jobs)
+    return sum(job.answer.grammar.grid.codes for job in jobs) / sum(j.usage.passes for j in jobs)
 
 
 def rows(options: ModelOptions) -> Iterator[Row]:
@@ -49,8 +50,8 @@ def rows(options: ModelOptions) -> Iterator[Row]:
     grid = drawings[0].rules.largest_grid
     first = _run(pipeline, drawings[0])
     if grid.codes > _SMALL:
-        yield Row(f"a {grid} picture at --window auto", sum(first.tally.seconds.values()), "s")
-        yield Row("codes a pass in it", grid.codes / first.tally.passes, "")
+        yield Row(f"a {grid} picture at --window auto", sum(first.usage.seconds.values()), "s")
+        yield Row("codes a pass in it", grid.codes / first.usage.passes, "")
         edits = [_edit_of(pipeline, first, (examples.get("x2i") or [_EDIT])[0])]
         yield Row("codes a pass in an edit of it", _codes_a_pass(pipeline, edits), "")
         return
@@ -82,4 +83,4 @@ def _edit_of(pipeline: Pipeline, job: Job, instruction: str) -> JobSpec:
 
 def _auto_against_serial(pipeline: Pipeline, spec: JobSpec) -> float:
     auto, serial = (_run(pipeline, replace(spec, window=window)) for window in (None, 1))
-    return auto.tally.seconds["sample"] / serial.tally.seconds["sample"]
+    return auto.usage.seconds["sample"] / serial.usage.seconds["sample"]

@@ -8,11 +8,11 @@ from typing import Any
 from emu_gen.bench.measure import seconds
 from emu_gen.bench.subject import CODES, GUIDANCE, Subject
 from emu_gen.engine.engine import prefill_chunk
-from emu_gen.engine.graphs import PATIENCE
-from emu_gen.engine.job import Draw, Feed, Work
+from emu_gen.engine.graphs import USES_BEFORE_CAPTURE
+from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import noise_key
-from emu_gen.engine.window import WINDOWS
+from emu_gen.engine.work import Draw, Feed, Work
 from emu_gen.sizes import Grid
 from emu_gen.stream.grammar import Allowed
 
@@ -56,13 +56,15 @@ class Timer:
             self.runner.copy(1, 1 + sequence * self.stride, self.context)
         self._filled = max(self._filled, 2 * batch)
         keys = [noise_key(0, position) for position in range(window)]
-        draw = Draw(range(-window, 0), keys, Allowed(self._codes), CODES, GUIDANCE)
+        draw = Draw([(n,) for n in range(-window, 0)], keys, Allowed(self._codes), CODES, GUIDANCE)
         feeds = [
             Feed(self._tokens(window), 1 + sequence * self.stride, cached or self.context)
             for sequence in range(2 * batch)
         ]
         works = [Work(feeds[first : first + 2], draw) for first in range(0, len(feeds), 2)]
-        for _ in range(1 + PATIENCE * self.subject.placement.on_gpu):  # until it is captured
+        for _ in range(
+            1 + USES_BEFORE_CAPTURE * self.subject.placement.on_gpu
+        ):  # until it is captured
             self.runner.run(works)
         device = self.subject.placement.device
         return seconds(lambda: self.runner.run(works), device, self.repeats)
@@ -80,4 +82,4 @@ class Timer:
                 engine.submit(replace(spec, **changes))
             while engine.busy:
                 engine.step()
-        return engine.tally.seconds["sample"], time.perf_counter() - began
+        return engine.usage.seconds["sample"], time.perf_counter() - began

@@ -12,7 +12,8 @@ from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.locate import DEMO
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.engine.forward import Forward
-from emu_gen.engine.job import Feed, JobSpec
+from emu_gen.engine.spec import JobSpec
+from emu_gen.engine.work import Feed
 from emu_gen.errors import OptionError
 from emu_gen.model.linear import check_scheme
 from emu_gen.model.placement import choose_device

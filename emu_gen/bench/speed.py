@@ -9,10 +9,10 @@ from emu_gen.bench.measure import seconds
 from emu_gen.bench.passes import Timer
 from emu_gen.bench.report import Row
 from emu_gen.bench.subject import PROMPT_LENGTHS, Subject, release
+from emu_gen.engine.cost import pass_weight_bytes
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
 from emu_gen.model.cache import slot_bytes
-from emu_gen.model.linear import linear_bytes
 from emu_gen.sizes import PRESETS, Grid
 
 BATCH = 8
@@ -46,9 +46,7 @@ def bandwidth(device: torch.device) -> float:
 def pass_bytes(subject: Subject, context: int) -> int:
     """What a serial pass has to read: the layers, the codes' head, and both branches' caches."""
     config, placement = subject.share, subject.placement
-    layer = sum(linear_bytes(shape, placement) for shape in config.layer_shapes().values())
-    head = linear_bytes(config.head_shapes()["code_head"], placement, head=True)
-    return config.layers * layer + head + 2 * context * slot_bytes(config, placement)
+    return pass_weight_bytes(config, placement) + 2 * context * slot_bytes(config, placement)
 
 
 class Speed:

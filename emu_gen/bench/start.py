@@ -16,11 +16,11 @@ from emu_gen.bench.report import Row
 from emu_gen.bench.subject import Subject, release
 from emu_gen.checkpoint import memory
 from emu_gen.engine.engine import prefill_chunk
-from emu_gen.engine.job import JobSpec
+from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.runner import Runner
-from emu_gen.engine.window import WINDOWS
+from emu_gen.engine.spec import JobSpec
 from emu_gen.options import ModelOptions
-from emu_gen.pipeline.painter import Painter
+from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.sizes import Grid
 from emu_gen.stream.writer import image_tokens
@@ -83,14 +83,14 @@ def _measure(job: str) -> dict[str, float]:
         if placement.on_gpu:
             torch.cuda.reset_peak_memory_stats(placement.device)  # making noise is not loading
     loaded, spec = time.perf_counter(), _edit(subject, grid)
-    engine, painter = subject.engine(Runner(model, placement)), Painter(codec, placement)
+    engine, painter = subject.engine(Runner(model, placement)), ImageCodec(codec, placement)
     painter.warm_up(grid)
     engine.warm_up(sum(spec.slots(spec.room(subject.config.max_positions))))
     ready = time.perf_counter()
 
     image = painter.encode(Unencoded(grid, Image.effect_noise((64, 64), 50).convert("RGB")))
     engine.submit(replace(spec, window=None))
-    while engine.busy and engine.tally.passes < PASSES:
+    while engine.busy and engine.usage.passes < PASSES:
         engine.step()
     painter.decode(image)
     return {"weights": loaded - began, "start": ready - loaded, "peak": _peak(subject) - others}

@@ -13,10 +13,10 @@ from emu_gen.checkpoint.footprint import Demand
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.engine import Engine
-from emu_gen.engine.job import JobSpec
+from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
-from emu_gen.engine.window import WINDOWS
+from emu_gen.engine.spec import JobSpec
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place

@@ -18,7 +18,7 @@ from emu_gen.bench.rows import quality_rows, vq_rows
 from emu_gen.bench.speed import PICTURE, Speed
 from emu_gen.bench.subject import DEMAND, Subject, release
 from emu_gen.checkpoint import memory
-from emu_gen.engine.window import WINDOWS
+from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.errors import EmuError
 from emu_gen.model.linear import check_scheme
 from emu_gen.model.parallel import check_ranks

@@ -8,12 +8,7 @@ from vq_decoder.memory import free_bytes
 
 def available(device: torch.device) -> int:
     """What is free now, plus what the process took to start, since an estimate counts that too."""
-    free = free_bytes(device)
-    if device.type == "cuda":
-        total = torch.cuda.get_device_properties(device).total_memory
-        share = int(total * torch.cuda.get_per_process_memory_fraction(device))
-        free = min(free, share - torch.cuda.memory_allocated(device))
-    return max(free, 0) + start_bytes(device)
+    return max(free_bytes(device), 0) + start_bytes(device)
 
 
 def device_name(device: torch.device) -> str:

@@ -52,7 +52,10 @@ class Fitter:
             for offload in offloads:
                 tried = replace(placement, offload=offload)
                 need = estimate(self.config, self.vq_config, tried, demand, low_memory=low_memory)
-                if (verdict := Verdict(tried, need, room, low_memory, {})).fits:
+                verdict = Verdict(tried, need, room, low_memory, {})
+                # Offloading costs little, so it is worth having if the cache could not double
+                # without it, as it must for an edit or for a second picture.
+                if need.total + (need.cache if offload != offloads[-1] else 0) <= room:
                     return verdict
         return verdict
 

@@ -39,8 +39,7 @@ def load_model(checkpoint: Checkpoint, placement: Placement) -> Transformer:
             progress.update(min(size, total - progress.n))  # the heads' padding is not stored
     if hollow := [name for name, tensor in model.named_buffers() if tensor.is_meta]:
         raise AssertionError(f"the layout has no place for {hollow}")
-    if placement.on_gpu:
-        torch.cuda.empty_cache()  # what quantising used, so that the cache can have it
+    torch.cuda.empty_cache()
     return model.eval()
 
 
@@ -52,6 +51,7 @@ def assign(
     placement: Placement,
 ) -> None:
     """Puts our tensor `name` in its place, on the device. A matrix gets its `Linear`."""
+    torch.cuda.empty_cache()  # or the tensor could be cut from a larger block, and pin it
     owner = layout.linear_name(name, tuple(model.get_buffer(name).shape))
     if owner is None:
         device = "cpu" if name == "embedding" and placement.offload else placement.device

@@ -8,7 +8,7 @@ from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, Verdict
 from emu_gen.checkpoint.footprint import Demand, Estimate, estimate, idle_vq_bytes
 from emu_gen.checkpoint.locate import is_hub_id
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.model.cache import slot_bytes
+from emu_gen.model.cache import STEP, slot_bytes
 from emu_gen.model.config import EMU35
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
@@ -32,7 +32,7 @@ __all__ = [
 
 log = logging.getLogger("emu_gen")
 
-_CACHE_SHARE = 0.95  # of the free memory. The rest is for fragments
+_SPARE = 2**29  # bytes that the cache leaves free, for other programs and for fragments
 
 
 def _share(placement: Placement) -> int:
@@ -92,11 +92,13 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     config, vq_config = checkpoint.config, checkpoint.vq_config
     need = estimate(config, vq_config, placement, demand, low_memory=True)
     to_come = need.workspace + need.vq - idle_vq_bytes(vq_config, placement)
-    free = (_share(placement) - to_come) * _CACHE_SHARE
+    free = _share(placement) - to_come - _SPARE
     # While the cache grows, one layer of it exists twice.
     slot = slot_bytes(shard_config(config, placement.ranks), placement)
     slots = int(free * config.layers / (config.layers + 1) / slot)
-    return max(slots, demand.cache_tokens + 1)  # what `fit` accepted, and the scratch slot
+    return max(
+        slots - slots % STEP, demand.cache_tokens + 1
+    )  # what `fit` accepted, and the scratch slot
 
 
 def advice(checkpoint: Checkpoint, placement: Placement) -> str:

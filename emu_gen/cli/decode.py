@@ -163,7 +163,7 @@ def _paint(answer: _Answer, options: ModelOptions, metadata: bool) -> list[tuple
     images = {at: part for at, part in enumerate(parts) if isinstance(part, ImageSegment)}
     if images:
         with streams.painting(options) as painter:
-            model = {"vq": painter.codec.fingerprint}
+            model = {"vq": painter.network.fingerprint}
             for index, (at, image) in enumerate(images.items()):
                 settings = Settings({}, model, image.grid, image.codes, index=index)
                 painted[at] = painter.decode(image), settings if metadata else None

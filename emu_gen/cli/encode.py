@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     with streams.painting(options) as painter:
         from emu_gen.pipeline.references import prepare
 
-        (default, _), codec = streams.reference_scale(options), painter.codec
+        (default, _), codec = streams.reference_scale(options), painter.network
         sized = prepare(picture, area or default, codec.config.stride, codec.fingerprint, not area)
         image = painter.encode(sized)
     ids = image_tokens(vocabulary, image.grid, image.codes)

@@ -14,7 +14,7 @@ from emu_gen.tasks import TASKS
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-    from emu_gen.pipeline.painter import Painter
+    from emu_gen.pipeline.codec import ImageCodec
 
 OUTPUTS = Path("outputs")
 SOURCES = ("model", "revision", "vq", "tokenizer")
@@ -57,13 +57,13 @@ def reference_scale(options: ModelOptions) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def painting(options: ModelOptions) -> Iterator["Painter"]:
+def painting(options: ModelOptions) -> Iterator["ImageCodec"]:
     """The VQ network alone."""
     import torch
 
     from emu_gen.checkpoint import locate, vq
     from emu_gen.model.placement import place
-    from emu_gen.pipeline.painter import Painter
+    from emu_gen.pipeline.codec import ImageCodec
     from vq_decoder.codec import Codec
 
     placement = place(options)
@@ -71,7 +71,7 @@ def painting(options: ModelOptions) -> Iterator["Painter"]:
         with vq.as_our_errors():
             folder = locate.find_vq(options)
             codec = Codec.load(folder, placement.device, placement.compile, placement.max_autotune)
-            yield Painter(codec, placement)
+            yield ImageCodec(codec, placement)
     except (torch.OutOfMemoryError, MemoryError) as error:
         remedy = "Use --device cpu." if placement.on_gpu else "Close other programs."
         raise OutOfMemoryError(f"the VQ network ran out of memory. {remedy}") from error

@@ -18,7 +18,7 @@ from PIL import Image, ImageDraw
 
 from emu_gen.checkpoint.source import size_text
 from emu_gen.diagnostics.bug_report import collecting_notes, environment, without_paths
-from emu_gen.engine.job import Feed
+from emu_gen.engine.work import Feed
 from emu_gen.errors import EmuError, InputError
 from emu_gen.model import linear
 from emu_gen.options import ModelOptions
@@ -88,9 +88,9 @@ def _reporting(name: str, checks: list[Check]) -> Iterator[None]:
 
 
 def _there_and_back(pipeline: Pipeline, picture: Image.Image) -> float:
-    painter, stride = pipeline.painter, pipeline.checkpoint.vq_config.stride
+    codec, stride = pipeline.codec, pipeline.checkpoint.vq_config.stride
     grid = Grid(picture.height // stride, picture.width // stride)
-    back = painter.decode(painter.encode(Unencoded(grid, picture)))
+    back = codec.decode(codec.encode(Unencoded(grid, picture)))
     return decibels(torch.tensor(np.array(back)), torch.tensor(np.array(picture)), peak=255)
 
 
@@ -106,7 +106,7 @@ def _round_trip(pipeline: Pipeline) -> Iterator[Check]:
 
 
 def _vq_paths(pipeline: Pipeline) -> list[tuple[str, bool, str]]:
-    codec, placement = pipeline.painter.codec, pipeline.placement
+    codec, placement = pipeline.codec.network, pipeline.placement
     try:
         return codec.to(placement.device).self_check()
     finally:

@@ -1,38 +1,97 @@
-"""A rough model of what a pass costs on each kind of device, for `--window auto`."""
+"""A model of the time that a pass takes, for `--window auto` and for the docs' projections.
+
+It reads no clock. In half precision another window rounds differently, so a window that followed
+measured times would make a seed unrepeatable.
+"""
 
 import math
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from emu_gen.engine.window import PassCost
+from emu_gen.model.cache import slot_bytes
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.linear import linear_bytes
 from emu_gen.model.placement import Placement
 
-_WEIGHT_BYTES = {"fp8": 1.0, "int8": 1.0, "int4": 0.55}
 
-# Half-precision operations a byte read that matmuls can reach, from the makers' data sheets.
-_OPERATIONS_A_BYTE = {(8, 0): 140, (8, 6): 70, (8, 9): 150, (9, 0): 220, (10, 0): 220, (12, 0): 110}
+class Rates(NamedTuple):
+    """What a device is assumed to sustain, a second."""
+
+    read: float  # bytes
+    operations: float  # in a matmul: bfloat16 on a GPU
+
+
+# By compute capability: about 80% of the data sheet's bandwidth, and 65 to 85% of its arithmetic.
+GPU_RATES = {
+    (8, 0): Rates(1.6e12, 240e12),
+    (8, 6): Rates(0.8e12, 60e12),
+    (8, 9): Rates(0.85e12, 130e12),
+    (9, 0): Rates(2.6e12, 650e12),
+    (10, 0): Rates(6.4e12, 1500e12),
+    (12, 0): Rates(1.45e12, 170e12),
+}
+# A matmul's speed against bfloat16. fp8 sums in float32, and integers are expanded on the way.
+MATMUL_SPEED = {None: 1.0, "fp8": 1.4, "int8": 0.6, "int4": 0.6}
+ATTENTION_SPEED = 0.45
+LAUNCHES = {None: 13, "fp8": 17, "int8": 17, "int4": 19}  # a layer, counted by `make test-cuda`
+LAUNCH_SECONDS = 3e-6  # for a kernel in a graph to start and to drain
+SAMPLING_SECONDS = 0.7e-3  # with the wait for the host
+
+
+@dataclass(frozen=True)
+class PassCost:
+    """Seconds. A position and a cached token each stand for both guidance branches."""
+
+    read: float  # the weights, once a pass
+    multiply: float  # one position by the weights
+    read_cache: float = 0.0  # one cached token
+    attend: float = 0.0  # one position to one cached token
+    per_pass: float = 0.0
+    per_position: float = 0.0
+
+    def __call__(self, window: int, jobs: int = 1, context: int = 0) -> float:
+        """For `jobs` that each feed `window` positions after `context` tokens."""
+        positions = window * jobs
+        # Within a kernel, reading and arithmetic overlap, and the longer one sets the pace.
+        matmuls = math.hypot(self.read, positions * self.multiply)
+        attention = context * math.hypot(jobs * self.read_cache, positions * self.attend)
+        return matmuls + attention + self.per_pass + positions * self.per_position
 
 
 def pass_weights(config: ModelConfig) -> int:
-    """The weights that a pass inside an image reads."""
+    """The weights that a pass inside an image multiplies by."""
     layer = sum(math.prod(shape) for shape in config.layer_shapes().values())
     return config.layers * layer + math.prod(config.head_shapes()["code_head"])
 
 
-def pass_cost(config: ModelConfig, placement: Placement) -> PassCost:
-    weights = pass_weights(config)
-    read = weights * _WEIGHT_BYTES.get(placement.quantize or "", placement.dtype.itemsize)
-    operations = 4 * weights  # two branches, a product and a sum each
-    if not placement.on_gpu:
-        rate = 80e9 if placement.dtype == torch.float32 and not placement.quantize else 40e9
-        fixed = read / 20e9 + config.layers * 0.4e-3  # seconds
-        return PassCost((operations / rate + config.codebook_size * 20e-9) / fixed)
-    ratio = float(_OPERATIONS_A_BYTE.get(torch.cuda.get_device_capability(placement.device), 70))
-    if placement.quantize == "fp8":
-        ratio *= 2
-    elif placement.quantize:
-        ratio *= 0.6  # the weights are widened on the way
-    elif placement.dtype == torch.float32:
-        ratio /= 10
-    return PassCost(operations / ratio / (read + config.layers * 50e6))  # kernel launches, as bytes
+def pass_weight_bytes(config: ModelConfig, placement: Placement) -> int:
+    layer = sum(linear_bytes(shape, placement) for shape in config.layer_shapes().values())
+    head = linear_bytes(config.head_shapes()["code_head"], placement, head=True)
+    return config.layers * layer + head
+
+
+def pass_cost(config: ModelConfig, placement: Placement, rates: Rates | None = None) -> PassCost:
+    """`rates` are those of the placement's device, unless they are given."""
+    scheme = placement.quantize
+    if placement.on_gpu:
+        if rates is None:
+            capability = torch.cuda.get_device_capability(placement.device)
+            rates = GPU_RATES.get(capability, GPU_RATES[8, 6])
+        operations = rates.operations / (10 if placement.dtype == torch.float32 else 1)
+        matmul, attention = operations * MATMUL_SPEED[scheme], operations * ATTENTION_SPEED
+        read, per_position = rates.read, 0.0
+        per_pass = config.layers * LAUNCHES[scheme] * LAUNCH_SECONDS + SAMPLING_SECONDS
+    else:
+        matmul = attention = 80e9 if placement.dtype == torch.float32 and not scheme else 40e9
+        read, per_pass, per_position = 20e9, config.layers * 0.4e-3, config.codebook_size * 20e-9
+    # Two branches, with a product and a sum for each weight. Attention has two matmuls.
+    return PassCost(
+        read=pass_weight_bytes(config, placement) / read,
+        multiply=4 * pass_weights(config) / matmul,
+        read_cache=2 * slot_bytes(config, placement) / read,
+        attend=8 * config.layers * config.heads * config.head_size / attention,
+        per_pass=per_pass,
+        per_position=per_position,
+    )

@@ -1,16 +1,21 @@
-"""Continuous batching: jobs join and leave between passes."""
+"""Continuous batching: jobs join and leave between passes, and the KV cache follows their need."""
 
 import time
 from collections.abc import Callable
 
-from emu_gen.engine.job import Job, JobSpec, Tally
+from emu_gen.engine.job import Job, Usage
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.scheduler import FIRST_SLOT, Scheduler
-from emu_gen.engine.window import WINDOWS, AutoWindow
+from emu_gen.engine.spec import JobSpec
 from emu_gen.errors import DoesNotFitError, OutOfMemoryError
+from emu_gen.model.cache import whole_steps
 from emu_gen.model.placement import Placement
 from emu_gen.stream.vocabulary import Vocabulary
 from vq_decoder.memory import is_out_of_memory
+
+# Resizing the cache destroys every CUDA graph, so it grows by more than is needed at the moment.
+SPARE_SLOTS = 512  # for each job, so that slightly longer prompts still fit
+GROWTH = 1.5
 
 
 def prefill_chunk(placement: Placement) -> int:
@@ -31,33 +36,40 @@ class Engine:
     ) -> None:
         self.runner, self._vocabulary, self._advice = runner, vocabulary, advice
         self.scheduler = Scheduler(max_slots, max_jobs, prefill_chunk(runner.placement))
-        self.cost = runner.cost
-        self.tally = Tally()  # of all jobs, a shared pass counting once
+        self.usage = Usage()  # of all jobs, a shared pass counting once
+        # Set when memory has run out: how many jobs may run together until the engine is idle.
+        self._jobs_that_fit: int | None = None
+        self._retried: Job | None = None
 
     @property
     def busy(self) -> bool:
         return bool(self.scheduler.waiting or self.scheduler.running)
 
+    @property
+    def max_slots(self) -> int:
+        """The most that one job can have."""
+        return self.scheduler.max_slots - FIRST_SLOT
+
     def room(self, spec: JobSpec) -> int:
         """The tokens that an answer may have, within the positions and the cache."""
-        slots = self.scheduler.max_slots - FIRST_SLOT
-        room = spec.room(self.runner.config.max_positions, slots)
+        room = spec.room(self.runner.config.max_positions, self.max_slots)
         if room < spec.rules.fewest_tokens:
             raise DoesNotFitError(
                 f"this request needs a cache of {sum(spec.slots(spec.rules.fewest_tokens)):,} "
-                f"tokens, and memory allows {slots:,}. Use --kv-cache int8, a smaller size or "
-                "fewer references."
+                f"tokens, and memory allows {self.max_slots:,}. Use --kv-cache int8, a smaller "
+                "size or fewer references."
             )
         return room
 
-    def warm_up(self, slots: int) -> None:
-        """Allocates the cache, and captures graphs for it, before the first job."""
-        self.runner.reserve(min(FIRST_SLOT + slots, self.scheduler.max_slots))
-        widest = AutoWindow(self.cost, codes=4096).choose(jobs=1)
-        self.runner.warm_up([window for window in reversed(WINDOWS) if window <= widest])
+    def warm_up(self, slots: int, jobs: int = 1) -> None:
+        """Allocates the cache that `jobs` need together, and captures graphs for it."""
+        self._grow_cache(FIRST_SLOT + slots, jobs)
+        self.runner.warm_up()
 
     def submit(self, spec: JobSpec) -> Job:
-        job = Job(spec, self._vocabulary, self.room(spec), self.cost)
+        if not self.busy:
+            self._jobs_that_fit = self._retried = None
+        job = Job(spec, self._vocabulary, self.room(spec), self.runner.method, self.runner.cost)
         self.scheduler.waiting.append(job)
         return job
 
@@ -66,36 +78,76 @@ class Engine:
 
     def step(self) -> list[Job]:
         """One pass. Returns the jobs that it moved on; those that are `done` have left."""
-        self.scheduler.admit()
+        self.scheduler.admit(self._jobs_that_fit or self.scheduler.max_jobs)
+        moved = None
         try:
             moved = self._run_pass()
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-            moved = [self._shed_load()]
+        if moved is None:  # out here the traceback is gone, and with it the pass's tensors
+            moved = self._recover()
         moved += [job for job in self.scheduler.running if job.done and job not in moved]
         for job in moved:
             if job.done:
                 self.scheduler.remove(job)
         return moved
 
+    def release_memory(self) -> bool:
+        """Gives memory back to the device. Returns False once there is no more to give.
+
+        The unused part of the cache goes first. Then the running jobs are preempted.
+        """
+        if self.runner.slots <= whole_steps(self.scheduler.slots_needed):
+            for job in reversed(self.scheduler.running.copy()):
+                self.scheduler.preempt(job)
+        return self._shrink_cache()
+
     def _run_pass(self) -> list[Job]:
-        began = time.perf_counter()
-        self.runner.reserve(self.scheduler.slots_needed)
-        for copy in self.scheduler.share_prompts():
-            self.runner.copy(*copy)
-        works = self.scheduler.next_pass()
+        began, scheduler = time.perf_counter(), self.scheduler
+        if scheduler.slots_needed > self.runner.slots:
+            self._grow_cache(scheduler.slots_needed, len(scheduler.running))
+        while scheduler.copies:
+            self.runner.copy(*scheduler.copies[0][1])
+            del scheduler.copies[0]
+        works = scheduler.next_pass()
         samples = self.runner.run(list(works.values())) if works else []
         for (job, work), drawn in zip(works.items(), samples, strict=True):
             job.accept(work, drawn)
         seconds = time.perf_counter() - began
         for job, work in works.items():
-            job.tally.add(work.draw is not None, seconds)
-        self.tally.add(any(samples), seconds)
+            job.usage.add(work.draw is not None, seconds)
+        self.usage.add(any(samples), seconds)
         return list(works)
 
-    def _shed_load(self) -> Job:
-        """A failed pass changes no job, so all but the newest can try again."""
-        job = self.scheduler.running[-1]
-        job.error = OutOfMemoryError(f"out of memory while sampling. {self._advice()}".strip())
-        return job
+    def _grow_cache(self, needed: int, jobs: int) -> None:
+        if self._jobs_that_fit is None:
+            needed = max(needed + jobs * SPARE_SLOTS, int(GROWTH * self.runner.slots))
+        self.runner.reserve(min(whole_steps(needed), self.scheduler.max_slots))
+
+    def _shrink_cache(self) -> bool:
+        """To what the running jobs use. Returns whether that frees anything."""
+        slots = whole_steps(self.scheduler.slots_needed)
+        if shrinks := slots < self.runner.slots:
+            self.scheduler.forget_finished_jobs()
+            self.runner.resize(slots)
+        return shrinks
+
+    def _recover(self) -> list[Job]:
+        """After a pass ran out of memory, which changes no job's tokens. The newest job waits
+        until another ends. A job fails only if it runs out twice with the device to itself."""
+        scheduler = self.scheduler
+        newest, alone = scheduler.running[-1], len(scheduler.running) == 1
+        self._jobs_that_fit = max(len(scheduler.running) - 1, 1)
+        for job in dict.fromkeys([newest, *(job for job, _ in scheduler.copies)]):
+            scheduler.preempt(job)
+        scheduler.copies.clear()
+        self._shrink_cache()
+        if alone and newest is self._retried:
+            newest.error = OutOfMemoryError(
+                f"out of memory while sampling. {self._advice()}".strip()
+            )
+            return [newest]
+        if alone:
+            self._retried = newest
+        return []

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.graphs import Graphs
-from emu_gen.engine.job import Feed
 from emu_gen.engine.packing import integers
+from emu_gen.engine.work import Feed
 from emu_gen.model import attention
 from emu_gen.model.attention import Span
 from emu_gen.model.compiled import CompiledLayer
@@ -126,7 +126,7 @@ def _try_graphs(forward: Forward) -> float:
     if not forward.kernel:
         raise RuntimeError("they need the attention kernel")
     plain = _probe(forward, (1, 3))
-    forward.graphs = Graphs(forward.step, forward.placement.device)
+    forward.graphs = Graphs()
     with forward.graphs.capturing_at_once():
         _probe(forward, (2, 2))  # with other lengths than it is replayed with
     return _difference(_probe(forward, (1, 3)), plain)

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from emu_gen.engine.graphs import Graphs, bucket
-from emu_gen.engine.job import Feed
 from emu_gen.engine.packing import integers, pack, split_table, upload
+from emu_gen.engine.work import Feed
 from emu_gen.model import attention
 from emu_gen.model.attention import Span
 from emu_gen.model.cache import Cache
@@ -33,11 +33,14 @@ class Forward:
             properties = torch.cuda.get_device_properties(placement.device)
             self._multiprocessors = properties.multi_processor_count
 
+    def resize_cache(self, slots: int) -> None:
+        if self.graphs is not None:
+            self.graphs.clear()
+        self.cache.resize(slots)
+
     def reserve(self, slots: int) -> None:
         if slots > self.cache.slots:
-            if self.graphs is not None:
-                self.graphs.clear()
-            self.cache.grow(slots)
+            self.resize_cache(slots)
 
     def __call__(self, feeds: Sequence[Feed]) -> Tensor:
         """Hidden states [rows, width] in float32: the feeds' tokens in order, then any padding."""
@@ -52,7 +55,7 @@ class Forward:
         x = self.embed(packed.tokens + [0] * (rows - len(packed.tokens)))
         table = upload(integers(packed.table(rows, tiles)), device)
         if self.graphs is not None and shape is not None:
-            return self.graphs(x, table)
+            return self.graphs.run(self.step, x, table)
         return self.step(x, table, packed.spans)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
@@ -64,8 +67,8 @@ class Forward:
         """All that a graph holds. Only plain attention needs `spans`."""
         tiles, positions, slots = split_table(table, len(x))
         attend = self.kernel_attention(tiles) if self.kernel else partial(attention.attend, spans)
-        halves = self.compiled.halves if self.compiled else EAGER
-        return self.model(x, positions, slots, self.cache, attend, halves)
+        functions = self.compiled.functions if self.compiled else EAGER
+        return self.model(x, positions, slots, self.cache, attend, functions)
 
     def kernel_attention(self, tiles: Tensor) -> Attend:
         from emu_gen.model.kernels.attention import attend  # Triton may be missing

@@ -1,11 +1,12 @@
 """Passes padded to a few fixed shapes, each replayed from a CUDA graph.
 
-A pass is some 700 kernels, and launching them one by one takes longer than running them.
+A pass is about a thousand kernels, and launching them one by one takes longer than running them.
 """
 
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch import Tensor
 ROW_BUCKETS = (2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 # Uses of a shape before it is captured. A capture costs several passes, and a prompt's shape or
 # that of a picture's last window comes only once. The kernels, and so the results, are the same.
-PATIENCE = 2
+USES_BEFORE_CAPTURE = 2
 
 Step = Callable[[Tensor, Tensor], Tensor]  # embedded tokens and the table -> hidden states
 
@@ -25,60 +26,69 @@ def bucket(rows: int, tiles: int) -> tuple[int, int] | None:
     return next(size for size in ROW_BUCKETS if size >= rows), 1 << (tiles - 1).bit_length()
 
 
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    """One for the process, since cuBLAS keeps a workspace for every stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class Graphs:
     """Without a GPU it keeps the static buffers and skips the capture, so tests cover the rest."""
 
-    def __init__(self, step: Step, device: torch.device) -> None:
-        self._step, self._device = step, device
+    def __init__(self) -> None:
         self._replays: dict[tuple[int, int], tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
         self._uses: Counter[tuple[int, int]] = Counter()
-        self._patience = PATIENCE
+        self._uses_before_capture = USES_BEFORE_CAPTURE
         self._pool: tuple[int, int] | None = None
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def __len__(self) -> int:
         return len(self._replays)
 
     def clear(self) -> None:
-        """Graphs hold addresses, so they go when the cache moves."""
+        """Graphs hold addresses, so they have to go when the cache moves."""
         self._replays.clear()
         self._pool = None
 
     @contextmanager
     def capturing_at_once(self) -> Iterator[None]:
-        self._patience = 0
+        self._uses_before_capture = 0
         try:
             yield
         finally:
-            self._patience = PATIENCE
+            self._uses_before_capture = USES_BEFORE_CAPTURE
 
-    def __call__(self, x: Tensor, table: Tensor) -> Tensor:
-        """The result lives in memory that all the graphs share: use it before the next call."""
+    def run(self, step: Step, x: Tensor, table: Tensor) -> Tensor:
+        """The result lives in memory that all the graphs share: use it before the next call.
+
+        `step` is not kept: a reference to its owner would make a cycle that holds the weights.
+        """
         shape = len(x), len(table)
         if shape not in self._replays:
             self._uses[shape] += 1
-            if self._uses[shape] <= self._patience:
-                return self._step(x, table)
+            if self._uses[shape] <= self._uses_before_capture:
+                return step(x, table)
+            torch.cuda.empty_cache()  # or these small buffers could pin a large free block
             inputs = x.clone(), table.clone()
-            self._replays[shape] = (*inputs, self._capture(*inputs))
+            self._replays[shape] = (*inputs, self._capture(step, *inputs))
         static_x, static_table, replay = self._replays[shape]
         static_x.copy_(x)
         static_table.copy_(table)
         return replay()
 
-    def _capture(self, x: Tensor, table: Tensor) -> Callable[[], Tensor]:
-        if self._stream is None:
-            return lambda: self._step(x, table)
+    def _capture(self, step: Step, x: Tensor, table: Tensor) -> Callable[[], Tensor]:
+        if not x.is_cuda:
+            return lambda: step(x, table)
         # Compiling and workspaces cannot start inside a capture, so the pass runs once before it.
         # That is harmless: it caches the very keys that the replay will cache.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            self._step(x, table)
-        torch.cuda.current_stream().wait_stream(self._stream)
+        stream = _capture_stream(x.device)
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            step(x, table)
+        torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
         # A server's other threads may use the card meanwhile.
-        with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):  # type: ignore[arg-type]
-            hidden = self._step(x, table)
+        with torch.cuda.graph(graph, self._pool, stream, "thread_local"):  # type: ignore[arg-type]
+            hidden = step(x, table)
         self._pool = graph.pool()
 
         def replay() -> Tensor:

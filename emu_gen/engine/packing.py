@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from emu_gen.engine.job import Feed
+from emu_gen.engine.work import Feed
 from emu_gen.model.attention import Span
 from emu_gen.model.cache import SCRATCH
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,22 +12,24 @@ from torch import Tensor
 from emu_gen.engine import fast_paths
 from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.forward import Forward
-from emu_gen.engine.job import Draw, Feed, Work
+from emu_gen.engine.methods.base import Method
+from emu_gen.engine.methods.raster import Raster
+from emu_gen.engine.methods.window import WINDOWS, AutoWindow
 from emu_gen.engine.packing import integers, upload
 from emu_gen.engine.sampling import Sampling, sample
+from emu_gen.engine.work import Draw, Feed, Work
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
 from emu_gen.stream.grammar import Allowed
 
 
-class _Row(NamedTuple):
-    conditional: int
-    unconditional: int
-    key: int
+class _SampledRow(NamedTuple):
+    # The row after each branch's feed, the noise key, and then the draw's reads.
+    numbers: tuple[int, ...]
     work: int
 
 
-class _Kind(NamedTuple):
+class _SamplingKind(NamedTuple):
     """Rows of one kind are sampled together."""
 
     allowed: Allowed
@@ -39,7 +42,8 @@ class Runner:
         self, model: Transformer, placement: Placement, paths: Collection[str] | None = None
     ) -> None:
         """`paths` names the fast paths to try, by default all that suit the placement."""
-        self.config, self.placement, self._model = model.config, placement, model
+        self.config, self.placement = model.config, placement
+        self.method: type[Method] = Raster
         self.cost = pass_cost(model.config, placement)
         self._masks: dict[Allowed, Tensor] = {}
         with self._working():
@@ -56,24 +60,40 @@ class Runner:
         with torch.inference_mode(), device:
             yield
 
-    def reserve(self, slots: int) -> None:
+    @property
+    def slots(self) -> int:
+        """The size of the KV cache."""
+        return self.forward.cache.slots
+
+    def resize(self, slots: int) -> None:
         with self._working():
-            self.forward.reserve(slots)
+            self.forward.resize_cache(slots)
+
+    def reserve(self, slots: int) -> None:
+        if slots > self.slots:
+            self.resize(slots)
+
+    def close(self) -> None:
+        """Lets go of the weights, the cache and the graphs."""
+        del self.forward
+        self._masks.clear()
 
     def copy(self, source: int, target: int, length: int) -> None:
         with self._working():
             self.forward.cache.copy(source, target, length)
 
-    def warm_up(self, windows: Sequence[int]) -> None:
+    def warm_up(self) -> None:
         """Captures the graphs that a lone request uses. Only while the cache is empty."""
         if self.forward.graphs is None:
             return
         codes = Allowed(range(self.config.first_code, self.config.vocab_size))
-        for window in windows:
+        widest = AutoWindow(self.cost, codes=4096).choose(jobs=1)
+        # The widest comes first, so that the others fit into the memory that it leaves free.
+        for window in (window for window in reversed(WINDOWS) if window <= widest):
             self.reserve(2 * window + 1)
             feeds = [Feed([0] * window, start, 0) for start in (1, 1 + window)]
             with self.forward.graphs.capturing_at_once():
-                self.run([Work(feeds, Draw([-1], [0], codes, Sampling(64), 2.0))])
+                self.run([Work(feeds, Draw([(-1,)], [0], codes, Sampling(64), 2.0))])
 
     def run(self, works: Sequence[Work]) -> list[list[int]]:
         """Each work's samples: codes inside an image, ids outside."""
@@ -89,24 +109,24 @@ class Runner:
             samples[row.work].append(token)
         return samples
 
-    def _sample(self, hidden: Tensor, kinds: dict[_Kind, list[_Row]]) -> Tensor:
+    def _sample(self, hidden: Tensor, kinds: dict[_SamplingKind, list[_SampledRow]]) -> Tensor:
         sizes = [len(rows) for rows in kinds.values()]
-        numbers = [n for rows in kinds.values() for row in rows for n in row[:3]]
-        tables = upload(integers(numbers), hidden.device).view(-1, 3).split(sizes)
-        guided = {}
+        numbers = [n for rows in kinds.values() for row in rows for n in row.numbers]
+        tables = upload(integers(numbers), hidden.device).view(sum(sizes), -1).split(sizes)
+        guided, read_out = {}, partial(self.method.read_out, self.forward.model, hidden)
         for kind, table in zip(kinds, tables, strict=True):
-            # The head is linear, so guiding the hidden states is guiding the scores.
-            conditional, unconditional = hidden[table[:, 0]], hidden[table[:, 1]]
+            # The head is linear, so guiding its inputs is guiding the scores.
+            conditional, unconditional = (read_out(table[:, n], table[:, 3:]) for n in (0, 1))
             guided[kind] = unconditional + kind.guidance * (conditional - unconditional)
         scores = self._scores(guided)
         return torch.cat(
             [sample(scores[k], t[:, 2], k.sampling) for k, t in zip(kinds, tables, strict=True)]
         )
 
-    def _scores(self, guided: dict[_Kind, Tensor]) -> dict[_Kind, Tensor]:
+    def _scores(self, guided: dict[_SamplingKind, Tensor]) -> dict[_SamplingKind, Tensor]:
         """Reads each head once at most."""
-        scores = {}
-        for codes, head in ((True, self._model.code_logits), (False, self._model.text_logits)):
+        scores, model = {}, self.forward.model
+        for codes, head in ((True, model.code_logits), (False, model.text_logits)):
             kinds = [k for k in guided if (k.allowed.span.start == self.config.first_code) == codes]
             if kinds:
                 logits = head(torch.cat([guided[kind] for kind in kinds])).contiguous()
@@ -125,8 +145,8 @@ class Runner:
         return self._masks[allowed]
 
 
-def _sort_rows(works: Sequence[Work]) -> dict[_Kind, list[_Row]]:
-    kinds: dict[_Kind, list[_Row]] = defaultdict(list)
+def _sort_rows(works: Sequence[Work]) -> dict[_SamplingKind, list[_SampledRow]]:
+    kinds: dict[_SamplingKind, list[_SampledRow]] = defaultdict(list)
     row = 0
     for index, (feeds, draw) in enumerate(works):
         ends = []
@@ -135,8 +155,8 @@ def _sort_rows(works: Sequence[Work]) -> dict[_Kind, list[_Row]]:
             ends.append(row)
         if draw is not None:
             # With one branch, it stands in for the other too, and guidance changes nothing.
-            kinds[_Kind(draw.allowed, draw.sampling, draw.guidance)] += (
-                _Row(ends[0] + place, ends[-1] + place, key, index)
-                for place, key in zip(draw.places, draw.keys, strict=True)
+            kinds[_SamplingKind(draw.allowed, draw.sampling, draw.guidance)] += (
+                _SampledRow((ends[0], ends[-1], key, *reads), index)
+                for reads, key in zip(draw.reads, draw.keys, strict=True)
             )
     return kinds

@@ -11,6 +11,7 @@ from emu_gen.model.cache import LayerCache
 
 INT8_BLOCK = 256  # slots that are widened at a time
 TILE_ROWS = 64  # query heads, over all its tokens, in one tile of the GPU kernel
+PLAIN_TILE_ROWS = 1024  # the same for plain attention, where it bounds the size of the mask
 
 
 class Span(NamedTuple):
@@ -22,9 +23,9 @@ class Span(NamedTuple):
     cached: int  # its tokens before these
 
 
-def cut_into_tiles(spans: Sequence[Span], group: int) -> list[Span]:
+def cut_into_tiles(spans: Sequence[Span], group: int, tile_rows: int = TILE_ROWS) -> list[Span]:
     """`group` is the number of query heads that share a key/value head."""
-    most = max(1, TILE_ROWS // group)
+    most = max(1, tile_rows // group)
     return [
         Span(span.row + done, min(most, span.rows - done), span.start, span.cached + done)
         for span in spans
@@ -37,7 +38,7 @@ def attend(spans: Sequence[Span], queries: Tensor, cache: LayerCache) -> Tensor:
     grouped = queries.unflatten(1, (cache.keys.shape[0], -1))  # [tokens, kv_heads, group, size]
     result = grouped.new_zeros(grouped.shape)
     one = _attend_float if cache.key_scales is None else _attend_int8
-    for span in spans:
+    for span in cut_into_tiles(spans, grouped.shape[2], PLAIN_TILE_ROWS):
         rows = slice(span.row, span.row + span.rows)
         result[rows] = one(grouped[rows].permute(1, 2, 0, 3), cache, span).permute(2, 0, 1, 3)
     return result.flatten(1)
@@ -53,10 +54,13 @@ def _attend_float(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
     """q and the result are [kv_heads, group, rows, head_size]."""
     length = span.cached + span.rows
     keys, values = (part[:, None, span.start : span.start + length] for part in cache[:2])
-    if span.rows == 1:  # the heads of a group stand in as rows, and read the keys once
-        return scaled_dot_product_attention(q.transpose(1, 2), keys, values).transpose(1, 2)
-    keys, values = (part.expand(-1, q.shape[1], -1, -1) for part in (keys, values))  # no copy
-    return scaled_dot_product_attention(q, keys, values, _visible(span, 0, length, q.device))
+    # The heads of a group are folded into the rows, so that they read the keys once. Expanding the
+    # keys instead gives them a stride of 0, for which CUDA's efficient kernel misreads the mask.
+    mask = None
+    if span.rows > 1:
+        mask = _visible(span, 0, length, q.device).repeat(q.shape[1], 1)
+    folded = scaled_dot_product_attention(q.flatten(1, 2)[:, None], keys, values, mask)
+    return folded.reshape(q.shape)
 
 
 def _attend_int8(q: Tensor, cache: LayerCache, span: Span) -> Tensor:

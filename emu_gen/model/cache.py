@@ -9,6 +9,8 @@ from emu_gen.model.config import ModelConfig
 from emu_gen.model.placement import Placement
 
 SCRATCH = 0  # the slot that padding rows write to. No sequence owns it
+# In int8, a layer's keys for this many slots are 2 MiB, the unit that CUDA memory is allocated in.
+STEP = 2048
 
 
 class LayerCache(NamedTuple):
@@ -28,7 +30,7 @@ def _write(store: Tensor, scales: Tensor | None, slots: Tensor, new: Tensor) -> 
         # A scale for each token and head, so that no other token can change how this one rounds.
         scale = new.float().abs().amax(-1).clamp_min(1e-12) / 127
         scales[:, slots] = scale
-        new = (new.float() / scale[..., None]).round()
+        new = (new.float() / scale[..., None]).round().clamp(-127, 127)  # 128 would wrap around
     store[:, slots] = new.to(store.dtype)
 
 
@@ -37,6 +39,11 @@ def slot_bytes(config: ModelConfig, placement: Placement) -> int:
     size = config.head_size
     per_head = size + 4 if placement.kv_cache == "int8" else size * placement.dtype.itemsize
     return 2 * config.layers * config.kv_heads * per_head
+
+
+def whole_steps(slots: int) -> int:
+    """Rounded up to a size that the cache is allocated in."""
+    return slots + -slots % STEP
 
 
 class Cache:
@@ -55,18 +62,25 @@ class Cache:
             parts = [(shape, torch.int8)] * 2 + [(shape[:2], torch.float32)] * 2
         return LayerCache(*(torch.empty(s, dtype=d, device=placement.device) for s, d in parts))
 
-    def grow(self, slots: int) -> None:
+    def resize(self, slots: int) -> None:
         """One layer at a time, so that the old pool and the new are never both whole."""
+        self.slots = kept = min(self.slots, slots)  # all that is usable if memory runs out midway
         for index in range(len(self.layers)):
-            grown = self._allocate(slots)
-            for new, old in zip(grown, self.layers[index], strict=True):
-                if new is not None and old is not None:
-                    new[:, : self.slots] = old[:, : self.slots]
-            self.layers[index] = grown
+            torch.cuda.empty_cache()  # or the layer could be cut from a larger block, and pin it
+            self.layers[index] = self._resized(self.layers[index], slots, kept)
+        torch.cuda.empty_cache()
         self.slots = slots
 
+    def _resized(self, layer: LayerCache, slots: int, kept: int) -> LayerCache:
+        resized = self._allocate(slots)
+        for new, old in zip(resized, layer, strict=True):
+            if new is not None and old is not None:
+                new[:, :kept] = old[:, :kept]
+        return resized
+
     def copy(self, source: int, target: int, length: int) -> None:
+        """The two runs of slots may overlap."""
         for layer in self.layers:
             for part in layer:
                 if part is not None:
-                    part[:, target : target + length] = part[:, source : source + length]
+                    part[:, target : target + length] = part[:, source : source + length].clone()

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.model.cache import LayerCache
-from emu_gen.model.transformer import Halves, Layer
+from emu_gen.model.transformer import Layer, LayerFunctions
 from vq_decoder.compiling import Compiled
 
 
@@ -22,9 +22,9 @@ class CompiledLayer:
         options = {} if autotune else {"deterministic": True}
         self._before, self._after = (
             Compiled(half, autotune=autotune, options=options, logger="emu_gen")
-            for half in Halves()
+            for half in LayerFunctions()
         )
-        self.halves = Halves(self._run_before, self._run_after)
+        self.functions = LayerFunctions(self._run_before, self._run_after)
 
     @property
     def failure(self) -> str | None:

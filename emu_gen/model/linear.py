@@ -65,6 +65,7 @@ class LowBit(Linear):
         parts = dict(parts)
         self.register_buffer("column_scale", parts.pop("column_scale", None))
         product, self.verdict = choose_product(parts, format_, dtype, head)
+        torch.cuda.empty_cache()  # or the weight could be cut from a larger block, and pin it
         weight, scale = product.arrange(parts)
         self.register_buffer("weight", weight)
         self.register_buffer("scale", scale)

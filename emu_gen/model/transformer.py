@@ -75,14 +75,14 @@ class Layer(nn.Module):
         return x, self.down(nn.functional.silu(gate) * up).contiguous()
 
 
-class Halves(NamedTuple):
+class LayerFunctions(NamedTuple):
     """The code that runs a layer. It takes the layer as an argument, so one compile serves all."""
 
     before: Callable[..., tuple[Tensor, Tensor]] = Layer.before_attention
     after: Callable[..., tuple[Tensor, Tensor]] = Layer.after_attention
 
 
-EAGER = Halves()
+EAGER = LayerFunctions()
 
 
 class Transformer(nn.Module):
@@ -110,7 +110,7 @@ class Transformer(nn.Module):
         slots: Tensor,
         cache: Cache,
         attend: Attend,
-        halves: Halves = EAGER,
+        functions: LayerFunctions = EAGER,
     ) -> Tensor:
         """Embedded tokens x [tokens, width] -> hidden states [tokens, width], in float32."""
         self._frequencies = self._frequencies.to(x.device)
@@ -119,8 +119,8 @@ class Transformer(nn.Module):
         cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
         update = torch.zeros_like(x)
         for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
-            x, queries = halves.before(layer, x, update, cos, sin, slots, layer_cache)
-            x, update = halves.after(layer, x, attend(queries, layer_cache))
+            x, queries = functions.before(layer, x, update, cos, sin, slots, layer_cache)
+            x, update = functions.after(layer, x, attend(queries, layer_cache))
         # Guidance multiplies the difference of two of these, so they are not rounded again.
         x, norm = x.float() + update.float(), self.norm
         return nn.functional.rms_norm(x, norm.weight.shape, norm.weight.float(), norm.eps)

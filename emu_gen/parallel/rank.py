@@ -12,8 +12,8 @@ import torch
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, Check
-from emu_gen.engine.job import Work
 from emu_gen.engine.runner import Runner
+from emu_gen.engine.work import Work
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, choose_device
@@ -112,12 +112,9 @@ class Rank:
             self._drop_graphs()
             forward.graphs = None
 
-    def reserve(self, slots: int) -> bool:
-        # Also where an earlier try left the cache large enough: capturing runs a pass twice, so
-        # every rank has to capture at the same time.
-        self._drop_graphs()
+    def resize(self, slots: int) -> bool:
         try:
-            self.runner.reserve(slots)
+            self.runner.resize(slots)
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise

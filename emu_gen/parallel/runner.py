@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from emu_gen.engine.fast_paths import GRAPHS, Check
-from emu_gen.engine.job import Work
 from emu_gen.engine.runner import Runner
+from emu_gen.engine.work import Work
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement
@@ -28,19 +28,25 @@ class ParallelRunner(Runner):
         self.checks = _agree_on_paths(group, paths)
         own = group.rank.runner
         self.config, self.placement, self.forward = own.config, own.placement, own.forward
+        self.method = own.method
         self.cost = exchange_cost(self.config, self.placement)
         self._slots = self.forward.cache.slots  # that every rank has
 
+    @property
+    def slots(self) -> int:
+        return self._slots
+
+    def resize(self, slots: int) -> None:
+        """If a rank lacks the memory, all stay in step, and the engine can preempt a job."""
+        self._slots = min(self._slots, slots)
+        resized = self.group.ask(Rank.resize, slots)
+        if not all(resized):
+            raise torch.OutOfMemoryError(f"rank {resized.index(False)} cannot grow its cache")
+        self._slots = slots
+
     def close(self) -> None:
         self.group.close()
-
-    def reserve(self, slots: int) -> None:
-        """If any rank lacks the memory, all stay in step, and the engine can shed a job."""
-        if slots > self._slots:
-            grown = self.group.ask(Rank.reserve, slots)
-            if not all(grown):
-                raise torch.OutOfMemoryError(f"rank {grown.index(False)} cannot grow its cache")
-            self._slots = slots
+        vars(self).pop("forward", None)
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.group.lead(Rank.copy, source, target, length)

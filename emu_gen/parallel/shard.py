@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from emu_gen.model.cache import Cache
 from emu_gen.model.linear import Linear
 from emu_gen.model.placement import Placement
-from emu_gen.model.transformer import EAGER, Attend, Halves, Transformer
+from emu_gen.model.transformer import EAGER, Attend, LayerFunctions, Transformer
 from emu_gen.parallel.collectives import gather, sum_over_ranks
 
 SPLIT_BY_INPUTS = ("out", "down")  # the other matrices are split by outputs
@@ -55,13 +55,13 @@ class Shard(Transformer):
         slots: Tensor,
         cache: Cache,
         attend: Attend,
-        halves: Halves = EAGER,
+        functions: LayerFunctions = EAGER,
     ) -> Tensor:
         """x [tokens, width / ranks]. Adding zeros joins the columns exactly."""
         own = x.shape[1]
         x = pad(x, (self._rank * own, (self._ranks - 1 - self._rank) * own))
         sum_over_ranks(x)
-        return super().forward(x, positions, slots, cache, attend, halves)
+        return super().forward(x, positions, slots, cache, attend, functions)
 
     def text_logits(self, hidden: Tensor) -> Tensor:
         # All of them, since the grammar's mask comes before top-k. It is one row a request.

@@ -1,16 +1,16 @@
 """What crosses between the ranks in a pass, and what that adds to the cost of a window."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from emu_gen.engine.cost import pass_cost
-from emu_gen.engine.window import PassCost
+from emu_gen.engine.cost import PassCost, Rates, pass_cost
 from emu_gen.model.config import ModelConfig
-from emu_gen.model.linear import linear_bytes
 from emu_gen.model.placement import Placement
 from emu_gen.parallel.shard import sends_best
+
+USUAL_TOP_K = 5120
 
 
 class Traffic(NamedTuple):
@@ -32,34 +32,30 @@ def traffic(share: ModelConfig, itemsize: int, rows: int, codes: int, top_k: int
 
 
 class Interconnect(NamedTuple):
-    """In bytes that the device could read from its own memory in the same time."""
-
-    byte: float  # to send one
-    start: float  # for an all-reduce to get going
+    rate: float  # bytes a second to the next rank
+    latency: float  # seconds for an all-reduce to start
 
 
-NVLINK, PCIE, LOOPBACK = Interconnect(10, 45e6), Interconnect(80, 30e6), Interconnect(20, 5e6)
+NVLINK = Interconnect(250e9, 15e-6)
+PCIE = Interconnect(12e9, 30e-6)
+LOOPBACK = Interconnect(1e9, 250e-6)
 
 
-@dataclass(frozen=True)
-class ExchangeCost(PassCost):
+def exchange_cost(
+    share: ModelConfig,
+    placement: Placement,
+    rates: Rates | None = None,
+    link: Interconnect | None = None,
+) -> PassCost:
     """Exchanges overlap with nothing. Over PCIe they soon make a wide window a loss."""
-
-    start: float
-    position: float
-
-    def __call__(self, positions: int) -> float:
-        return super().__call__(positions) + self.start + positions * self.position
-
-
-def exchange_cost(share: ModelConfig, placement: Placement) -> ExchangeCost:
-    link = _interconnect(placement)
-    read = share.layers * sum(linear_bytes(s, placement) for s in share.layer_shapes().values())
-    one = traffic(share, placement.dtype.itemsize, rows=2, codes=0, top_k=1)  # both branches
-    return ExchangeCost(
-        pass_cost(share, placement).arithmetic,
-        one.sums * link.start / read,
-        one.sent(placement.ranks) * link.byte / read,
+    own, link = pass_cost(share, placement, rates), link or _interconnect(placement)
+    one = traffic(share, placement.dtype.itemsize, rows=2, codes=1, top_k=USUAL_TOP_K)
+    # Rank 0 takes in the scores of all the others over its one link.
+    sent = one.sent(placement.ranks) + (placement.ranks - 2) * one.scores
+    return replace(
+        own,
+        per_pass=own.per_pass + one.sums * link.latency,
+        per_position=own.per_position + sent / link.rate,
     )
 
 

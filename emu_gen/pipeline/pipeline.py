@@ -1,5 +1,6 @@
 """Requests in, events and results out."""
 
+import gc
 import itertools
 import logging
 import time
@@ -8,6 +9,7 @@ from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, S
 from contextlib import closing, contextmanager
 from functools import partial
 
+import torch
 from PIL.Image import Image
 
 from emu_gen.checkpoint import memory
@@ -19,8 +21,8 @@ from emu_gen.options import ModelOptions
 from emu_gen.parallel import loading
 from emu_gen.parallel.group import Group
 from emu_gen.parallel.launch import follow_unless_rank_0
+from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.pipeline.events import Done, Event, Failed, Result
-from emu_gen.pipeline.painter import Painter
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.run import Run
 from emu_gen.pipeline.sizing import Sizing, size_up
@@ -57,11 +59,12 @@ class Pipeline:
             with _advising("loading", self._advice):
                 self._load(sizing)
         except BaseException:
-            self._end_ranks()
+            if self._group is not None:
+                self._group.close()
             raise
         self._model = {
             "name": checkpoint.name,
-            "vq": self.painter.codec.fingerprint,
+            "vq": self.codec.network.fingerprint,
             "dtype": str(placement.dtype).removeprefix("torch."),
             "quantize": placement.quantize,
             "kv_cache": placement.kv_cache,
@@ -80,13 +83,15 @@ class Pipeline:
             runner = loading.load_runner(checkpoint, placement, demand, self.options)
             limit, self._group = partial(loading.cache_limit, runner), runner.group
             weakref.finalize(self, runner.close)  # for a pipeline that is dropped unclosed
-        self.painter = Painter(load_codec(checkpoint, placement), placement)
+        network = load_codec(checkpoint, placement)
         self.engine = Engine(
             runner, checkpoint.vocabulary, limit(demand), self.batch_size, self._advice
         )
+        self.codec = ImageCodec(network, placement, self.engine.release_memory)
         if demand.decode_grid is not None:
-            self.painter.warm_up(demand.decode_grid)
-        self.engine.warm_up(sizing.slots)
+            self.codec.warm_up(demand.decode_grid)
+        self.engine.warm_up(sizing.slots, sizing.jobs)
+        torch.cuda.empty_cache()
 
     @classmethod
     def load(
@@ -103,15 +108,19 @@ class Pipeline:
         return cls(options, size_up(options, requests))
 
     def close(self) -> None:
-        """Cancels what is running and ends the other ranks, if any. A second call does nothing."""
+        """Cancels what is running, frees the device and ends the other ranks, if any.
+
+        A second call does nothing.
+        """
+        if self._closed:
+            return
         for key in list(self._runs):
             self.cancel(key)
         self._closed = True
-        self._end_ranks()
-
-    def _end_ranks(self) -> None:
-        if self._group is not None:
-            self._group.close()
+        self.engine.runner.close()
+        self.codec.close()
+        gc.collect()  # compiling leaves reference cycles that can hold tensors
+        torch.cuda.empty_cache()
 
     def __enter__(self) -> "Pipeline":
         return self
@@ -132,12 +141,12 @@ class Pipeline:
     @property
     def passes(self) -> int:
         """Sampling passes since loading."""
-        return self.engine.tally.passes
+        return self.engine.usage.passes
 
     @property
     def seconds(self) -> dict[str, float]:
         """Since loading. Encoding references counts as prefill."""
-        own, engine = self._seconds, self.engine.tally.seconds
+        own, engine = self._seconds, self.engine.usage.seconds
         return {
             "load": own["load"],
             "prefill": engine["prefill"] + own["encode"],
@@ -147,7 +156,7 @@ class Pipeline:
 
     def plan(self, request: Request) -> Plan:
         """Checks a request and reads its references, for `submit`. Safe on any thread."""
-        return make_plan(request, self.checkpoint, self.painter.codec.fingerprint)
+        return make_plan(request, self.checkpoint, self._model["vq"])
 
     def submit(self, request: Request | Plan, key: Hashable = None) -> Hashable:
         """Queues a request, or raises what is wrong with it. Returns the key of its events."""
@@ -164,17 +173,19 @@ class Pipeline:
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
         began = time.perf_counter()
         with _advising("encoding the references", self._advice):
-            images = [self.painter.encode(reference) for reference in plan.references]
+            images = [self.codec.encode(reference) for reference in plan.references]
         self._seconds["encode"] += time.perf_counter() - began
         said = {note for run in self._runs.values() for note in run.notes}  # by its company
         for note in (note for note in plan.notes if note not in said):
             log.warning("%s", note)
         job = self.engine.submit(plan.spec(images))
-        self._runs[key] = Run(key, plan, job, images, self.painter, self._model)
+        self._runs[key] = Run(key, plan, job, images, self.codec, self._model)
         return key
 
     def step(self) -> list[Event]:
         """One pass for all running requests. One that fails gets `Failed`, and the rest go on."""
+        if self._closed:
+            return []
         moved = set(self.engine.step())
         events: list[Event] = []
         for run in [run for run in self._runs.values() if run.job in moved]:
@@ -196,7 +207,7 @@ class Pipeline:
         """The finished rows of the image that the request is drawing, if there are any."""
         rows = self._runs[key].rows_so_far() if key in self._runs else None
         with _advising("decoding a preview", self._advice):
-            return None if rows is None else self.painter.decode(rows)
+            return None if rows is None else self.codec.decode(rows, preview=True)
 
     def stream(self, requests: Request | Iterable[Request]) -> Generator[Event, None, None]:
         """Runs the requests together, each keyed by its index. Closing it cancels the rest."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.engine.job import JobSpec
 from emu_gen.engine.sampling import Sampling
+from emu_gen.engine.spec import JobSpec
 from emu_gen.errors import InputError
 from emu_gen.pipeline import references
 from emu_gen.pipeline.references import Unencoded

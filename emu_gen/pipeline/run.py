@@ -9,8 +9,8 @@ from emu_gen.engine.job import Job
 from emu_gen.errors import DecodeError
 from emu_gen.media.metadata import attach
 from emu_gen.media.settings import Settings
+from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.pipeline.events import Done, Event, Failed, Passage, Picture, Result, Rows, Text
-from emu_gen.pipeline.painter import Painter
 from emu_gen.pipeline.plan import Plan
 from emu_gen.sizes import Grid
 from emu_gen.stream.grammar import Phase
@@ -25,14 +25,14 @@ class Run:
         plan: Plan,
         job: Job,
         references: list[ImageSegment],
-        painter: Painter,
+        codec: ImageCodec,
         model: dict[str, Any],
     ) -> None:
         self.key, self.job = key, job
         self.decode_seconds = 0.0
         # Not the plan itself, whose reference pictures would stay in memory while it waits.
         self._request, self.notes, self._checkpoint = plan.request, plan.notes, plan.checkpoint
-        self._references, self._painter, self._model = tuple(references), painter, model
+        self._references, self._codec, self._model = tuple(references), codec, model
         self._parser = Parser(plan.checkpoint.vocabulary, plan.checkpoint.tokenizer)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._pictures: list[Picture] = []
@@ -91,7 +91,7 @@ class Run:
     def _paint(self, segment: ImageSegment) -> Picture:
         began, index = time.perf_counter(), len(self._pictures)
         try:
-            image = self._painter.decode(segment)
+            image = self._codec.decode(segment)
         except Exception as error:  # whatever the cause, the tokens took far longer and must live
             message = f"the VQ network could not decode the picture ({first_line(error)})"
             raise DecodeError(message, self.job.answer.tokens) from error
@@ -110,8 +110,8 @@ class Run:
             [picture.settings for picture in self._pictures],
             self._parser.segments,
             self.job.answer.tokens,
-            self.job.tally.passes,
-            self.job.tally.seconds | {"decode": self.decode_seconds},
+            self.job.usage.passes,
+            self.job.usage.seconds | {"decode": self.decode_seconds},
             ended,
             self.notes,
         )

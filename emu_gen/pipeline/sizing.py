@@ -9,7 +9,7 @@ from emu_gen.checkpoint import memory
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
-from emu_gen.engine.window import WINDOWS
+from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.io import torchrun
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.parallel import check_ranks
@@ -32,6 +32,7 @@ class Sizing:
     placement: Placement  # as the options have it, before `memory.fit`
     demand: memory.Demand  # the least that lets each request run alone
     slots: int  # the cache that would let the first batch run together
+    jobs: int  # in that batch
     batch_size: int
 
 
@@ -90,7 +91,9 @@ def size_for(
         decode_grid=max(decoded, key=lambda grid: grid.codes),
         encode_grid=max(encoded, key=lambda grid: grid.codes, default=None),
     )
-    return Sizing(checkpoint, placement, demand, slots, batch_size)
+    return Sizing(
+        checkpoint, placement, demand, slots, min(len(requests) or 1, batch_size), batch_size
+    )
 
 
 def _likely_grid(request: Request, checkpoint: Checkpoint) -> Grid:

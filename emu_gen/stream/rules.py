@@ -70,6 +70,20 @@ class Answer:
         return allowed
 
     @property
+    def committed_length(self) -> int:
+        """The length that the answer is sure to reach: one more token, or the open image's end."""
+        grammar = self.grammar
+        if grammar.phase is not Phase.IMAGE:
+            return len(self.tokens) + 1
+        (rows, columns), row, column = grammar.grid, grammar.row, grammar.column
+        return len(self.tokens) + (rows - row) * (columns + 1) - column
+
+    @property
+    def next_image_length(self) -> int:
+        """In tokens. It is 0 where no image can come, or the model has yet to choose a size."""
+        return self._grid.tokens if self._grid and self._rules.max_images != 0 else 0
+
+    @property
     def _left(self) -> int:
         return self._room - len(self.tokens)
 

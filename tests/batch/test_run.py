@@ -10,7 +10,7 @@ from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.cli.main import main
 from emu_gen.media.metadata import read_settings
 from emu_gen.pipeline import sizing
-from emu_gen.pipeline.painter import Painter
+from emu_gen.pipeline.codec import ImageCodec
 from tests.batch.folders import (
     contents,
     manifest,
@@ -120,10 +120,12 @@ def test_bad_options(batch, forbid_loading, arguments, words):
 
 
 def test_a_failed_row_is_recorded_and_tried_again(batch, monkeypatch):
-    rows, decode = write_rows("a", {"prompt": "b", "size": "48x32"}, "c"), Painter.decode
+    rows, decode = write_rows("a", {"prompt": "b", "size": "48x32"}, "c"), ImageCodec.decode
     with monkeypatch.context() as patch:
         patch.setattr(
-            Painter, "decode", lambda s, image: 1 / 0 if image.grid == (2, 3) else decode(s, image)
+            ImageCodec,
+            "decode",
+            lambda s, image: 1 / 0 if image.grid == (2, 3) else decode(s, image),
         )
         run = batch(rows, "-o", "out", "--seed", 1, status=1)
     assert (run.report["done"], run.report["failed"]) == (2, 1)

@@ -12,7 +12,7 @@ from emu_gen.bench import shapes, speed
 from emu_gen.bench.baseline import Baseline
 from emu_gen.bench.report import Row, table
 from emu_gen.bench.subject import Subject
-from emu_gen.engine.job import Feed
+from emu_gen.engine.work import Feed
 from emu_gen.model.config import ModelConfig
 from tests.checkpoints import read_data
 from tests.cli.commands import refuses, reports

@@ -16,7 +16,7 @@ from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.cli.main import main
 from emu_gen.engine.forward import Forward
-from emu_gen.engine.job import Feed
+from emu_gen.engine.work import Feed
 from emu_gen.errors import CheckpointError
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.placement import Placement

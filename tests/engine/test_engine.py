@@ -7,8 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from emu_gen.engine.job import Feed
 from emu_gen.engine.sampling import Sampling
+from emu_gen.engine.work import Feed
 from emu_gen.errors import DoesNotFitError, OutOfMemoryError
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import parse
@@ -54,12 +54,12 @@ def test_any_window_gives_the_serial_ids(tiny, engine, grid, window, guidance, s
 def test_guesses_hold_and_fail_in_these_tests(tiny, engine):
     """Otherwise the test above would say nothing about settling or rolling back."""
     [job] = finish(engine, make_spec(tiny, grid=(6, 6), window=64))
-    assert 2 + 2 < job.tally.passes < 2 + 36
+    assert 2 + 2 < job.usage.passes < 2 + 36
 
 
 def test_no_pass_is_spent_on_a_forced_token(tiny, engine):
     [job] = finish(engine, make_spec(tiny, grid=(3, 4)))
-    assert job.tally.passes == 2 + 12
+    assert job.usage.passes == 2 + 12
     assert len(job.answer.tokens) == 2 + Grid(3, 4).tokens
 
 
@@ -74,7 +74,7 @@ def test_a_right_reference_settles_a_whole_window(tiny, engine):
     tokens = tokens_of(engine, spec)
     [image] = parse(tokens, checkpoint_of(tiny).vocabulary)
     [job] = finish(engine, replace(spec, window=64, reference=image))
-    assert (job.answer.tokens, job.tally.passes) == (tokens, 1)
+    assert (job.answer.tokens, job.usage.passes) == (tokens, 1)
 
 
 def test_the_unconditional_branch_gets_the_images_and_no_text(tiny, engine):
@@ -100,7 +100,7 @@ def mixed(tiny):
 
 
 @pytest.mark.parametrize(("max_slots", "max_jobs"), [(10_000, 8), (10_000, 2), (620, 8)])
-def test_company_changes_nothing(tiny, engine, max_slots, max_jobs):
+def test_batching_changes_no_id(tiny, engine, max_slots, max_jobs):
     alone = [tokens_of(engine, spec) for spec in mixed(tiny)]
     shared, jobs = make_engine(tiny, max_slots=max_slots, max_jobs=max_jobs), []
     for spec in mixed(tiny):  # each joins while the others are under way
@@ -110,7 +110,7 @@ def test_company_changes_nothing(tiny, engine, max_slots, max_jobs):
     finish(shared)
     assert [job.answer.tokens for job in jobs] == alone
     assert shared.runner.forward.cache.slots <= max_slots
-    assert shared.tally.passes < sum(job.tally.passes for job in jobs)
+    assert shared.usage.passes < sum(job.usage.passes for job in jobs)
 
 
 def test_a_long_prompt_is_fed_in_chunks_beside_running_jobs(tiny, monkeypatch):
@@ -121,7 +121,7 @@ def test_a_long_prompt_is_fed_in_chunks_beside_running_jobs(tiny, monkeypatch):
     long = engine.submit(make_spec(tiny, "word " * 200))
     while not long.prefilled:
         engine.step()
-    assert running.tally.passes == len(passes) >= 4
+    assert running.usage.passes == len(passes) >= 4
     assert max(len(feed.tokens) for feeds in passes for feed in feeds) == 256
 
 
@@ -167,7 +167,7 @@ def test_a_request_larger_than_the_cache_is_refused(tiny):
         make_engine(tiny, max_slots=200).submit(make_spec(tiny, grid=(10, 10)))
 
 
-def test_running_out_of_memory_fails_the_newest_job_alone(tiny, engine, monkeypatch):
+def test_running_out_of_memory_makes_the_newest_job_wait(tiny, engine, monkeypatch):
     expected, shared = tokens_of(engine, make_spec(tiny)), make_engine(tiny)
     old = shared.submit(make_spec(tiny))
     for _ in range(5):
@@ -182,8 +182,30 @@ def test_running_out_of_memory_fails_the_newest_job_alone(tiny, engine, monkeypa
 
     monkeypatch.setattr(shared.runner, "run", tight)
     finish(shared)
-    assert isinstance(new.error, OutOfMemoryError)
     assert old.answer.tokens == expected
+    assert new.answer.tokens == tokens_of(engine, make_spec(tiny, "new"))
+
+
+def test_a_job_that_runs_out_of_memory_alone_fails(tiny, monkeypatch):
+    def full(works):
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    engine = make_engine(tiny)
+    monkeypatch.setattr(engine.runner, "run", full)
+    job = engine.submit(make_spec(tiny))
+    finish(engine)
+    assert isinstance(job.error, OutOfMemoryError)
+
+
+def test_a_header_is_sampled_with_the_settings_of_the_codes(tiny, engine):
+    def sizes(codes, text):
+        rules = Rules(None, max_text_tokens=0, size_digits=1)
+        specs = [make_spec(tiny, rules=rules, seed=n, codes=codes, text=text) for n in range(6)]
+        return {job.answer.grammar.grid for job in finish(engine, *specs)}
+
+    greedy, warm = Sampling(1), Sampling(400, temperature=9.0)
+    assert len(sizes(codes=greedy, text=warm)) == 1
+    assert len(sizes(codes=warm, text=greedy)) > 1
 
 
 def test_scores_that_are_not_finite_fail_the_job_with_advice(tiny):

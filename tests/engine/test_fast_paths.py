@@ -3,8 +3,8 @@ import torch
 
 from emu_gen.engine import fast_paths
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL
-from emu_gen.engine.graphs import PATIENCE, bucket
-from emu_gen.engine.job import Feed, Work
+from emu_gen.engine.graphs import USES_BEFORE_CAPTURE, bucket
+from emu_gen.engine.work import Feed, Work
 from emu_gen.model import attention
 from tests.engines import finish, make_engine, make_spec, tokens_of
 from tests.kernels import interpreted
@@ -61,10 +61,10 @@ def test_graphs_are_dropped_when_the_cache_moves(tiny, plain_kernel):
 
 def test_a_shape_is_captured_only_once_it_recurs(tiny, plain_kernel):
     runner, counts = make_engine(tiny, (KERNEL, GRAPHS)).runner, []
-    for _ in range(PATIENCE + 2):
+    for _ in range(USES_BEFORE_CAPTURE + 2):
         runner.run([Work([Feed([1] * 40, 1, 0)])])
         counts.append(len(runner.forward.graphs))
-    assert counts == [1] * PATIENCE + [2, 2]  # the first is that of the check
+    assert counts == [1] * USES_BEFORE_CAPTURE + [2, 2]  # the first is that of the check
 
 
 def test_the_real_kernel_gives_the_same_ids(tiny):
@@ -155,7 +155,7 @@ def test_a_gpu_in_bfloat16_repeats_itself(tiny, quantize, kv_cache):
 def test_a_pass_waits_for_the_gpu_once(tiny):
     engine = make_engine(tiny, ALL, device=CUDA, dtype=torch.bfloat16)
     spec = make_spec(tiny, grid=(8, 8), window=8)
-    for _ in range(PATIENCE + 2):  # until every shape is captured
+    for _ in range(USES_BEFORE_CAPTURE + 2):  # until every shape is captured
         finish(engine, spec)
     torch.cuda.set_sync_debug_mode("warn")
     try:
@@ -163,4 +163,4 @@ def test_a_pass_waits_for_the_gpu_once(tiny):
             [job] = finish(engine, spec)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(waits) <= job.tally.passes + 1
+    assert len(waits) <= job.usage.passes + 1

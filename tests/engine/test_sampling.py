@@ -2,7 +2,6 @@ import pytest
 import torch
 from scipy.stats import chisquare, kstest
 
-from emu_gen.engine.job import Draw, Feed, Work
 from emu_gen.engine.sampling import (
     NOT_FINITE,
     Sampling,
@@ -12,6 +11,7 @@ from emu_gen.engine.sampling import (
     noise_key,
     sample,
 )
+from emu_gen.engine.work import Draw, Feed, Work
 from emu_gen.stream.grammar import Allowed
 from tests.engines import checkpoint_of, make_runner, qwen3
 

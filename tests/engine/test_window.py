@@ -5,8 +5,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from emu_gen.engine.cost import pass_cost
-from emu_gen.engine.window import AutoWindow, Guesses, PassCost
+from emu_gen.engine.cost import PassCost, pass_cost
+from emu_gen.engine.methods.window import AutoWindow, Guesses
 from emu_gen.model.config import EMU35
 from emu_gen.model.placement import Placement
 from emu_gen.sizes import Grid
@@ -38,16 +38,16 @@ def simulate(cost, holds, codes, jobs=1):
         window, settled = auto.choose(jobs), 1
         while settled < window and chance.random() < holds:
             settled += 1
-        auto.record(window, settled, jobs)
-        done, time = done + settled, time + cost(window * jobs)
-    return time / (codes * cost(jobs))
+        auto.record(settled, window, jobs)
+        done, time = done + settled, time + cost(window, jobs)
+    return time / (codes * cost(1, jobs))
 
 
 @pytest.mark.parametrize("arithmetic", [0.002, 0.01, 0.05, 0.2, 1.0])
 @pytest.mark.parametrize("codes", [64, 4096])
 @pytest.mark.parametrize("jobs", [1, 8])
 def test_loses_little_where_no_guess_holds(arithmetic, codes, jobs):
-    assert simulate(PassCost(arithmetic), 0.0, codes, jobs) <= 1.0201
+    assert simulate(PassCost(read=1, multiply=arithmetic), 0.0, codes, jobs) <= 1.0201
 
 
 def h100(**changes):

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from emu_gen.engine.job import Feed
+from emu_gen.engine.work import Feed
 from tests.checkpoints import read_data
 from tests.engines import make_runner, qwen3
 

@@ -8,7 +8,7 @@ import torch
 
 from emu_gen import ModelOptions
 from emu_gen.engine.cost import pass_cost
-from emu_gen.engine.window import AutoWindow
+from emu_gen.engine.methods.window import AutoWindow
 from emu_gen.errors import OptionError
 from emu_gen.model.config import EMU35
 from emu_gen.model.parallel import check_ranks, possible_ranks, shard_config

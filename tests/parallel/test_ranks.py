@@ -16,8 +16,8 @@ from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.load import load_model
 from emu_gen.engine.engine import Engine
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL
-from emu_gen.engine.job import Draw, Feed, Work
 from emu_gen.engine.sampling import Sampling
+from emu_gen.engine.work import Draw, Feed, Work
 from emu_gen.errors import EmuError, OutOfMemoryError
 from emu_gen.parallel.group import Group
 from emu_gen.parallel.rank import Rank

@@ -69,8 +69,8 @@ def test_ask_gives_text_only(pipeline):
 
 
 def count_encodes(pipeline, monkeypatch):
-    calls, encode = [], pipeline.painter.codec.encode
-    monkeypatch.setattr(pipeline.painter.codec, "encode", lambda x: calls.append(x) or encode(x))
+    calls, encode = [], pipeline.codec.network.encode
+    monkeypatch.setattr(pipeline.codec.network, "encode", lambda x: calls.append(x) or encode(x))
     return calls
 
 
@@ -105,14 +105,14 @@ def test_closing_a_stream_frees_the_engine(pipeline):
 
 
 def test_a_failed_decode_keeps_the_tokens_and_spares_the_others(pipeline, monkeypatch):
-    decode = pipeline.painter.codec.decode
+    decode = pipeline.codec.network.decode
 
     def fails_when_wide(codes):
         if codes.shape[2] > 1:
             raise RuntimeError("cuDNN error")
         return decode(codes)
 
-    monkeypatch.setattr(pipeline.painter.codec, "decode", fails_when_wide)
+    monkeypatch.setattr(pipeline.codec.network, "decode", fails_when_wide)
     requests = [Request("a", **SMALL), Request("a", **SMALL | {"size": "16x160"})]
     ends = {e.key: e for e in pipeline.stream(requests) if isinstance(e, Done | Failed)}
     assert isinstance(ends[0].error, DecodeError) and isinstance(ends[1], Done)

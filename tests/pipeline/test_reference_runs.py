@@ -10,7 +10,7 @@ from PIL import Image
 from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.bench.measure import peak_bytes
 from emu_gen.engine import runner
-from emu_gen.engine.job import Feed, Work
+from emu_gen.engine.work import Feed, Work
 from tests.checkpoints import DATA, read_data
 
 RUNS = read_data("runs.json")

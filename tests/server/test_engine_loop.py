@@ -77,16 +77,15 @@ def test_hanging_up_frees_the_cache_within_a_pass(server, pipeline, stream):
     assert server.steps == 1
 
 
-def test_out_of_memory_in_a_pass_fails_one_request(server, pipeline, monkeypatch):
-    runner = pipeline.engine.runner
-    run = runner.run
+def test_out_of_memory_fails_only_a_request_that_does_not_fit_alone(server, pipeline, monkeypatch):
+    engine, run = pipeline.engine, pipeline.engine.runner.run
 
     def short_of_memory(works):
-        if pipeline.active > 1:
+        if any(job.spec.seed != body_for(0)["seed"] for job in engine.scheduler.running):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run(works)
 
-    monkeypatch.setattr(runner, "run", short_of_memory)
+    monkeypatch.setattr(engine.runner, "run", short_of_memory)
     first, second, third = send_paused(server, body_for(0), body_for(1), body_for(2, stream=True))
     server.unpaused.set()
     assert (second.finish().status, second.error["code"]) == (503, "out_of_memory")
@@ -95,14 +94,14 @@ def test_out_of_memory_in_a_pass_fails_one_request(server, pipeline, monkeypatch
 
 
 def test_a_failing_encoder_or_decoder_harms_no_other(server, pipeline, monkeypatch):
-    decode = pipeline.painter.decode
+    decode = pipeline.codec.decode
 
     def broken(*_):
         raise ValueError("/home/someone/secret")
 
-    monkeypatch.setattr(pipeline.painter, "encode", broken)
+    monkeypatch.setattr(pipeline.codec, "encode", broken)
     monkeypatch.setattr(
-        pipeline.painter, "decode", lambda image: decode(image) if image.grid.rows == 2 else 1 / 0
+        pipeline.codec, "decode", lambda image: decode(image) if image.grid.rows == 2 else 1 / 0
     )
     good, bad = send_paused(server, body_for(0), body_for(1, size="16x16"))
     edit = server.send(EDIT, body_for(2, image=data_url(file_of(Image.new("RGB", (9, 9))))))

@@ -105,7 +105,7 @@ def test_partial_pictures_are_the_rows_so_far(client, pipeline):
         whole.usage.total_tokens,
     )
     codes = read_settings(base64.b64decode(last.b64_json)).codes
-    rows = pipeline.painter.decode(ImageSegment(Grid(4, 2), codes[:8]))
+    rows = pipeline.codec.decode(ImageSegment(Grid(4, 2), codes[:8]))
     half = picture(partials[1].b64_json)
     assert half.size == (32, 128)
     assert half.crop((0, 0, 32, 64)).tobytes() == rows.tobytes()

@@ -109,7 +109,8 @@ def launch_settings(dtype: torch.dtype) -> dict[str, Any]:
     """Within the 99 KiB of shared memory that the smallest supported cards have."""
     if dtype == torch.float32:
         return {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 8, "num_stages": 1}
-    return {"ROWS": TILE_ROWS, "BLOCK": 64, "num_warps": 4, "num_stages": 2}
+    # With two stages, each turn of the loop would wait for all its loads. Three prefetch them.
+    return {"ROWS": TILE_ROWS, "BLOCK": 64, "num_warps": 4, "num_stages": 3}
 
 
 def count_splits(tiles: int, kv_heads: int, multiprocessors: int) -> int:

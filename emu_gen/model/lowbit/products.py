@@ -1,6 +1,7 @@
 """The ways to multiply by a quantised matrix, and the layout that each keeps in memory."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -65,20 +66,38 @@ def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
 
 
+@cache
+def _one(device: torch.device) -> Tensor:
+    return torch.ones((), device=device)
+
+
+# An op of its own, since compiled code would launch a kernel to write the scale at every call.
+@torch.library.custom_op("emu_gen::fp8_matmul", mutates_args=())
+def _fp8_matmul(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    one = _one(x.device)
+    return torch._scaled_mm(x.contiguous(), weight.T, one, one, out_dtype=dtype)
+
+
+@_fp8_matmul.register_fake
+def _(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=dtype)
+
+
 def _scaled_mm(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     # With one scale a tensor this is cuBLASLt on every card. Scales by row go to other kernels,
     # which are slower, and broken on some cards. So the scales are applied afterwards, where the
     # compiler folds them into whatever reads the result.
     values, row_scale = round_to_fp8(x)
-    one = row_scale.new_ones(())
     wide = torch.float32 if dtype == torch.float32 else torch.bfloat16  # float16 would overflow
-    product = torch._scaled_mm(values.contiguous(), weight.T, one, one, out_dtype=wide)
+    product = _fp8_matmul(values, weight, wide)
     return (product * row_scale * scale.T).to(dtype)
 
 
 def _arrange_triton(parts: Parts) -> tuple[Tensor, Tensor]:
     stored, (outputs, inputs) = parts["weight"], matrix_shape(parts)
     step, is_int4 = group_size(inputs), "zero" in parts
+    # Both results are allocated before any temporary, whose freed block they would pin.
+    scale = _pairs(parts).view(torch.int32)[..., 0] if is_int4 else parts["scale"].flatten()
     packed = stored.new_empty((inputs // step, outputs, step // (4 if is_int4 else 2), 2))
     for rows in row_chunks((outputs, inputs), stored.device):
         # A step becomes [words, 2 bytes], each byte holding one plane or two.
@@ -88,7 +107,6 @@ def _arrange_triton(parts: Parts) -> tuple[Tensor, Tensor]:
         else:
             halves = stored[rows].unflatten(1, (len(packed), 2, -1))
         packed[:, rows] = halves.permute(1, 0, 3, 2)
-    scale = _pairs(parts).view(torch.int32)[..., 0] if is_int4 else parts["scale"].flatten()
     return packed.view(torch.int16)[..., 0], scale
 
 

@@ -3,8 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from emu_gen.engine.cost import PassCost
 from emu_gen.sizes import Grid
 
 WINDOWS = (1, 2, 4, 8, 16, 32, 64)
@@ -53,21 +53,8 @@ class Guesses:
         return samples[:count]
 
 
-@dataclass(frozen=True)
-class PassCost:
-    """The time of a pass by its positions, in units of the time to read the weights."""
-
-    arithmetic: float  # of one position, both branches
-
-    def __call__(self, positions: int) -> float:
-        # Reading and arithmetic overlap, the longer one setting the pace. Attention and sampling
-        # overlap with nothing.
-        work = positions * self.arithmetic
-        return math.hypot(1, work) + 0.2 * work
-
-
 class AutoWindow:
-    """Chooses from the cost model and the tokens so far. A clock would make a seed unrepeatable."""
+    """Chooses each pass's window from the cost model and from how many guesses have held."""
 
     PRIOR = 0.4  # codes gained a pass for each doubling of the window
     ALLOWANCE = 0.02  # the share of the serial time that windows may lose in all
@@ -77,16 +64,18 @@ class AutoWindow:
         self._gain = self.PRIOR
         self._credit = self.ALLOWANCE * codes  # serial passes saved so far, plus the allowance
 
-    def _price(self, window: int, jobs: int) -> float:
-        return self._cost(window * jobs) / self._cost(jobs)
+    def _price(self, window: int, jobs: int, context: int) -> float:
+        """In serial passes."""
+        return self._cost(window, jobs, context) / self._cost(1, jobs, context)
 
-    def choose(self, jobs: int) -> int:
-        """`jobs` share the pass, and its spare arithmetic."""
-        affordable = [w for w in WINDOWS if self._price(w, jobs) - 1 <= max(self._credit, 0)]
-        return max(affordable, key=lambda w: (1 + self._gain * math.log2(w)) / self._price(w, jobs))
+    def choose(self, jobs: int, context: int = 0) -> int:
+        """`jobs` share the pass, and so its spare arithmetic. Each has `context` tokens cached."""
+        prices = {window: self._price(window, jobs, context) for window in WINDOWS}
+        affordable = [w for w in WINDOWS if prices[w] - 1 <= max(self._credit, 0)]
+        return max(affordable, key=lambda w: (1 + self._gain * math.log2(w)) / prices[w])
 
-    def record(self, window: int, settled: int, jobs: int) -> None:
-        self._credit += settled - self._price(window, jobs)
+    def record(self, settled: int, window: int, jobs: int, context: int = 0) -> None:
+        self._credit += settled - self._price(window, jobs, context)
         if window == 1:  # another part of the picture may be easier to guess
             self._gain += 0.02 * (self.PRIOR - self._gain)
         else:

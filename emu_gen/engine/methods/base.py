@@ -1,0 +1,52 @@
+"""What the engine asks of a decoding method."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor
+
+from emu_gen.engine.branch import Branch
+from emu_gen.engine.cost import PassCost
+from emu_gen.engine.spec import JobSpec
+from emu_gen.engine.work import Work
+from emu_gen.model.transformer import Transformer
+from emu_gen.stream.rules import Answer
+from emu_gen.stream.vocabulary import Vocabulary
+
+
+@dataclass
+class Method(ABC):
+    """Decodes the images of one job. The job itself samples the text and the headers."""
+
+    # Whether the model is fed an image as the stream has it, row by row with row ends. If not, the
+    # method itself adds the codes to the branches.
+    FEEDS_STREAM: ClassVar[bool]
+
+    spec: JobSpec
+    vocabulary: Vocabulary
+    answer: Answer
+    branches: Sequence[Branch]
+    cost: PassCost
+
+    @abstractmethod
+    def begin_image(self) -> None:
+        """The answer has just completed a header."""
+
+    @abstractmethod
+    def next_work(self, jobs: int) -> Work:
+        """What to feed and to sample in a pass that `jobs` share."""
+
+    @abstractmethod
+    def accept(self, work: Work, codes: Sequence[int]) -> None:
+        """Takes that pass's samples, and pushes the codes that are now final to the answer."""
+
+    @staticmethod
+    @abstractmethod
+    def read_out(model: Transformer, states: Tensor, ends: Tensor, reads: Tensor) -> Tensor:
+        """What the head multiplies, [draws, inputs], for one guidance branch.
+
+        `states` is the model's output. `ends` [draws] is the row after each draw's feed, and
+        `reads` [draws, n] is `Draw.reads`.
+        """

@@ -1,0 +1,42 @@
+"""Everything that the engine needs to know of a request, and how much KV cache that takes."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from emu_gen.engine.methods.window import FILLS
+from emu_gen.engine.sampling import Sampling
+from emu_gen.stream.parser import ImageSegment
+from emu_gen.stream.prompt import Prompt
+from emu_gen.stream.rules import Rules
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    prompt: Prompt
+    rules: Rules
+    seed: int
+    guidance: float
+    codes: Sampling
+    text: Sampling
+    window: int | None = None  # None chooses pass by pass
+    reference: ImageSegment | None = None  # a first guess at the image
+    fills: tuple[str, ...] = FILLS
+
+    @property
+    def prompts(self) -> tuple[tuple[int, ...], ...]:
+        """Text is never guided, and at guidance 1 the unconditional branch cancels out."""
+        if self.guidance == 1 or self.rules.max_images == 0:
+            return (self.prompt.conditional,)
+        return self.prompt.conditional, self.prompt.unconditional
+
+    def room(self, max_positions: int, max_slots: int | None = None) -> int:
+        """The most tokens that the answer can use, within the positions and the cache."""
+        room = self.rules.most_tokens(max_positions - max(map(len, self.prompts)))
+        if max_slots is None:
+            return room
+        return bisect_right(range(room + 1), max_slots, key=lambda n: sum(self.slots(n))) - 1
+
+    def slots(self, room: int) -> list[int]:
+        """The cache that each branch needs for an answer of `room` tokens."""
+        added = (room, self.rules.most_image_tokens(room))
+        return [len(prompt) + n for prompt, n in zip(self.prompts, added, strict=False)]

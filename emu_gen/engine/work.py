@@ -1,0 +1,34 @@
+"""What the scheduler asks of one pass, as plain numbers. The runner turns them into tensors."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from emu_gen.engine.sampling import Sampling
+from emu_gen.stream.grammar import Allowed
+
+
+class Feed(NamedTuple):
+    """Tokens to append to a sequence in the KV cache."""
+
+    tokens: Sequence[int]
+    start: int  # the sequence's first slot
+    cached: int  # its tokens before these
+
+
+class Draw(NamedTuple):
+    """Tokens to sample, each from hidden states of the same pass."""
+
+    # For each token, the rows that its scores come from. They are negative, and count from the end
+    # of each branch's feed. The decoding method's `read_out` says how they are combined.
+    reads: Sequence[tuple[int, ...]]
+    keys: Sequence[int]  # of each token's noise
+    allowed: Allowed
+    sampling: Sampling
+    guidance: float
+
+
+class Work(NamedTuple):
+    """One job's part of a pass. Prefill has no draw."""
+
+    feeds: Sequence[Feed]  # the conditional branch first
+    draw: Draw | None = None

@@ -1,0 +1,71 @@
+"""Runs each case once, in a process of its own, and prints the figures for docs/memory.md."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.cuda import null_gpu
+from tests.cuda.cards import CARDS, CONTEXT_MIB
+from tests.cuda.sparse import write_sparse_checkpoint
+
+HAS_CARD = torch.cuda.is_available()
+ROOT = Path(__file__).parents[2]
+_reports = {}
+
+
+def _card_for(case):
+    """The variables of a null card, or none where a real card can imitate this one."""
+    card = CARDS[case.gigabytes]
+    if HAS_CARD:
+        real = torch.cuda.get_device_properties(0)
+        has_fp8 = (real.major, real.minor) >= (8, 9)
+        is_large_enough = real.total_memory >= (card.mib - CONTEXT_MIB // 2) * 2**20
+        if is_large_enough and (has_fp8 or "fp8" not in case.options):
+            return {}
+    return null_gpu.environment(*card)
+
+
+def _run(case, scratch):
+    folder = write_sparse_checkpoint(case.manifest, scratch / "model")
+    card, report = _card_for(case), scratch / "report.json"
+    command = [sys.executable, "-m", "tests.cuda.scenario", str(case), folder, report]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | card, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    facts = {"log": done.stderr, "device": "null GPU" if card else "real card"}
+    _reports[case] = json.loads(report.read_text()) | facts
+    return _reports[case]
+
+
+@pytest.fixture(scope="session")
+def runs(request, tmp_path_factory):
+    """Cases on the null GPU run side by side. A real card takes one at a time."""
+    items = request.session.items
+    cases = dict.fromkeys(i.callspec.params["case"] for i in items if "case" in i.fixturenames)
+    with ThreadPoolExecutor(1 if HAS_CARD else 3) as pool:
+        yield {case: pool.submit(_run, case, tmp_path_factory.mktemp("case")) for case in cases}
+
+
+@pytest.fixture
+def report(case, runs):
+    return runs[case].result()
+
+
+def pytest_terminal_summary(terminalreporter):
+    write = terminalreporter.write_line
+    write("\nGiB at the peak (and `check`'s estimate), with the CUDA context:")
+    for case, report in _reports.items():
+        if case.fits:
+            peaks = [
+                f"{task} {peak:.1f} ({report['check'][task]['memory']['total'] / 2**30:.1f})"
+                for task, peak in report["peaks"].items()
+            ]
+            launches = [f"{len(report['layer'])} launches a layer"] if "layer" in report else []
+            others = [f"stranded {report['stranded']:.2f}", f"closed {report['after_close']:.3f}"]
+            facts = [report["device"], *["offload"] * report["offload"], *peaks, *others, *launches]
+            write(f"  {case}: {', '.join(facts)}, {report['seconds']:.0f} s")
