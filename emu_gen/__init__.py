@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from emu_gen import errors, options, request
 from emu_gen.errors import EmuError, InputError
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
@@ -22,6 +23,8 @@ __all__ = [
     "Result",
     "save_picture",
 ]
+
+errors.PYTHON_OPTIONS.update(request.OPTIONS, options.OPTIONS)
 
 _HOMES = {
     "Pipeline": "emu_gen.pipeline",

@@ -1,8 +1,57 @@
-"""Every error that emu-gen raises on purpose."""
+"""Every error that emu-gen raises on purpose.
+
+Write messages with the command's flags, as in "Use --dtype float32". Outside a command, `str` gives
+the same advice in Python's spelling: `Use dtype="float32"`.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+PYTHON_OPTIONS: set[str] = set()  # the fields of Request and ModelOptions, added by the package
+_SWITCHES = {"--offload": "offload=True", "--no-compile": "compile=False"}
+# Text in quotes or backticks is the user's own, or a whole command, and stays as it is.
+_FLAG = re.compile(
+    r"`[^`]*`|(?<!\w)'[^']*'|(?<![^\s(])(?P<flag>--[a-z]+(-[a-z]+)*)(?![\w/-]|\.\w)"
+    r"( (?P<value>\d\w*|(int|fp|b?float)\d+|cpu|cuda|demo|auto)\b)?"
+)
+_in_command = False
+
+
+@contextmanager
+def naming_flags() -> Iterator[None]:
+    """Within the block, on every thread, messages name the command's flags."""
+    global _in_command
+    before, _in_command = _in_command, True
+    try:
+        yield
+    finally:
+        _in_command = before
+
+
+def spelled(message: str) -> str:
+    """The message with each option named as its reader would write it."""
+    if _in_command:
+        return message
+    return _FLAG.sub(_in_python, message).replace("use -n.", "make a request for each.")
+
+
+def _in_python(found: re.Match[str]) -> str:
+    flag, value = found["flag"] or "", found["value"]
+    if flag in _SWITCHES:
+        return found[0].replace(flag, _SWITCHES[flag])
+    if (name := flag[2:].replace("-", "_")) not in PYTHON_OPTIONS:
+        return found[0]
+    if value is None:
+        return name
+    return f"{name}={value}" if value.isdecimal() else f'{name}="{value}"'
 
 
 class EmuError(Exception):
     """The base of all our errors. The command line exits with 1."""
+
+    def __str__(self) -> str:
+        return spelled(super().__str__())
 
 
 class InputError(EmuError):
@@ -17,6 +66,8 @@ class OptionError(InputError):
         self.option, self.cause = option, cause
 
     def __str__(self) -> str:
+        if not _in_command:
+            return f"{self.option}: {spelled(self.cause)}"
         dashes = "-" if len(self.option) == 1 else "--"
         return f"{dashes}{self.option.replace('_', '-')}: {self.cause}"
 
@@ -53,4 +104,4 @@ class DecodeError(EmuError):
         self.message, self.tokens = message, tokens
 
     def __str__(self) -> str:
-        return self.message
+        return spelled(self.message)

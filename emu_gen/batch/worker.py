@@ -74,7 +74,7 @@ class BatchWorker:
             self._folder.begin(work.item)
             references = cast(tuple[Path, ...], request.images)
             path = self._folder.output / work.item.name
-            work.story = StoryFolder(path, request.prompt, references)
+            work.story = StoryFolder(path, request.prompt, references, request.seed)
 
     def _handle(self, work: _ActiveItem, part: int, event: Event) -> None:
         if isinstance(event, Passage) and work.story:

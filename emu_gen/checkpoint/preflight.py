@@ -11,7 +11,7 @@ from emu_gen.checkpoint import identify, layout, locate, vq
 from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
 from emu_gen.checkpoint.source import Source
-from emu_gen.errors import CheckpointError, OptionError
+from emu_gen.errors import CheckpointError, OptionError, spelled
 from emu_gen.model.config import ModelConfig
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import Tokenizer
@@ -84,7 +84,7 @@ class Faulty(CheckpointError):
 
     def __str__(self) -> str:
         count = len(self.problems)
-        return "\n- ".join([f"{count} problems:"] * (count > 1) + self.problems)
+        return spelled("\n- ".join([f"{count} problems:"] * (count > 1) + self.problems))
 
 
 @contextmanager

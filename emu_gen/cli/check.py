@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from emu_gen.checkpoint.source import size_text
-from emu_gen.cli import arguments
+from emu_gen.cli import arguments, stdio
 from emu_gen.errors import CheckpointError, DoesNotFitError, InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line, printable
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    given = arguments.gather(args)
+    given = arguments.gather(args) | stdio.piped_options(args)
     options, as_json = arguments.model_options(given), arguments.read(given, "json", values.switch)
     request = Request.from_options({"prompt": "a picture"} | arguments.request_options(given))
     if testing := arguments.read(given, "self_test", values.switch):

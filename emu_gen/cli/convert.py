@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import Any
 
 from emu_gen.checkpoint.source import size_text
-from emu_gen.cli import arguments
+from emu_gen.cli import arguments, streams
 from emu_gen.errors import OptionError, OutOfMemoryError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line, printable
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
 
     given = arguments.gather(args)
     options, as_json = arguments.model_options(given), arguments.read(given, "json", values.switch)
-    if (target := arguments.read(given, "output", values.path)) is None:
+    if (target := arguments.read(given, "output", streams.output_path)) is None:
         raise OptionError("output", "is required: give -o the folder to write")
     check_empty(target)
 

@@ -8,7 +8,7 @@ from typing import Any
 from PIL.Image import Image
 
 from emu_gen.cli import arguments
-from emu_gen.cli.streams import OUTPUTS, names_a_folder
+from emu_gen.cli.streams import OUTPUTS, names_a_folder, output_path
 from emu_gen.errors import OptionError
 from emu_gen.io import files, values
 from emu_gen.media.metadata import FORMATS, format_for, save_picture
@@ -75,7 +75,7 @@ class _TextFile(Destination):
 class _Story(Destination):
     def __init__(self, path: Path, request: Request, metadata: bool) -> None:
         self.path, self._metadata = path, metadata
-        self._folder = StoryFolder(path, request.prompt, _pictures(request))
+        self._folder = StoryFolder(path, request.prompt, _pictures(request), request.seed)
 
     def add_text(self, kind: TextKind, text: str) -> None:
         self._folder.add_text(kind, text)
@@ -116,14 +116,16 @@ def _pictures(request: Request) -> list[Source]:
 
 
 def destinations(requests: Sequence[Request], given: Mapping[str, Any]) -> list[Destination]:
-    output = arguments.read(given, "output", values.named_path)
-    tokens = arguments.read(given, "save_tokens", values.named_path)
+    output = arguments.read(given, "output", output_path)
+    tokens = arguments.read(given, "save_tokens", output_path)
     metadata = arguments.read(given, "metadata", values.switch, True)
     is_folder = output is not None and names_a_folder(given["output"])
+    # The answers of -n share one new name, so that they sort in order.
+    stem = files.fresh_path(output or OUTPUTS, requests[0].prompt, "")
     places = []
     for index, request in enumerate(requests):
         number = f"-{index + 1:0{len(str(len(requests)))}d}" if len(requests) > 1 else ""
-        place = _destination(request, output, is_folder, number, metadata)
+        place = _destination(request, output, is_folder, stem, number, metadata)
         if tokens is not None:
             place.tokens_path = _numbered(tokens, number)
             files.check_writable(place.tokens_path)
@@ -138,13 +140,13 @@ def _numbered(path: Path, number: str) -> Path:
 
 
 def _destination(
-    request: Request, output: Path | None, is_folder: bool, number: str, metadata: bool
+    request: Request, output: Path | None, is_folder: bool, stem: Path, number: str, metadata: bool
 ) -> Destination:
-    """`number` tells the answers of `-n` apart, and is empty for a lone one."""
+    """`stem` begins a default name. `number` is like "-2" with `-n`, and otherwise empty."""
     suffix = "" if output is None or is_folder else output.suffix.lower()
 
     def fresh(suffix: str) -> Path:
-        return files.fresh_path(output or OUTPUTS, request.prompt, number + suffix)
+        return stem.with_name(f"{stem.name}{number}-seed{request.seed}{suffix}")
 
     if output is not None and suffix == ".pb":
         return _StoryFile(_numbered(output, number), request)

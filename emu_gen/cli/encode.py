@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
 def _output(given: dict[str, Any], source: Path) -> Path:
     from emu_gen.stream.token_file import SUFFIXES
 
-    path: Path = arguments.read(given, "output", values.named_path, streams.OUTPUTS)
+    path: Path = arguments.read(given, "output", streams.output_path, streams.OUTPUTS)
     if "output" not in given or streams.names_a_folder(given["output"]):
         return files.fresh_path(path, source.stem, ".json")
     if path.suffix.lower() not in (*SUFFIXES, ""):

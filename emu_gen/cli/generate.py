@@ -5,7 +5,7 @@ import logging
 import sys
 from collections.abc import Collection
 
-from emu_gen.cli import arguments
+from emu_gen.cli import arguments, stdio
 from emu_gen.errors import InputError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
@@ -18,7 +18,9 @@ MAX_COUNT = 10_000
 
 
 def add_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="what you want")
+    parser.add_argument(
+        "prompt", nargs="?", metavar="PROMPT", help="what you want; - reads it from standard input"
+    )
     arguments.add_request_arguments(parser, without)
     arguments.add_model_arguments(parser)
     parser.add_argument(
@@ -26,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()
     )
     parser.add_argument("--save-tokens", metavar="FILE", help="the generated ids, as a JSON list")
     if "pictures" not in without:
-        parser.add_argument("-n", metavar="N", help="make N, with seeds that count up")
+        parser.add_argument("-n", metavar="N", help="make N, with seeds that count up (default: 1)")
         parser.add_argument(
             "--from", metavar="PICTURE", help="replay the settings stored in a picture; flags win"
         )
@@ -42,11 +44,11 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     from emu_gen.cli.destination import destinations
     from emu_gen.cli.replay import stored_options
 
-    given = arguments.gather(args)
-    if "from" in given:
-        given = overlay(
-            stored_options(arguments.read(given, "from", values.named_path), given), given
-        )
+    given = arguments.gather(args) | stdio.piped_options(args)
+    if (source := given.get("from")) is not None:
+        if not isinstance(source, bytes):
+            source = arguments.read(given, "from", values.named_path)
+        given = overlay(stored_options(source, given), given)
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')
     first = Request.from_options(overlay(arguments.request_options(given), {"task": task}))

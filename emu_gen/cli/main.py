@@ -2,16 +2,18 @@
 
 import argparse
 import importlib
-import io
-import os
+import signal
 import sys
+import textwrap
 from collections.abc import Sequence
 from typing import NoReturn
 
 from emu_gen import __version__
+from emu_gen.cli import mistakes, stdio
 from emu_gen.cli.notes import showing_notes
 from emu_gen.cli.ranks import on_rank_0
-from emu_gen.errors import EmuError, InputError
+from emu_gen.cli.signals import sigterm_as_interrupt
+from emu_gen.errors import EmuError, InputError, naming_flags
 from emu_gen.io.terminal import printable
 
 COMMANDS = {
@@ -28,7 +30,28 @@ COMMANDS = {
     "encode": "turn a picture into a token stream",
     "decode": "turn a token stream or a story file into pictures",
 }
-INTERRUPTED = 130
+_EXAMPLES = {
+    "generate": [
+        '"a red circle" --model demo -o circle.png',
+        '"a fox in the snow" --aspect 16:9 -n 4 --seed 7',
+        '"a fox finds a friend" --task story -o tale',
+        "--from circle.png --guidance 2",
+    ],
+    "edit": [
+        '"make the circle green" --image circle.png --model demo',
+        '"put the cat on the sofa" --image sofa.jpg --image cat.jpg',
+    ],
+    "ask": ['"what is in the picture" --image circle.png --model demo'],
+    "serve": ["--model demo", "--quantize fp8 --port 9000"],
+    "batch": ["prompts.txt -o pictures --model demo"],
+    "check": ["--quantize int4 --size 1024x1024", "--model demo --self-test"],
+    "convert": ["--quantize int4 -o emu-int4"],
+    "bench": ["--shape medium --only passes,vq"],
+    "info": ["circle.png"],
+    "parse": ["tokens.json --model demo"],
+    "encode": ["circle.png -o tokens.json --model demo"],
+    "decode": ["tokens.json -o circle.png --model demo"],
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -49,29 +72,46 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         if argv[:1] == [name]:
             importlib.import_module(f"emu_gen.cli.{name}").add_arguments(command)
+            _add_examples(command, _EXAMPLES.get(name, []))
     args, extra = parser.parse_known_args(argv or ["--help"])
     if extra:
-        is_word = "prompt" in args and not extra[0].startswith("-")
-        remedy = "Put the prompt in quotes" if is_word else f"See `emu-gen {args.command} --help`"
-        raise InputError(f"unexpected argument {extra[0]}. {remedy}.")
+        advice = mistakes.advice(commands.choices[args.command], args, extra)
+        raise InputError(f"unexpected argument {extra[0]}. {advice}")
     return args
 
 
+def _add_examples(command: argparse.ArgumentParser, examples: Sequence[str]) -> None:
+    if examples:
+        lines = ["examples:", *(f"  {command.prog} {example}" for example in examples)]
+        command.formatter_class = argparse.RawDescriptionHelpFormatter
+        command.description = textwrap.fill(command.description or "", 78)
+        command.epilog = "\n".join([textwrap.fill(command.epilog or "", 78), "", *lines]).lstrip()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a terminal that lacks a script still works
-            stream.reconfigure(errors="backslashreplace")
-    try:
-        with showing_notes():
-            args = _parse(list(sys.argv[1:] if argv is None else argv))
-            with on_rank_0(args):
-                return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
-    except EmuError as error:
-        print(f"emu-gen: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, InputError) else 1
-    except KeyboardInterrupt:
-        print("emu-gen: interrupted", file=sys.stderr)
-        return INTERRUPTED
-    except BrokenPipeError:  # as after `| head`. Python would complain again when it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
+    with stdio.guarded() as out, naming_flags(), sigterm_as_interrupt() as stop:
+        try:
+            status = _run(list(sys.argv[1:] if argv is None else argv))
+        except EmuError as error:
+            _report(str(error))
+            return 2 if isinstance(error, InputError) else 1
+        except KeyboardInterrupt:
+            _report("terminated" if stop.number == signal.SIGTERM else "interrupted")
+            return stop.exit_code
+        out.flush()
+        if out.error is None:
+            return status
+        if not isinstance(out.error, BrokenPipeError):  # `| head` has all that it wanted
+            _report(f"cannot write to standard output: {str(out.error.strerror).lower()}")
+        return status or 1
+
+
+def _run(argv: Sequence[str]) -> int:
+    with showing_notes():
+        args = _parse(argv)
+        with on_rank_0(args):
+            return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
+
+
+def _report(message: str) -> None:
+    print(f"emu-gen: {printable(message)}", file=sys.stderr)

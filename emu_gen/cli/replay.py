@@ -7,16 +7,17 @@ from typing import Any
 
 from emu_gen.errors import InputError
 from emu_gen.media.metadata import read_settings
-from emu_gen.request import OPTIONS, Encoded
+from emu_gen.request import OPTIONS, Encoded, overlay
 
 log = logging.getLogger("emu_gen")
 
 _STORED = set(OPTIONS) - {"image", "images"}  # a picture must never make us open a path
 
 
-def stored_options(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
-    """`given` are the options that will win over these."""
-    settings = read_settings(path)
+def stored_options(source: Path | bytes, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options in a picture. `given` are the user's own, which will override them."""
+    path = "standard input" if isinstance(source, bytes) else str(source)
+    settings = read_settings(source, path)
     if settings is None or not settings.request:
         raise InputError(f"{path} holds no emu-gen settings, so there is nothing to replay")
     if unknown := [name for name in settings.request if name not in _STORED]:
@@ -28,6 +29,8 @@ def stored_options(path: Path, given: Mapping[str, Any]) -> dict[str, Any]:
         options["images"] = [Encoded(one.grid, one.codes, vq) for one in settings.references]
     if "image" in given and options.get("task") == "t2i":
         del options["task"]  # it becomes an edit
+    if "size" in overlay(options, given) and not settings.references and "image" not in given:
+        options.pop("area", None)  # a stored default with no effect, which would draw a note
     if "model" not in given:
         options["model"] = name = str(model.get("name"))
         if name != "demo" and "/" not in name:

@@ -26,6 +26,13 @@ def input_path(name: str) -> Path:
     return Path("/dev/stdin") if name == "-" else values.path(name)
 
 
+def output_path(value: object) -> Path:
+    """Reads an option that names a file or a folder to write."""
+    if value == "-":
+        raise ValueError("standard output carries the paths and the report. Name a file.")
+    return values.named_path(value)
+
+
 def names_a_folder(name: object) -> bool:
     return str(name).endswith("/") or values.path(str(name)).is_dir()
 

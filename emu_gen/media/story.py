@@ -29,7 +29,9 @@ class StoryFolder:
     from the first addition on.
     """
 
-    def __init__(self, folder: Path, prompt: str, references: Iterable[Source] = ()) -> None:
+    def __init__(
+        self, folder: Path, prompt: str, references: Iterable[Source] = (), seed: int | None = None
+    ) -> None:
         self.folder = folder
         self.pictures: list[Path] = []
         self._unsaved = [open_picture(reference) for reference in references]
@@ -37,6 +39,7 @@ class StoryFolder:
             "format": _FORMAT,
             "version": VERSION,
             "prompt": prompt,
+            **({} if seed is None else {"seed": seed}),
             "references": [],
             "segments": [],
             "ended": None,

@@ -51,6 +51,9 @@ def render(record: dict[str, Any]) -> str:
             text = f"<details><summary>{label}</summary>{text}</details>"
         body.append(text)
     ended = ENDINGS.get(record["ended"], record["ended"])
+    footer = f"Ended: {escape(ended)}" if ended else "Not finished."
+    if "seed" in record:
+        footer += f"<br>Seed: {record['seed']}"
     lines = [
         "<!doctype html>",
         '<meta charset="utf-8">',
@@ -65,7 +68,7 @@ def render(record: dict[str, Any]) -> str:
         "<main>",
         *body,
         "</main>",
-        f"<footer>{f'Ended: {escape(ended)}' if ended else 'Not finished.'}</footer>",
+        f"<footer>{footer}</footer>",
     ]
     return "\n".join(lines) + "\n"
 

@@ -35,9 +35,9 @@ def test_a_worker_for_each_gpu_or_group(nodes, options, workers, resources):
 @pytest.mark.parametrize(
     ("nodes", "options", "workers", "words"),
     [
-        (GPU_NODES, {}, 12, "--workers: .* at most 11"),
-        (GPU_NODES, {"tensor_parallel": 16}, None, "--tensor-parallel: no node"),
-        ([{"CPU": 8}], {"device": "cuda"}, None, "--device: no node"),
+        (GPU_NODES, {}, 12, "workers: .* at most 11"),
+        (GPU_NODES, {"tensor_parallel": 16}, None, "tensor_parallel: no node"),
+        ([{"CPU": 8}], {"device": "cuda"}, None, "device: no node"),
     ],
 )
 def test_a_plan_that_could_never_start_is_refused(nodes, options, workers, words):

@@ -94,7 +94,7 @@ def test_not_found_gated_and_unreachable(hub, released, monkeypatch):
     assert "gated. Accept its terms" in refusal(IMAGE_MODEL)
     hub.stop()
     assert "cannot be reached" in (message := refusal(IMAGE_MODEL))
-    assert "--model demo" in message and "\n" not in message
+    assert 'model="demo"' in message and "\n" not in message
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE" in refusal(IMAGE_MODEL)
 
@@ -237,7 +237,7 @@ def test_a_revision_that_cannot_be_used_is_never_dropped_in_silence(hub, release
     inspect(ModelOptions()).fetch()
     with pytest.raises(CheckpointError, match="has no revision v9"):
         inspect(ModelOptions(revision="v9"))
-    with pytest.raises(OptionError, match="needs --model"):
+    with pytest.raises(OptionError, match="needs model"):
         find_vocabulary(ModelOptions(revision="v9"))
     inspect(ModelOptions(model="demo", revision="v9"))
     assert "The revision v9 is not used" in caplog.text
@@ -370,7 +370,7 @@ def test_the_yaml_stands_in_for_a_vq_config_that_cannot_be_read(hub, released):
 def test_a_folder_with_no_vq_network_and_no_hub(hub, folder):
     shutil.rmtree(folder / "vq")
     hub.stop()
-    assert refusal(folder).startswith(f"no VQ network (give one as --vq): {DEFAULT_VQ}: the hub")
+    assert refusal(folder).startswith(f"no VQ network (give one as vq): {DEFAULT_VQ}: the hub")
 
 
 def test_finding_a_vocabulary_loads_no_torch():

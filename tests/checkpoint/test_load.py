@@ -125,7 +125,7 @@ def test_a_converted_folder_loads_what_quantising_on_the_fly_gives(tiny, folder,
 
 def test_a_converted_folder_is_checked_as_strictly(folder):
     tensors = convert_by_hand(folder, "int4")
-    assert "--quantize int8" in (message := refusal(folder, quantize="int8"))
+    assert 'quantize="int8"' in (message := refusal(folder, quantize="int8"))
     assert "is stored as int4" in message
     with pytest.raises(CheckpointError, match="already quantised"):
         read_fused(checked(folder))

@@ -9,7 +9,7 @@ from emu_gen.checkpoint import capacity, memory
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.memory import Demand, estimate, usual_demand
 from emu_gen.checkpoint.preflight import inspect
-from emu_gen.errors import DoesNotFitError, OptionError
+from emu_gen.errors import DoesNotFitError, OptionError, naming_flags
 from emu_gen.model.cache import Cache, slot_bytes
 from emu_gen.model.config import EMU35
 from emu_gen.model.placement import Placement
@@ -22,6 +22,12 @@ CPU = Placement(torch.device("cpu"), torch.float32)
 GPU = Placement(torch.device("cuda", 0), torch.bfloat16, compile=True)
 SMALLEST = replace(GPU, quantize="int4", kv_cache="int8")
 PICTURE, EDIT = usual_demand("t2i", on_gpu=True), usual_demand("x2i", on_gpu=True)
+
+
+@pytest.fixture(autouse=True)
+def as_a_command():
+    with naming_flags():
+        yield
 
 
 @pytest.fixture(scope="module")

@@ -235,7 +235,7 @@ def test_settings(folder):
     wrong = {"defaults": {"top_k": 0}, "tasks": {"draw": {}}, "words": "red", "wrds": []}
     edit_json(folder / "emu_gen.json", **wrong)
     message = refusal(folder)
-    for words in ("--top-k: must be", "not 'draw'", "must be a list", "Did you mean words?"):
+    for words in ("top_k: must be", "not 'draw'", "must be a list", "Did you mean words?"):
         assert words in message
     edit_json(folder / "emu_gen.json", format_version=2)
     assert refusal(folder).endswith("reads up to 1. Upgrade emu-gen.")

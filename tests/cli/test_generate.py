@@ -1,7 +1,9 @@
+import io
 import json
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -127,6 +129,7 @@ def test_a_story_is_a_folder_or_a_story_file(capsys, quick, tmp_path):
     assert [one["type"] for one in record["segments"]] == ["text", "image", "text", "image"]
     assert [one["text"] for one in record["segments"][::2]] == report["text"]
     assert record["ended"] == report["ended"] == "max_images"
+    assert record["seed"] == 3 and "Seed: 3" in (tmp_path / "tale" / "index.html").read_text()
     assert [image["path"] for image in report["images"]] == [
         f"tale/image-00{n}.png" for n in (1, 2)
     ]
@@ -166,34 +169,71 @@ def test_if_the_vq_step_fails_the_tokens_are_saved_first(capsys, quick, tmp_path
     succeeds(capsys, "decode", saved, "-o", "a.png", *quick[:4])
 
 
-def test_ctrl_c_ends_cleanly(tiny, tmp_path):
-    command = [
-        "generate",
-        "a",
-        "--model",
-        tiny,
-        "--size",
-        "2048x2048",
-        "--window",
-        "1",
-        "-o",
-        "a.png",
-    ]
+@pytest.mark.parametrize(
+    ("number", "word"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "terminated")]
+)
+def test_a_signal_ends_cleanly_and_keeps_the_tokens(tiny, tmp_path, number, word):
+    command = ["generate", "a", "--model", tiny, "--size", "2048x2048", "--window", "1"]
+    command += ["-o", "a.png", "--save-tokens", "t.json", "--max-text-tokens", "0"]
     process = subprocess.Popen(
-        [sys.executable, "-m", "emu_gen", *command, "--max-text-tokens", "0"],
-        stderr=subprocess.PIPE,
-        text=True,
-        # A background job inherits an ignored SIGINT, where a terminal's does not.
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        [sys.executable, "-m", "emu_gen", *command], stderr=subprocess.PIPE, text=True
     )
     seen = ""
     while "Drawing" not in seen:
         seen += (letter := process.stderr.read(1))
         assert letter, seen
-    process.send_signal(signal.SIGINT)
+    process.send_signal(number)
     rest = process.communicate()[1]
-    assert (process.returncode, list(tmp_path.iterdir())) == (130, [])
-    assert rest.endswith("interrupted\n") and "Traceback" not in rest
+    assert (process.returncode, list(tmp_path.iterdir())) == (128 + number, [tmp_path / "t.json"])
+    assert rest.endswith(f"{word}\n") and "Traceback" not in rest
+
+
+def pipe_in(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_dash_reads_the_prompt_from_standard_input(
+    capsys, quick, tmp_path, monkeypatch, encoding
+):
+    pipe_in(monkeypatch, "一只狐狸\r\nin the snow\r\n".encode(encoding))
+    succeeds(capsys, "generate", "-", *quick, "-o", "a.png")
+    assert read_settings(tmp_path / "a.png").request["prompt"] == "一只狐狸\nin the snow"
+
+
+def test_a_dash_reads_a_picture_but_is_text_in_a_config(capsys, quick, tmp_path, monkeypatch):
+    (tmp_path / "c.yaml").write_text('prompt: "-"')
+    succeeds(capsys, "generate", "--config", "c.yaml", *quick, "-o", "a.png")
+    pipe_in(monkeypatch, (tmp_path / "a.png").read_bytes())
+    printed = succeeds(capsys, "generate", "--from", "-", *quick[:2], "-o", "again.png")
+    assert pixels("again.png") == pixels("a.png") and "area" not in printed.err
+    pipe_in(monkeypatch, (tmp_path / "a.png").read_bytes())
+    succeeds(capsys, "edit", "redder", "--image", "-", *quick, "-o", "b.png")
+    [reference] = read_settings(tmp_path / "b.png").references
+    assert reference.codes == read_settings(tmp_path / "a.png").codes
+    assert "which is empty" in refuses(capsys, "generate", "-", *quick)
+
+
+@pytest.mark.parametrize(("stream", "status"), [("stdout", 1), ("stderr", 0)])
+@pytest.mark.parametrize("state", ["full", "closed"])
+def test_a_lost_standard_stream_does_not_cost_the_picture(
+    capsys, quick, tmp_path, monkeypatch, stream, status, state
+):
+    with Path("/dev/full").open("w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, stream, full if state == "full" else None)
+        assert main(["generate", "a", *map(str, quick), "-n", "2", "-o", "a.png"]) == status
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a-1.png", "a-2.png"]
+    printed = capsys.readouterr()
+    if stream == "stdout":
+        assert printed.err.splitlines()[-1].startswith("emu-gen: cannot write to standard output")
+    else:
+        assert printed.out.split() == ["a-1.png", "a-2.png"]
+
+
+def test_default_names_sort_in_order_and_hold_the_seed(capsys, quick):
+    images = reports(capsys, "generate", "a fox", *quick, "-n", 11, "--seed", 95)["images"]
+    paths = [image["path"] for image in images]
+    assert paths == sorted(paths) and paths[5].endswith("-06-seed100.png")
 
 
 @pytest.mark.parametrize(
@@ -202,7 +242,17 @@ def test_ctrl_c_ends_cleanly(tiny, tmp_path):
         (["generate"], "no prompt"),
         (["generate", " "], "prompt is empty"),
         (["generate", "a", "fox"], "in quotes"),
-        (["generate", "a", "--sead", "1"], "--sead"),
+        (["generate", "a", "--sead", "1"], "--sead. Did you mean --seed?"),
+        (["generate", "--prompt", "a fox"], "needs no flag"),
+        (["generate", "a", "--width", "64", "--height=64"], "Use --size, as in"),
+        (["generate", "a", "--cfg", "3"], "Use --guidance"),
+        (["generate", "a", "--top_k=3"], "Did you mean --top-k?"),
+        (["generate", "a", "--steps", "30"], "not a diffusion model"),
+        (["edit", "a", "-i", "photo.png"], "Use --image"),
+        (["edit", "redder", "photo.png"], "--image photo.png"),
+        (["edit", "photo.JPG", "redder"], "--image photo.JPG"),
+        (["edit", "-", "--image", "-"], "only one argument can be -"),
+        (["generate", "a", "-o", "-"], "Name a file"),
         (["generate", "a", "--seed", "-1"], "--seed"),
         (["generate", "a", "-n", "0"], "-n"),
         (["generate", "a", "--guidance", "nan"], "--guidance"),

@@ -163,7 +163,7 @@ def test_an_open_ended_answer_is_capped_to_the_cache(tiny):
 
 
 def test_a_request_larger_than_the_cache_is_refused(tiny):
-    with pytest.raises(DoesNotFitError, match="--kv-cache int8"):
+    with pytest.raises(DoesNotFitError, match='kv_cache="int8"'):
         make_engine(tiny, max_slots=200).submit(make_spec(tiny, grid=(10, 10)))
 
 

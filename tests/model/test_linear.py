@@ -181,7 +181,7 @@ def test_fp8_is_refused_before_ada(capability, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "the card")
     for scheme in SCHEMES:
         if scheme == "fp8" and capability in [(8, 0), (8, 6)]:
-            with pytest.raises(InputError, match=r"--quantize: fp8 .* can run int8 and int4"):
+            with pytest.raises(InputError, match=r"quantize: fp8 .* can run int8 and int4"):
                 linear.check_scheme(scheme, GPU.device)
         else:
             linear.check_scheme(scheme, GPU.device)

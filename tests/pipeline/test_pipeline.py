@@ -124,7 +124,7 @@ def test_running_out_of_memory_while_loading_gives_advice(tiny, monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr("emu_gen.model.linear.make_linear", full)
-    with pytest.raises(OutOfMemoryError, match=r"while loading.*--quantize"):
+    with pytest.raises(OutOfMemoryError, match=r"while loading.*quantize="):
         Pipeline.load(tiny)
 
 

@@ -69,10 +69,10 @@ def test_size_is_the_output_alone_and_area_sizes_references(plan):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"size": "4112x64"}, "--size: .*limit is 256 tokens"),
-        ({"aspect": "100:1"}, "--aspect: .*limit is 256 tokens"),
-        ({"area": 10**12}, "--area: .*limit is 256 tokens"),
-        ({"area": 10**12, "images": [blank(9, 9)]}, "--area: .*limit is 256 tokens"),
+        ({"size": "4112x64"}, "size: .*limit is 256 tokens"),
+        ({"aspect": "100:1"}, "aspect: .*limit is 256 tokens"),
+        ({"area": 10**12}, "area: .*limit is 256 tokens"),
+        ({"area": 10**12, "images": [blank(9, 9)]}, "area: .*limit is 256 tokens"),
         ({"images": [Encoded(Grid(1, 257), (0,) * 257, "")]}, "limit is 256 tokens"),
         ({"size": "4096x4096"}, "32,768 positions"),
         ({"prompt": "x" * 30_000}, "32,768 positions"),

@@ -1,0 +1,64 @@
+"""Advice for an argument that the command does not have."""
+
+import argparse
+import difflib
+from collections.abc import Sequence
+from pathlib import PurePath
+
+# Our flags, and what other tools call them.
+_OTHER_NAMES = {
+    "--size": ("--width", "--height", "-W", "-H", "-w", "--resolution"),
+    "--aspect": ("--ar", "--ratio", "--aspect-ratio"),
+    "--guidance": ("--cfg", "--cfg-scale", "--guidance-scale", "--scale", "-g"),
+    "--image": ("-i", "--input", "--init-image", "--init-img", "--reference", "--ref", "--img"),
+    "--negative-prompt": ("--negative", "--neg"),
+    "--output": ("--out", "--outdir", "--out-dir", "--output-dir", "--save"),
+    "--model": ("-m", "--model-path", "--checkpoint", "--ckpt"),
+    "--quantize": ("-q", "--quantise", "--quant", "--quantization"),
+    "--seed": ("-s", "-S"),
+    "--device": ("--cpu", "--gpu", "--cuda"),
+    "--top-k": ("--image-top-k",),
+    "--top-p": ("--image-top-p",),
+    "--temperature": ("--temp", "--image-temperature"),
+    "--max-text-tokens": ("--max-tokens", "--max-new-tokens"),
+    "--tensor-parallel": ("--tp", "--tensor-parallel-size"),
+    "--server": ("--url", "--base-url"),
+    "-n": ("--n", "--count", "--num-images", "--num-images-per-prompt", "--batch-count"),
+}
+_EXAMPLES = {"--size": "1024x768", "--aspect": "16:9", "--device": "cpu"}
+_PROMPT = ("--prompt", "-p", "--text")
+_DIFFUSION = ("--steps", "--num-steps", "--num-inference-steps", "--sampler", "--scheduler")
+_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".heic", ".avif")
+
+
+def advice(parser: argparse.ArgumentParser, args: argparse.Namespace, extra: Sequence[str]) -> str:
+    """`extra` are the arguments that `parser` did not know, and `args` what it made of the rest."""
+    flags = [flag for action in parser._actions for flag in action.option_strings]
+    takes_prompt = "prompt" in args and "--prompt" not in flags
+    if extra[0].startswith("-"):
+        found = _for_flag(extra[0].partition("=")[0].replace("_", "-"), flags, takes_prompt)
+    elif not takes_prompt:
+        found = None
+    elif "--image" in flags and (names := _pictures([*extra, args.prompt or ""])):
+        found = f"Give each picture with --image, as in --image {names[0]}."
+    else:
+        found = "Put the prompt in quotes."
+    return found or f"See `{parser.prog} --help`."
+
+
+def _for_flag(flag: str, flags: Sequence[str], takes_prompt: bool) -> str | None:
+    if takes_prompt and flag in _PROMPT:
+        return "The prompt needs no flag: give it in quotes after the command."
+    if "--window" in flags and flag in _DIFFUSION:
+        return "Emu3.5 is not a diffusion model, and has no steps or samplers. Leave it out."
+    for ours, others in _OTHER_NAMES.items():
+        if flag in others and ours in flags:
+            return f"Use {ours}" + (
+                f", as in {ours} {_EXAMPLES[ours]}." if ours in _EXAMPLES else "."
+            )
+    close = difflib.get_close_matches(flag, flags, n=1, cutoff=0.75)
+    return f"Did you mean {close[0]}?" if close else None
+
+
+def _pictures(words: Sequence[str]) -> list[str]:
+    return [word for word in words if PurePath(word).suffix.lower() in _PICTURES]
