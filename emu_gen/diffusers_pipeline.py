@@ -1,9 +1,11 @@
-"""`EmuPipeline`: diffusers' names and habits, as a thin layer over `Pipeline`."""
+"""`EmuPipeline`: diffusers' names and conventions, as a thin layer over `Pipeline`."""
 
 import itertools
+import logging
 import os
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +13,9 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from emu_gen.errors import InputError, OptionError
+from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
+from emu_gen.media import arrays
 from emu_gen.model.placement import choose_device
 from emu_gen.options import HUB_ARGUMENTS, OPTIONS, ModelOptions
 from emu_gen.pipeline import Done, Event, Failed, Pipeline, Result, Rows
@@ -27,6 +30,45 @@ except ImportError as error:
 
 Callback = Callable[["EmuPipeline", int, int, dict[str, Any]], Any]
 
+log = logging.getLogger("emu_gen")
+
+_NO_DIFFUSION = "Emu3.5 is not a diffusion model"
+_SMALLER = 'To use less GPU memory, load with offload=True, quantize="int4" or kv_cache="int8"'
+# Arguments that diffusers scripts commonly pass, and why each has no effect here.
+_IGNORED_WHEN_LOADING = {
+    "use_safetensors": "the model's weights are always read from safetensors",
+    "low_cpu_mem_usage": "weights are always read one tensor at a time",
+    "trust_remote_code": "no code from the model's folder is run",
+    "variant": "a model has one set of weights. Choose the precision with torch_dtype or quantize",
+    "safety_checker": "there is no safety checker",
+    "requires_safety_checker": "there is no safety checker",
+    "add_watermarker": "pictures get no watermark",
+}
+_IGNORED_WHEN_CALLED = {
+    "num_inference_steps": f"{_NO_DIFFUSION}, and a picture's size sets its number of steps",
+    "timesteps": _NO_DIFFUSION,
+    "sigmas": _NO_DIFFUSION,
+    "eta": _NO_DIFFUSION,
+    "strength": f"{_NO_DIFFUSION}. Say in the prompt how much is to change",
+    "max_sequence_length": "the prompt is always read in full",
+}
+
+
+def _without(ignored: dict[str, str], given: dict[str, Any]) -> dict[str, Any]:
+    for name in ignored.keys() & given.keys():
+        if given[name] is not None:
+            log.warning("%s has no effect: %s.", name, ignored[name])
+    return {name: value for name, value in given.items() if name not in ignored}
+
+
+def _no_effect(name: str, reason: str) -> Callable[..., None]:
+    """A method of diffusers' pipelines that only logs a note here."""
+
+    def method(self: "EmuPipeline", *args: Any, **kwargs: Any) -> None:
+        log.warning("%s has no effect: %s.", name, reason)
+
+    return method
+
 
 @dataclass
 class EmuPipelineOutput(BaseOutput):
@@ -37,12 +79,33 @@ class EmuPipelineOutput(BaseOutput):
 
 
 class EmuPipeline(DiffusionPipeline):
+    """Any thread may call it. Calls from several threads run one after another."""
+
+    enable_model_cpu_offload = _no_effect(
+        "enable_model_cpu_offload", f"every step uses the whole model. {_SMALLER}"
+    )
+    enable_sequential_cpu_offload = _no_effect(
+        "enable_sequential_cpu_offload", f"every step uses the whole model. {_SMALLER}"
+    )
+    enable_attention_slicing = _no_effect(
+        "enable_attention_slicing", f"attention needs little memory here. {_SMALLER}"
+    )
+    enable_xformers_memory_efficient_attention = _no_effect(
+        "enable_xformers_memory_efficient_attention", "emu-gen has its own attention kernel"
+    )
+    enable_vae_slicing = _no_effect("enable_vae_slicing", "pictures are decoded one at a time")
+    enable_vae_tiling = _no_effect(
+        "enable_vae_tiling", "pictures are decoded in strips whenever memory is short"
+    )
+
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         self.register_to_config()
         self._options = options
         self._loaded: Pipeline | None = Pipeline.load(options)
         self._interrupt = False  # a callback sets it to stop, as in diffusers' own pipelines
+        self._lock = threading.Lock()
+        self._holder: int | None = None  # the thread that took the lock
 
     @classmethod
     def from_pretrained(
@@ -51,14 +114,19 @@ class EmuPipeline(DiffusionPipeline):
         """`options` are those of `ModelOptions`. It loads on the GPU if there is one."""
         aliases = {"torch_dtype": "dtype", "device_map": "device"}
         known = (*OPTIONS, *HUB_ARGUMENTS)
+        options = _without(_IGNORED_WHEN_LOADING, options)
         named = {values.option_name(aliases.get(k, k), known): v for k, v in options.items()}
         model: Any = pretrained_model_name_or_path
         return cls(ModelOptions(**{"model": model} | named))
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+    def save_pretrained(
+        self, save_directory: str | os.PathLike[str], safe_serialization: bool = True
+    ) -> None:
         """A self-contained folder, as `emu-gen convert` writes it, in this pipeline's scheme."""
         from emu_gen.checkpoint.convert import convert
 
+        if not safe_serialization:
+            raise OptionError("safe_serialization", "the weights are always saved as safetensors")
         checkpoint, placement = self.pipeline.checkpoint, self.pipeline.placement
         convert(checkpoint, values.path(save_directory), placement.quantize, placement.device)
 
@@ -80,6 +148,27 @@ class EmuPipeline(DiffusionPipeline):
     def components(self) -> dict[str, Any]:
         return {}
 
+    @property
+    def interrupt(self) -> bool:
+        """Set it, from a callback or from another thread, to stop the call that is running."""
+        return self._interrupt
+
+    @interrupt.setter
+    def interrupt(self, value: bool) -> None:
+        self._interrupt = value
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """Waits for other threads. Not an RLock: a stream may be closed by another thread."""
+        if self._holder == threading.get_ident():
+            raise EmuError("the pipeline is busy. Finish or close the last stream first.")
+        with self._lock:
+            self._holder = threading.get_ident()
+            try:
+                yield
+            finally:
+                self._holder = None
+
     def to(self, *args: Any, device: Any = None, dtype: Any = None) -> "EmuPipeline":
         """Loads the weights again: their layout, the cache and the graphs belong to one device."""
         for one in args:
@@ -88,9 +177,11 @@ class EmuPipeline(DiffusionPipeline):
         target = choose_device(name), dtype or self.dtype
         if target != (self.device, self.dtype):
             options = replace(self._options, device=str(target[0]), dtype=str(target[1]))
-            self.pipeline.close()
-            self._loaded = None  # two copies do not fit. If this load fails, the old one returns
-            self._loaded, self._options = Pipeline.load(options), options
+            with self._exclusive():
+                self.pipeline.close()
+                # Two copies may not fit. If this load fails, the next use loads the old options.
+                self._loaded = None
+                self._loaded, self._options = Pipeline.load(options), options
         return self
 
     def __call__(
@@ -109,7 +200,7 @@ class EmuPipeline(DiffusionPipeline):
         """
         values.read_value("output_type", output_type, values.one_of(("pil", "np", "pt")))
         results: dict[Any, Result] = {}
-        self._interrupt, steps = False, itertools.count()
+        steps = itertools.count()
         with closing(self.stream(prompt, image, **arguments)) as events:
             for event in events:
                 if isinstance(event, Failed):
@@ -119,8 +210,6 @@ class EmuPipeline(DiffusionPipeline):
                 if isinstance(event, Rows) and event.rows and callback_on_step_end:
                     left = event.grid.rows - event.rows
                     callback_on_step_end(self, next(steps), left, {"event": event})
-                if self._interrupt:
-                    break
         ordered = [results[key] for key in sorted(results)]
         output = EmuPipelineOutput(
             _convert([picture for result in ordered for picture in result.images], output_type),
@@ -153,17 +242,52 @@ class EmuPipeline(DiffusionPipeline):
             raise OptionError("size", "give both height and width, or neither")
         if generator is not None and options.get("seed") is not None:
             raise OptionError("seed", "give a seed or a generator, not both")
+        options = _without(_IGNORED_WHEN_CALLED, options)
+        if guidance_scale is not None:  # in diffusers, 1 or less turns guidance off
+            scale = values.read_value("guidance_scale", guidance_scale, values.real(-100, 100))
+            guidance_scale = max(scale, 1.0)
         given = {"size": None if height is None else (width, height), "guidance": guidance_scale}
         options |= {name: value for name, value in given.items() if value is not None}
-        nested = isinstance(image, list | tuple) and any(isinstance(i, list | tuple) for i in image)
-        references = _each("image", image if nested else [image] * len(prompts), len(prompts))
+        references = _references(image, len(prompts))
         negatives = _each("negative_prompt", negative_prompt, len(prompts))
         requests = [
             Request.from_options(options | {"prompt": text, "image": own, "negative_prompt": away})
             for text, own, away in zip(prompts, references, negatives, strict=True)
             for _ in range(count)
         ]
-        return self.pipeline.stream(_seeded(requests, generator))
+        return self._run(_seeded(requests, generator))
+
+    def _run(self, requests: list[Request]) -> Generator[Event, None, None]:
+        with self._exclusive(), closing(self.pipeline.stream(requests)) as events:
+            self._interrupt = False
+            for event in events:
+                yield event
+                if self._interrupt:
+                    return
+
+
+def _references(image: Any, prompts: int) -> list[list[Any]]:
+    """The references of each prompt."""
+    if isinstance(image, list | tuple) and any(isinstance(one, list | tuple) for one in image):
+        return [_pictures(own) for own in _each("image", image, prompts)]
+    shared = _pictures(image)
+    if len(shared) == prompts > 1:
+        log.warning(
+            "Each of the %d prompts gets all %d pictures as references. To pair them, give a list "
+            "for each prompt, as in image=[[a], [b]].",
+            *(prompts, prompts),
+        )
+    return [shared] * prompts
+
+
+def _pictures(given: Any) -> list[Any]:
+    """As in diffusers, a tensor has its channels first, and an array has them last."""
+    if isinstance(given, list | tuple):
+        return [picture for one in given for picture in _pictures(one)]
+    if not arrays.is_array(given):
+        return [] if given is None else [given]
+    first = isinstance(given, torch.Tensor)
+    return list(values.read_value("image", given, lambda one: arrays.to_pictures(one, first)))
 
 
 def _each(name: str, given: Any, count: int) -> list[Any]:
@@ -180,12 +304,14 @@ def _seeded(requests: list[Request], generator: Any) -> list[Request]:
         return [replace(request, seed=_seed_from(one)) for request, one in pairs]
     if not requests:
         return []
-    seed = requests[0].seeded().seed if generator is None else _seed_from(generator)
+    seed = requests[0].seed if generator is None else _seed_from(generator)
+    if seed is None:  # from torch's global generator, so that `torch.manual_seed` fixes it
+        seed = int(torch.randint(2**32, (), device="cpu"))
     return [replace(request, seed=seed).variant(index) for index, request in enumerate(requests)]
 
 
 def _seed_from(generator: torch.Generator) -> int:
-    """A generator just given `manual_seed(7)` means `--seed 7`. Using it moves it on."""
+    """A generator just given `manual_seed(7)` means seed 7. Each use advances it."""
     fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
     unused = torch.equal(generator.get_state(), fresh.get_state())
     drawn = int(torch.randint(2**32, (), generator=generator, device=generator.device))
@@ -196,9 +322,8 @@ def _convert(images: list[Image], kind: str) -> Any:
     """As diffusers does: floats from 0 to 1, [N, H, W, 3] for numpy and [N, 3, H, W] for torch."""
     if kind == "pil":
         return images
-    arrays = [np.asarray(image, dtype=np.float32) / 255 for image in images]
-    if len({array.shape for array in arrays}) != 1:  # they cannot be stacked
-        return arrays if kind == "np" else [torch.from_numpy(a).permute(2, 0, 1) for a in arrays]
-    return (
-        np.stack(arrays) if kind == "np" else torch.from_numpy(np.stack(arrays)).permute(0, 3, 1, 2)
-    )
+    floats = [arrays.to_floats(image) for image in images]
+    if len({one.shape for one in floats}) != 1:  # they cannot be stacked
+        return floats if kind == "np" else [torch.from_numpy(a).permute(2, 0, 1) for a in floats]
+    stacked = np.stack(floats)
+    return stacked if kind == "np" else torch.from_numpy(stacked).permute(0, 3, 1, 2)

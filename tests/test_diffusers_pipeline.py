@@ -1,10 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
 from diffusers import DiffusionPipeline
 from PIL import Image
 
-from emu_gen import EmuPipeline, InputError, Request
+from emu_gen import EmuError, EmuPipeline, InputError, Request
 from emu_gen.pipeline import Done, Picture
 
 SMALL = {"height": 32, "width": 48, "max_text_tokens": 0}
@@ -19,7 +22,7 @@ def seeded(seed):
     return torch.Generator().manual_seed(seed)
 
 
-def test_it_is_the_same_door(pipe):
+def test_it_gives_what_the_plain_pipeline_gives(pipe):
     output = pipe("a", negative_prompt="b", guidance_scale=2, generator=seeded(7), **SMALL)
     request = Request("a", negative_prompt="b", guidance=2, seed=7, size="48x32", max_text_tokens=0)
     result = pipe.pipeline.generate(request)
@@ -37,7 +40,7 @@ def test_lists_of_prompts_and_generators(pipe):
     )
 
 
-def test_a_generator_moves_on(pipe):
+def test_a_generator_advances(pipe):
     def twice(generator):
         return [pipe("a", generator=generator, **SMALL).tokens for _ in range(2)]
 
@@ -45,12 +48,72 @@ def test_a_generator_moves_on(pipe):
     assert first != second and twice(seeded(1)) == [first, second]
 
 
-def test_references_for_all_prompts_or_for_each(pipe):
+def test_references_for_all_prompts_or_for_each(pipe, caplog):
     wide, tall = Image.new("RGB", (40, 10)), Image.new("RGB", (10, 40))
     options = {"area": 1024, "max_text_tokens": 0}
     assert [i.size for i in pipe(["a", "b"], [wide, tall], **options).images] == [(64, 16)] * 2
+    assert caplog.text.count("image=[[a], [b]]") == 1
     each = pipe(["a", "b"], [[wide], [tall]], **options)
     assert [image.size for image in each.images] == [(64, 16), (16, 64)]
+    assert caplog.text.count("image=[[a], [b]]") == 1
+
+
+def test_arrays_and_tensors_are_references(pipe):
+    levels = np.random.default_rng(0).integers(0, 256, (32, 48, 3), dtype=np.uint8)
+    tensor = torch.from_numpy(levels / 255).permute(2, 0, 1)
+
+    def codes(image):
+        [result] = pipe("a", image, area=32 * 48, **SMALL).results
+        return result.settings[0].references
+
+    expected = codes(Image.fromarray(levels))
+    for image in (levels, levels[None] / 255, tensor, [tensor[None] * 2 - 1]):
+        assert codes(image) == expected
+    assert codes(torch.stack([tensor] * 2)) == expected * 2
+
+
+def test_guidance_of_1_or_less_is_no_guidance(pipe):
+    def tokens(prompt, scale):
+        return pipe(prompt, guidance_scale=scale, seed=1, **SMALL).tokens
+
+    assert tokens("a", 0) == tokens("a", 0.5) == tokens("a", 1) != tokens("a", 5)
+
+
+def test_torchs_global_seed_fixes_the_picture(pipe):
+    def twice():
+        torch.manual_seed(0)
+        return [pipe("a", **SMALL).tokens for _ in range(2)]
+
+    first, second = twice()
+    assert first != second and twice() == [first, second]
+
+
+def test_what_means_nothing_here_gets_a_note(tiny, caplog):
+    pipe = EmuPipeline.from_pretrained(tiny, use_safetensors=True, token=None, device="cpu")
+    pipe.enable_model_cpu_offload()
+    assert len(pipe("a", num_inference_steps=30, **SMALL).images) == 1
+    for name in ("use_safetensors", "enable_model_cpu_offload", "num_inference_steps"):
+        assert f"{name} has no effect" in caplog.text
+
+
+def test_a_second_thread_waits_and_the_same_thread_is_refused(pipe):
+    expected, calling = pipe("b", seed=2, **SMALL).tokens, threading.Event()
+
+    def second():
+        calling.set()
+        return pipe("b", seed=2, **SMALL).tokens
+
+    events = pipe.stream("a", window=1, **SMALL)
+    next(events)
+    with pytest.raises(EmuError, match="busy"):
+        pipe("a", **SMALL)
+    with ThreadPoolExecutor(1) as pool:
+        waiting = pool.submit(second)
+        calling.wait()
+        with pytest.raises(TimeoutError):
+            waiting.result(0.2)
+        assert isinstance(list(events)[-1], Done)
+        assert waiting.result() == expected
 
 
 def test_output_types(pipe):
@@ -66,9 +129,11 @@ def test_the_callback_sees_each_row_and_can_interrupt(pipe):
     calls = []
     pipe("a", window=1, callback_on_step_end=lambda *call: calls.append(call[1:3]), **SMALL)
     assert calls == [(0, 1), (1, 0)]
-    stop = lambda pipe, *_: setattr(pipe, "_interrupt", True)  # noqa: E731
-    assert pipe("a", window=1, callback_on_step_end=stop, **SMALL).images == []
-    assert len(pipe("a", **SMALL).images) == 1
+    for name in ("interrupt", "_interrupt"):
+        stop = lambda pipe, *_, name=name: setattr(pipe, name, True)  # noqa: E731
+        assert pipe("a", window=1, callback_on_step_end=stop, **SMALL).images == []
+        assert pipe.interrupt
+        assert len(pipe("a", **SMALL).images) == 1
 
 
 def test_streaming(pipe):
@@ -79,12 +144,16 @@ def test_streaming(pipe):
     ("arguments", "message"),
     [
         ({"height": 32}, "both height and width"),
-        ({"num_inference_steps": 30}, "unknown option 'num_inference_steps'"),
+        ({"latents": 30}, "unknown option 'latents'"),
+        ({"guidance_scale": "high"}, "^guidance_scale: must be"),
+        ({"image": torch.zeros(32, 48, 3)}, r"shape \[C, H, W\].*not \[32, 48, 3\]"),
+        ({"image": np.full((32, 48, 3), 255.0)}, "floats from 0 to 1, not float64 from 255"),
+        ({"image": np.full((32, 48, 3), np.nan)}, "floats from 0 to 1"),
         ({"output_type": "latent"}, "pil, np, pt"),
         ({"generator": [seeded(1)] * 2}, "generator has 2 items"),
     ],
 )
-def test_nothing_is_accepted_and_ignored(pipe, arguments, message):
+def test_bad_arguments_are_refused(pipe, arguments, message):
     with pytest.raises(InputError, match=message):
         pipe("a", **arguments)
 
