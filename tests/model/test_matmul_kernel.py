@@ -17,7 +17,7 @@ from tests.kernels import ARCHITECTURES, SHARED_MEMORY, compiled_for, interprete
 
 triton = pytest.importorskip("triton")
 kernel = pytest.importorskip("emu_gen.model.kernels.matmul")
-H100 = kernel.Card(132, 233_472)
+H100 = kernel.Card(132, 233_472, is_hopper=True)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -102,11 +102,12 @@ def test_gives_the_plain_product_whatever_the_padding(scheme, rows, shape, dtype
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
-def test_every_byte_is_expanded_exactly(scheme, dtype):
+@pytest.mark.parametrize("card", [H100, kernel.Card(128, 102_400)], ids=["Hopper", "Ada"])
+def test_every_byte_is_expanded_exactly(scheme, dtype, card):
     parts = {n: torch.ones(s, dtype=d) for n, (s, d) in stored_shapes((16, 32), scheme).items()}
     values = torch.arange(parts["weight"].numel()).to(torch.uint8).view(parts["weight"].dtype)
     parts["weight"] = values.view(-1, 16).T.contiguous()
-    result, _ = run(torch.eye(32, dtype=dtype), parts, torch.float32)
+    result, _ = run(torch.eye(32, dtype=dtype), parts, torch.float32, card)
     assert torch.equal(result.T, dequantize(parts))
 
 
@@ -115,13 +116,13 @@ def test_every_byte_is_expanded_exactly(scheme, dtype):
 def test_the_real_shapes_fill_an_h100(scheme, rows):
     for shape in EMU35.layer_shapes().values():
         x, weight, _ = on_meta(shape, scheme, rows)
-        plan = kernel.plan(x, weight, H100)
-        blocks = shape[0] // plan.outputs * triton.cdiv(len(weight), plan.share)
-        assert blocks >= (2 if rows == 2 else 0.6) * H100.processors
+        tiling = kernel.choose_tiling(x, weight, H100)
+        blocks = shape[0] // tiling.outputs * triton.cdiv(len(weight), tiling.share)
+        assert blocks >= (2 if rows == 2 else 0.9) * H100.processors
 
 
 def compile_and_read(architecture, scheme, rows, dtype, tmp_path):
-    card = kernel.Card(132, SHARED_MEMORY[architecture] + 1024)
+    card = kernel.Card(132, SHARED_MEMORY[architecture] + 1024, architecture == 90)
     with compiled_for(architecture) as built:
         kernel.matmul(*on_meta(EMU35.layer_shapes()["down"], scheme, rows, dtype), dtype, card)
     (tmp_path / "cubin").write_bytes(built[0].asm["cubin"])
@@ -140,6 +141,13 @@ def test_compiles_to_tensor_cores_and_wide_loads(architecture, scheme, rows, tmp
     assert product in ptx or (rows <= 8 and "mma.sync" in ptx)
     assert re.search(r"cp\.async\.cg\.shared\.global.*0x10", ptx)
     assert not re.search(r"cvt\.rn\.\w*f\d+\.[su]\d|\batom\.|\bred\.", ptx)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_hopper_waits_for_all_its_products_only_after_the_loop(scheme, tmp_path):
+    ptx = compile_and_read(90, scheme, 128, torch.bfloat16, tmp_path)
+    pending = re.findall(r"wgmma\.wait_group\.sync\.aligned (\d+)", ptx)
+    assert pending.index("0") == len(pending) - 1 > 0
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])

@@ -28,15 +28,16 @@ TILES = {8: (64, 4, 4), 16: (64, 4, 4), 32: (128, 4, 3), 64: (128, 4, 3), 128: (
 class Card(NamedTuple):
     processors: int
     shared_memory: int  # bytes a processor
+    is_hopper: bool = False
 
 
 @cache
 def card_of(device: torch.device) -> Card:
-    properties = torch.cuda.get_device_properties(device)
-    return Card(properties.multi_processor_count, properties.shared_memory_per_multiprocessor)
+    card = torch.cuda.get_device_properties(device)
+    return Card(card.multi_processor_count, card.shared_memory_per_multiprocessor, card.major == 9)
 
 
-class Plan(NamedTuple):
+class Tiling(NamedTuple):
     rows: int
     outputs: int
     warps: int
@@ -44,8 +45,8 @@ class Plan(NamedTuple):
     share: int  # steps a block
 
 
-def plan(x: Tensor, weight: Tensor, card: Card) -> Plan:
-    """The tiles, and a split of the inputs that fills the card with one wave of blocks."""
+def choose_tiling(x: Tensor, weight: Tensor, card: Card) -> Tiling:
+    """The tiles, and the split of the inputs whose waves of blocks end soonest."""
     steps, outputs, words = weight.shape
     most = 16 if x.dtype == torch.float32 else max(TILES)  # float32 has no exact tensor core
     rows = min(max(triton.next_power_of_2(len(x)), min(TILES)), most)
@@ -54,9 +55,22 @@ def plan(x: Tensor, weight: Tensor, card: Card) -> Plan:
     fit_registers = 4 if rows <= 16 else 2
     resident = min(max(card.shared_memory // (stages * stage_bytes), 1), fit_registers)
     tiles = triton.cdiv(len(x), rows) * triton.cdiv(outputs, tile_outputs)
-    # A block needs enough steps to pay for filling its pipeline and writing its partial sums.
-    splits = max(min(resident * card.processors // tiles, steps // max(4, rows // 8)), 1)
-    return Plan(rows, tile_outputs, warps, stages, triton.cdiv(steps, splits))
+    share = _best_share(steps, tiles, resident * card.processors, rows)
+    return Tiling(rows, tile_outputs, warps, stages, share)
+
+
+@cache
+def _best_share(steps: int, tiles: int, wave: int, rows: int) -> int:
+    """`wave` is the number of blocks that the card runs at once."""
+
+    def duration(splits: int) -> float:
+        """In steps. A block also fills its pipeline, and writes partial sums to be read again."""
+        overhead = 2 + (splits > 1) * rows / 64
+        return triton.cdiv(tiles * splits, wave) * (triton.cdiv(steps, splits) + overhead)
+
+    # Many tiles fill the card as they are, and their partial sums would take much memory.
+    most = steps // max(4, rows // 16) if tiles < wave else 1
+    return triton.cdiv(steps, min(range(1, max(most, 1) + 1), key=duration))
 
 
 def matmul(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, card: Card) -> Tensor:
@@ -66,7 +80,7 @@ def matmul(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, card: C
     out = x.new_empty((rows, outputs), dtype=dtype)
     if not rows:
         return out
-    tile = plan(x, weight, card)
+    tile = choose_tiling(x, weight, card)
     splits = triton.cdiv(steps, tile.share)
     partial = x.new_empty((splits, rows, outputs), dtype=torch.float32) if splits > 1 else out
     _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), splits](
@@ -75,6 +89,7 @@ def matmul(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, card: C
         STEP=step,
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
+        JOIN_PLANES=card.is_hopper and tile.rows >= 16 and x.dtype != torch.float32,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -123,6 +138,22 @@ def _int8_plane(words, plane: tl.constexpr, dtype: tl.constexpr):
     return levels
 
 
+@triton.jit
+def _beside(left, right):
+    return tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+
+
+@triton.jit
+def _all_planes(words, BITS: tl.constexpr, dtype: tl.constexpr):
+    """[outputs, words] -> [outputs, step]"""
+    if BITS == 4:
+        left = _beside(_int4_plane(words, 0, dtype), _int4_plane(words, 1, dtype))
+        right = _beside(_int4_plane(words, 2, dtype), _int4_plane(words, 3, dtype))
+    else:
+        left, right = _int8_plane(words, 0, dtype), _int8_plane(words, 1, dtype)
+    return _beside(left, right)
+
+
 @triton.jit(do_not_specialize=["rows", "steps", "share"])
 def _matmul(
     x,  # [rows, steps * STEP]
@@ -137,6 +168,7 @@ def _matmul(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    JOIN_PLANES: tl.constexpr,
 ):
     PLANES: tl.constexpr = 16 // BITS
     WORDS: tl.constexpr = STEP // PLANES
@@ -148,7 +180,8 @@ def _matmul(
     first = split * share
     is_row, is_output = row < rows, output < outputs
 
-    x += (row[None, :].to(tl.int64) * steps + first) * STEP + word[:, None]
+    x += (row[None, :].to(tl.int64) * steps + first) * STEP
+    x += tl.arange(0, STEP if JOIN_PLANES else WORDS)[:, None]
     weight += (first.to(tl.int64) * outputs + output[:, None]) * WORDS + word[None, :]
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     count = tl.minimum(share, steps - first)
@@ -159,12 +192,18 @@ def _matmul(
             pairs = tl.load(scale + (first + step) * outputs + output, is_output, 0)[:, None]
             size = (pairs << 16).to(tl.float32, bitcast=True).to(dtype)
             zero = (pairs & -65536).to(tl.float32, bitcast=True).to(dtype)
-        for plane in tl.static_range(PLANES):
-            if BITS == 4:
-                values = tl.fma(_int4_plane(words, plane, dtype), size, zero)
+        # Hopper's products run while the next weights are expanded, but Triton waits for all but
+        # the last one of a loop's body. On other cards, joining the planes costs shuffles.
+        for part in tl.static_range(1 if JOIN_PLANES else PLANES):
+            if JOIN_PLANES:
+                values = _all_planes(words, BITS, dtype)
+            elif BITS == 4:
+                values = _int4_plane(words, part, dtype)
             else:
-                values = _int8_plane(words, plane, dtype)
-            inputs = tl.load(x + plane * WORDS, is_row[None, :], 0.0)
+                values = _int8_plane(words, part, dtype)
+            if BITS == 4:
+                values = tl.fma(values, size, zero)
+            inputs = tl.load(x + part * WORDS, is_row[None, :], 0.0)
             total = tl.dot(values, inputs, total, input_precision="ieee")
         x += STEP
         weight += outputs * WORDS
