@@ -1,5 +1,6 @@
 """What some requests will ask of the machine, worked out before any weight is read."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -12,6 +13,7 @@ from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.io import torchrun
 from emu_gen.model.config import EMU35, ModelConfig
+from emu_gen.model.kernels.toolchain import toolchain_warning
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import BATCH_SIZE, ModelOptions
@@ -21,6 +23,8 @@ from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Request
 from emu_gen.sizes import Grid
 from emu_gen.tasks import GENERAL_MODEL, IMAGE_MODEL, default_model
+
+log = logging.getLogger("emu_gen")
 
 WORTH_COMPILING = 100_000_000  # weights. A smaller model is done before the compiler would be
 USUAL_REQUEST = Request("a picture")
@@ -45,6 +49,8 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
     for reference in requests[0].images if requests else ():
         references.read(reference)
     placement = place(options)
+    if placement.on_gpu and (warning := toolchain_warning()):
+        log.warning("%s", warning)
     if refuse:
         _check_ranks_early(options, task, placement)
         memory.refuse_early(options, task)

@@ -1,1 +1,1 @@
-"""Triton kernels. Import these modules only where Triton is known to be present."""
+"""Kernels. Import `attention` and `matmul` only where Triton is known to be present."""
