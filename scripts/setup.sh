@@ -1,8 +1,10 @@
 #!/bin/sh
 # Sets up .venv with the package and one of its extras ("core" for none), or finds a browser.
+# "cuda" sets up .venv-cuda for `make test-cuda` instead.
 set -eu
 cd "$(dirname "$0")/.."
-pip=".venv/bin/python -m pip install --quiet --disable-pip-version-check"
+if [ "$1" = cuda ]; then venv=.venv-cuda; else venv=.venv; fi
+pip="$venv/bin/python -m pip install --quiet --disable-pip-version-check"
 
 if [ "$1" = browser ]; then
     if command -v chromium || command -v chromium-browser || command -v google-chrome; then
@@ -13,12 +15,18 @@ if [ "$1" = browser ]; then
     exec .venv/bin/playwright install chromium
 fi
 
-if [ ! -x .venv/bin/pip ]; then
+if [ ! -x $venv/bin/pip ]; then
     for python in ${PYTHON:-python3 python3.13 python3.12 python3.11} ""; do
         [ -n "$python" ] || { echo "emu-gen needs Python 3.11 or later. Set PYTHON." >&2; exit 1; }
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null && break
     done
-    "$python" -m venv .venv
+    "$python" -m venv $venv
+fi
+
+if [ "$1" = cuda ]; then
+    echo "Installing torch's CUDA build, which takes 5 GB and a few minutes." >&2
+    # The stand-in for the driver is written for this version, which is also the oldest supported.
+    exec $pip "torch==2.11.0" "numpy<2.4" "pytest>=9" hypothesis -e ".[diffusers,serve,train]"
 fi
 
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }

@@ -119,7 +119,9 @@ if __name__ == "__main__":
     name, folder, path = sys.argv[1], *map(Path, sys.argv[2:])
     [case] = [case for case in CASES if str(case) == name]
     logging.basicConfig(format="%(relativeCreated)d ms: %(message)s")
-    cudnn = null_gpu.replace_cudnn() if null_gpu.is_active() else None
+    if null_gpu.is_active():
+        cudnn = null_gpu.replace_cudnn()
+        null_gpu.skip_reading_weights()
     probes.cap_memory(CARDS[case.gigabytes])
     began = time.perf_counter()
     report = run(case, folder, path.parent)

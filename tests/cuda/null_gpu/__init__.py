@@ -14,6 +14,7 @@ import sys
 import sysconfig
 import warnings
 from pathlib import Path
+from unittest.mock import patch
 
 from filelock import FileLock
 
@@ -66,6 +67,14 @@ def last_graph():
     read = ctypes.CDLL(str(LIBRARY)).null_gpu_last_graph
     read.restype = ctypes.c_char_p
     return read().decode().splitlines()
+
+
+def skip_reading_weights():
+    """No copy to the null GPU looks at its source, so 68 GB of zeros need not be read. The host
+    tensors are still allocated, and everything on the device happens as usual."""
+    from emu_gen.checkpoint import weights
+
+    patch.object(weights, "_fill", lambda target, *_: target).start()
 
 
 def replace_cudnn():
