@@ -29,7 +29,7 @@ def _revision(value: Any) -> str:
 
 
 def _folder(value: Any) -> str:
-    return str(values.named_path(os.fspath(value) if isinstance(value, os.PathLike) else value))
+    return str(values.named_path(value))
 
 
 def _token(value: Any) -> str | bool:

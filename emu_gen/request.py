@@ -136,7 +136,7 @@ class Request:
     @classmethod
     def from_options(cls, options: Mapping[Any, Any]) -> "Request":
         """From keys as files spell them (`Top-K`, `image`). An unknown key is an error."""
-        known = {values.option_name(key, OPTIONS): value for key, value in options.items()}
+        known = values.by_option_name(options, OPTIONS)
         if "image" in known:
             known["images"] = _references(known.pop("image")) + _references(known.get("images"))
         return cls(known.pop("prompt", ""), **known)

@@ -28,6 +28,11 @@ GOOD = [
     (values.area, 1024**2, [1048576, "1048576", "1024x1024", "1024²", "1024^2", "1024**2"]),
     (values.aspect, 16 / 9, ["16:9", "16/9", "16x9", "16 : 9", "16：9", 16 / 9, (16, 9), [16, 9]]),
     (values.aspect, 1.78, ["1.78", "1,78", "1.78:1"]),
+    (values.aspect, 4 / 3, ["default", "4:3"]),
+    (values.aspect, 0.5, ["0,5", "0.5"]),
+    (values.aspect, 2.0, ["2,0", "2", 2]),
+    (values.aspect, 20.0, ["20:1", 20.0]),
+    (values.named_path, Path("a.png"), ["a.png", Path("a.png")]),
     (values.aspect, "auto", ["auto", " Auto"]),
 ]
 BAD = [
@@ -76,9 +81,24 @@ def test_paths(monkeypatch):
     assert values.path("~draft.png") == Path("~draft.png")
 
 
+@pytest.mark.parametrize(
+    ("value", "words"),
+    [
+        ("16,9", "16:9 or 16.9"),
+        ("9, 16", "9:16 or 9.16"),
+        ("1,1", "1:1 or 1.1"),
+        ("512", "512x512"),
+        (1024, "1024x1024"),
+    ],
+)
+def test_an_aspect_that_probably_means_something_else_is_refused(value, words):
+    with pytest.raises(ValueError, match=words):
+        values.aspect(value)
+
+
 def test_option_names():
     known = ["top_k", "seed"]
-    for spelling in ("top_k", "--top-k", "Top K", " TOP-K "):
+    for spelling in ("top_k", "--top-k", "Top K", " TOP-K ", "topK", "image_top_k"):
         assert values.option_name(spelling, known) == "top_k"
     with pytest.raises(InputError, match=r"'sead'\. Did you mean seed"):
         values.option_name("sead", known)

@@ -5,13 +5,17 @@ import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from emu_gen.errors import InputError, OptionError
+from emu_gen.io.option_names import ALIASES, BAAI_DOCS, BAAI_ONLY, SIDES, normalise
 
 Reader = Callable[[Any], Any]
+
+_SHOWN_PROBLEMS = 20
+_LARGEST_LONE_RATIO = 16  # 256 by 16 codes, the longest picture that has the usual area
 
 
 def _shown(value: Any) -> str:
@@ -106,6 +110,7 @@ def path(value: str | os.PathLike[str]) -> Path:
 
 def named_path(value: Any) -> Path:
     """Refuses an empty path, as from an unset shell variable, which would mean this folder."""
+    value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or not value or "\0" in value:
         raise ValueError(f"must be a path, not {_shown(value)}")
     return path(value)
@@ -139,13 +144,26 @@ def area(value: Any) -> int:
 
 def aspect(value: Any) -> float | str:
     """Width / height, or "auto"."""
-    if isinstance(value, str) and value.strip().lower() == "auto":
-        return "auto"
+    word = value.strip().lower() if isinstance(value, str) else ""
+    if word in ("auto", "default"):
+        return "auto" if word == "auto" else 4 / 3  # BAAI's configs say "default"
+    # 1,78 and 0,5 have a decimal comma. 16,9 and 3,2 could be either.
+    pair = re.fullmatch(r"(\d{1,9})\s*,\s*(\d{1,9})", word)
+    if pair and not re.fullmatch(r"0,\d+|\d+,0\d*|[1-3],\d\d+", word):
+        raise ValueError(
+            f"must be {pair[1]}:{pair[2]} or {pair[1]}.{pair[2]}: {word} can be either"
+        )
     parts = _parts(value, ":/xX×*：") or [0]
     width, height, *rest = [_to_float(part) for part in parts] + [1.0]
     if len(rest) > 1 or not (width > 0 and height > 0 and 1e-6 < width / height < 1e6):
         raise ValueError(
             f"must be WIDTH:HEIGHT, such as 16:9, a number, or auto, not {_shown(value)}"
+        )
+    # A float has passed through here already, perhaps as 20:1, or was computed.
+    if len(parts) == 1 and width > _LARGEST_LONE_RATIO and not isinstance(value, float):
+        raise ValueError(
+            f"must be a shape, such as 16:9, and {width:g} looks like pixels. Give those as a "
+            f"size, such as {width:.0f}x{width:.0f}. For a long strip, write {width:g}:1."
         )
     return width / height
 
@@ -158,10 +176,44 @@ def read_value(name: str, value: Any, read: Reader) -> Any:
 
 
 def option_name(key: object, known: Collection[str]) -> str:
-    """The name in `known` that `key` spells, as in `Top-K` for `top_k`."""
-    name = re.sub(r"[-\s]+", "_", str(key).strip().lstrip("-").lower())
-    if name in known:
+    """The name in `known` that `key` stands for, as `Top-K` and `image_top_k` do for `top_k`."""
+    name = normalise(key)
+    if name in known or (name := ALIASES.get(name, name)) in known:
         return name
-    close = difflib.get_close_matches(name, list(known), n=1)
-    remedy = f"Did you mean {close[0]}?" if close else f"The options are: {', '.join(known)}."
-    raise InputError(f"unknown option {key!r}. {remedy}")
+    if name in BAAI_ONLY:
+        remedy = BAAI_DOCS
+    elif close := difflib.get_close_matches(name, list(known), n=1):
+        remedy = f"Did you mean {close[0]}?"
+    else:
+        remedy = f"The options are: {', '.join(known)}."
+    raise InputError(f"unknown option {_shown(key)}. {remedy}")
+
+
+def by_option_name(given: Mapping[Any, Any], known: Collection[str]) -> dict[str, Any]:
+    """`given` under our names. Its unknown keys are reported together."""
+    options: dict[str, Any] = {}
+    problems = []
+    for key, value in given.items():
+        try:
+            if (name := option_name(key, known)) in options:
+                raise InputError(f"{name} is given twice, the second time as {key}.")
+            options[name] = value
+        except InputError as error:
+            problems.append(str(error))
+            if len(problems) == _SHOWN_PROBLEMS:
+                break
+    if problems:
+        raise InputError("\n".join(problems))
+    return options
+
+
+def join_sides(options: dict[str, Any]) -> dict[str, Any]:
+    """Replaces `width` and `height` with `size`. BAAI's `target_` pair counts codes, not pixels."""
+    options = dict(options)
+    for pair, scale in ((SIDES[:2], 1), (SIDES[2:], 16)):
+        if given := [name for name in pair if name in options]:
+            if "size" in options or len(given) == 1:
+                raise InputError(f"give {pair[0]} and {pair[1]} together, or size")
+            sides = (read_value(name, options.pop(name), whole(1)) for name in pair)
+            options["size"] = tuple(scale * side for side in sides)
+    return options
