@@ -38,6 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--page", action=argparse.BooleanOptionalAction, help="serve the web page (default: yes)"
     )
+    parser.add_argument(
+        "--metadata",
+        action=argparse.BooleanOptionalAction,
+        help="put the prompt and the settings in each picture (default: yes)",
+    )
     parser.add_argument("--config", metavar="FILE", help="options in YAML; flags win over it")
     arguments.add_model_arguments(parser)
     arguments.add_request_arguments(parser, without=("image", "task", "seed"))
@@ -50,6 +55,7 @@ def run(args: argparse.Namespace) -> int:
     port = arguments.read(given, "port", values.whole(0, 65535), PORT)
     max_queue = arguments.read(given, "max_queue", values.whole(0), MAX_QUEUE)
     page = arguments.read(given, "page", values.switch, True)
+    metadata = arguments.read(given, "metadata", values.switch, True)
     key = arguments.read(given, "api_key", values.text, os.environ.get(KEY_VARIABLE) or None)
     access = AccessPolicy.for_host(
         host, key, arguments.read(given, "no_api_key", values.switch, False)
@@ -70,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
         requests = sizing_requests(defaults, options.batch_size or BATCH_SIZE)
         with closing(Pipeline.load(options, requests)) as pipeline:
             engine = EngineLoop(pipeline, max_queue)
-            app = create_app(engine, access, defaults, page)
+            app = create_app(engine, access, defaults, page, metadata)
             with stopping_on_signals(engine), listening(app, bound, engine):
                 log.info("Serving %s on %s", pipeline.checkpoint.name, url_of(bound))
                 engine.run()

@@ -1,5 +1,6 @@
 """`POST /v1/answers`: text, reasoning and pictures as events, in the order that they are made."""
 
+from dataclasses import replace
 from typing import Any
 
 from emu_gen.pipeline import Done, Passage, Picture, Rows, Text
@@ -7,7 +8,9 @@ from emu_gen.server.images import ApiCall
 from emu_gen.server.planning import usage
 from emu_gen.server.previews import PartialImage
 from emu_gen.server.replies import KEEP_ALIVE, Events, encoded
-from emu_gen.server.submission import AnswerStarted, Update
+from emu_gen.server.submission import AnswerStarted, Update, answer_number
+
+PREVIEW_QUALITY = 80
 
 
 async def streamed(call: ApiCall) -> Events:
@@ -16,13 +19,13 @@ async def streamed(call: ApiCall) -> Events:
             yield None
         else:
             kind, content = await _event(update, call)
-            yield {"type": f"answer.{kind}"} | content
+            yield {"type": f"answer.{kind}", "answer": answer_number(update)} | content
 
 
 async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
     match update:
         case AnswerStarted():
-            request = call.plan.request
+            request = call.plan.request.variant(answer_number(update))
             return "started", {"task": request.task, "seed": request.seed} | call.summary()
         case Text(kind=kind, text=text):
             return "text.delta", {"kind": kind, "text": text}
@@ -31,8 +34,15 @@ async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
         case Rows(index=index, grid=grid, rows=rows):
             return "image.rows", {"index": index, "rows": rows, "grid": list(grid)}
         case PartialImage(at=at):
-            data = await encoded(update.on_canvas(), call.options)
-            return "image.partial", {"index": at.index, "rows": at.rows, "b64_json": data}
+            options = call.options
+            if options.previews:
+                options = replace(options, format="jpeg", compression=PREVIEW_QUALITY)
+            return "image.partial", {
+                "index": at.index,
+                "rows": at.rows,
+                "output_format": options.format,
+                "b64_json": await encoded(update.on_canvas(), options),
+            }
         case Picture(index=index, image=image):
             return "image.done", {
                 "index": index,

@@ -1,7 +1,7 @@
 """The routes."""
 
-import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -14,11 +14,14 @@ from emu_gen.errors import EmuError
 from emu_gen.server import answers, images
 from emu_gen.server.access import AccessPolicy
 from emu_gen.server.bodies import RequestBody, read_body
+from emu_gen.server.catalog import describe_model
 from emu_gen.server.engine_loop import EngineLoop
 from emu_gen.server.errors import ApiError, bad_field
 from emu_gen.server.fields import ApiOptions, no_such_model, read_fields
 from emu_gen.server.images import ApiCall
+from emu_gen.server.inspection import inspect_picture
 from emu_gen.server.middleware import GuardMiddleware
+from emu_gen.server.openapi import openapi_document
 from emu_gen.server.planning import RequestPlanner
 from emu_gen.server.replies import (
     HandlerResponse,
@@ -27,33 +30,47 @@ from emu_gen.server.replies import (
     send_events,
     while_connected,
 )
-from emu_gen.server.submission import Submission, Subscription
+from emu_gen.server.submission import Subscription
+from emu_gen.server.uploads import UploadBudget
 
 NO_TELEMETRY: Any = {"tracing": False, "metrics": False, "logs": False, "auto_configure": False}
 
 
 def create_app(
-    engine: EngineLoop, access: AccessPolicy, defaults: Mapping[str, Any], page: bool = True
+    engine: EngineLoop,
+    access: AccessPolicy,
+    defaults: Mapping[str, Any],
+    page: bool = True,
+    metadata: bool = True,
 ) -> FastAPI:
-    # FastAPI's documentation pages load their scripts from a CDN.
+    # The routes parse their own bodies, so FastAPI cannot describe them. `openapi.py` does.
     app = FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
     app.add_middleware(GuardMiddleware, access=access, metrics=engine.metrics)
     app.add_exception_handler(EmuError, lambda _, error: error_reply(error))
     app.add_exception_handler(HTTPException, _no_such_route)
     planner, name = RequestPlanner(engine.pipeline, defaults), engine.pipeline.checkpoint.name
-    model = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "emu-gen"}
+    model, document = describe_model(planner), openapi_document(access.key is not None)
+    handlers = PostHandlers(engine, planner, UploadBudget(engine), metadata)
 
     @app.post("/v1/images/generations")
     async def generations() -> Response:
-        return HandlerResponse(partial(_generate, engine, planner, "t2i"))
+        return HandlerResponse(partial(handlers.generate, "t2i"))
 
     @app.post("/v1/images/edits")
     async def edits() -> Response:
-        return HandlerResponse(partial(_generate, engine, planner, "x2i"))
+        return HandlerResponse(partial(handlers.generate, "x2i"))
 
     @app.post("/v1/answers")
     async def answer() -> Response:
-        return HandlerResponse(partial(_generate, engine, planner, None))
+        return HandlerResponse(partial(handlers.generate, None))
+
+    @app.post("/v1/images/inspect")
+    async def inspect(request: Request) -> Response:
+        return json_reply(await handlers.inspect(request))
+
+    @app.get("/openapi.json")
+    async def openapi() -> Response:
+        return json_reply(document)
 
     @app.get("/v1/models")
     async def models() -> Response:
@@ -90,41 +107,46 @@ def _no_such_route(request: Request, error: Exception) -> Response:
     )
 
 
-async def _generate(
-    engine: EngineLoop,
-    planner: RequestPlanner,
-    task: str | None,
-    scope: Scope,
-    receive: Receive,
-    send: Send,
-) -> None:
-    """`task` is None on our own route, where the caller names it."""
+@dataclass(frozen=True)
+class PostHandlers:
+    engine: EngineLoop
+    planner: RequestPlanner
+    uploads: UploadBudget
+    metadata: bool  # whether pictures may carry their settings
 
-    async def reply(submission: Submission, options: ApiOptions, references: list[bytes]) -> None:
-        plans = await planner.plans(options.request, references, options.count)
-        references.clear()
-        submission.start(plans, Subscription(progress=task is None, partials=options.partials))
-        call = ApiCall(submission, options, plans[0])
-        if options.stream:
-            await send_events(send, images.streamed(call) if task else answers.streamed(call))
-        else:
-            await json_reply(await images.whole(call))(scope, receive, send)
+    async def generate(self, task: str | None, scope: Scope, receive: Receive, send: Send) -> None:
+        """`task` is None on our own route, where the caller names it."""
+        with self.engine.submission() as submission:
+            with self.uploads.receiving(Request(scope, receive)) as request:
+                body = await read_body(request, self.planner)
+                options = self._read_options(body, task)
+                submission.reserve(options.count)
+                planning = self.planner.plans(options.request, body.references, options.count)
+                plans = await while_connected(receive, planning)
+                del body  # The uploads must not stay in memory after they leave the budget.
+            submission.start(plans, Subscription(task is None, options.partials, options.previews))
+            call = ApiCall(submission, options, plans[0])
+            if options.stream:
+                events = images.streamed(call) if task else answers.streamed(call)
+                await while_connected(receive, send_events(send, events))
+            else:
+                reply = await while_connected(receive, images.whole(call))
+                await json_reply(reply)(scope, receive, send)
 
-    with engine.submission() as submission:
-        body = await read_body(Request(scope, receive), planner)
-        options = _read_options(body, task, engine.pipeline.checkpoint.name)
-        await while_connected(receive, reply(submission, options, body.references))
+    async def inspect(self, request: Request) -> dict[str, Any]:
+        with self.engine.submission() as submission, self.uploads.receiving(request) as limited:
+            body = await read_body(limited, self.planner)
+            if body.fields or len(body.references) != 1:
+                raise bad_field("image", "this route takes one picture, and no other field")
+            submission.reserve(1)
+            reading = self.planner.read(inspect_picture, body.references[0])
+            return await while_connected(request.receive, reading)
 
-
-def _read_options(body: RequestBody, task: str | None, model: str) -> ApiOptions:
-    if task is None:
-        options = read_fields({"task": "story"} | body.fields, model, without=["n"], stream=True)
-        if not options.stream:
-            raise bad_field("stream", "this route always streams", "unsupported_value")
+    def _read_options(self, body: RequestBody, task: str | None) -> ApiOptions:
+        model = self.engine.pipeline.checkpoint.name
+        options = read_fields(body.fields, task, model, self.metadata)
+        if task == "t2i" and body.references:
+            raise bad_field("image", "references go to /v1/images/edits", "unknown_parameter")
+        if task == "x2i" and not body.references:
+            raise bad_field("image", "is required", "missing_required_parameter")
         return options
-    options = read_fields(body.fields, model, without=["task", "max_images"])
-    if task == "t2i" and body.references:
-        raise bad_field("image", "references go to /v1/images/edits", "unknown_parameter")
-    if task == "x2i" and not body.references:
-        raise bad_field("image", "is required", "missing_required_parameter")
-    return options

@@ -4,7 +4,7 @@ import base64
 import binascii
 import json
 import re
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
@@ -14,12 +14,19 @@ from emu_gen.request import MAX_REFERENCES
 from emu_gen.server.errors import ApiError, bad_field
 from emu_gen.server.planning import RequestPlanner
 
+MAX_TEXT = 32_000  # characters in one field. It is OpenAI's limit for a prompt.
+# Each parsed value takes up to 80 bytes. This many leave room for two prompts made of commas.
+MAX_JSON_VALUES = 100_000
+_PARSED_AT_ONCE = 64 * 1024  # A larger body waits for the reader thread.
+
 _REFERENCE = re.compile(r"images?(\[\d*\])?")
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _NOT_FETCHED = (
     "the server fetches no URL and opens no path or file id. Upload the picture itself, or give "
     "it as a data: URL in base64."
 )
+
+T = TypeVar("T")
 
 
 class RequestBody(NamedTuple):
@@ -31,12 +38,17 @@ async def read_body(request: Request, planner: RequestPlanner) -> RequestBody:
     if request.headers.get("content-type", "").lower().startswith("multipart/form-data"):
         return await _from_form(request)
     # Any other body is read as JSON, because `curl -d` labels JSON as a URL-encoded form.
-    if len(data := await request.body()) < 1 << 16:
-        return _from_json(data)
-    return await planner.read(_from_json, data)
+    data = bytearray()
+    async for chunk in request.stream():
+        data += chunk
+    return _from_json(data) if len(data) < _PARSED_AT_ONCE else await planner.read(_from_json, data)
 
 
-def _from_json(data: bytes) -> RequestBody:
+def _from_json(data: bytearray) -> RequestBody:
+    # Every value but the first follows one of these marks, so this bounds the parser's memory.
+    if sum(data.count(mark) for mark in (b",", b"[", b"{")) > MAX_JSON_VALUES:
+        message = f"the body has more than the limit of {MAX_JSON_VALUES:,} JSON values"
+        raise ApiError(413, "request_too_large", message)
     try:
         fields = json.loads(data)
     except (ValueError, RecursionError) as error:
@@ -49,7 +61,7 @@ def _from_json(data: bytes) -> RequestBody:
         listed = given if isinstance(given, list) else [] if given is None else [given]
         references += [(name, one) for one in listed]
     _check_count(len(references))
-    fields = {name: value for name, value in fields.items() if value is not None}
+    fields = {name: _short(name, value) for name, value in fields.items() if value is not None}
     return RequestBody(fields, [_decode_data_url(name, one) for name, one in references])
 
 
@@ -79,6 +91,12 @@ async def _from_form(request: Request) -> RequestBody:
 def _text(name: str, value: str | UploadFile) -> str:
     if not isinstance(value, str):
         raise bad_field(name, "cannot be a file. Pictures go in image or image[].")
+    return _short(name, value)
+
+
+def _short(name: str, value: T) -> T:
+    if (length := len(str(value))) > MAX_TEXT:
+        raise bad_field(name, f"{length:,} characters, and the limit is {MAX_TEXT:,}")
     return value
 
 
@@ -92,6 +110,7 @@ def _decode_data_url(name: str, given: Any) -> bytes:
     if not isinstance(url, str) or not (start := _DATA_URL.match(url)):
         raise bad_field(name, _NOT_FETCHED, "unsupported_value")
     try:
-        return base64.b64decode("".join(url[start.end() :].split()), validate=True)
+        encoded = url[start.end() :].encode("ascii").translate(None, b" \t\r\n")
+        return base64.b64decode(encoded, validate=True)
     except (binascii.Error, ValueError):
         raise bad_field(name, "the data: URL is not valid base64") from None

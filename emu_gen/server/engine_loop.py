@@ -38,16 +38,20 @@ class EngineLoop:
 
     def __init__(self, pipeline: Pipeline, max_queue: int) -> None:
         self.pipeline, self.capacity = pipeline, pipeline.batch_size + max_queue
-        self.stopping = False
+        self.stopped_at: float | None = None  # by time.monotonic
         self._aborted = False
         self._changed = threading.Condition()  # guards the next three
-        self._places: dict[Submission, int] = {}  # answers that are being read, waiting or running
+        self._places: dict[Submission, int] = {}  # answers being planned, waiting or running
         self._waiting: dict[AnswerKey, Plan] = {}
         self._closed: list[Submission] = []
         self._running: dict[AnswerKey, ActiveAnswer] = {}
         self._budget = PreviewBudget()
         self._usual_seconds = 5.0  # for an answer, until some are measured
         self.metrics = ServerMetrics(pipeline, self.load)
+
+    @property
+    def stopping(self) -> bool:
+        return self.stopped_at is not None
 
     def load(self) -> dict[str, int]:
         return {"running": self.pipeline.active, "waiting": len(self._waiting)}
@@ -60,15 +64,16 @@ class EngineLoop:
 
     @contextmanager
     def submission(self) -> Iterator[Submission]:
-        """Reserves a place in the queue before the body is read, which bounds the bodies in memory.
+        """It holds no place in the queue until its body has arrived and it reserves some.
 
         Leaving the block cancels whatever is unfinished.
         """
-        submission = Submission(self._start)
+        submission = Submission(self._reserve, self._start)
         with self._changed:
             if self.stopping:
-                raise self._retry_later(503, "shutting_down", "the server is shutting down")
-            self._reserve(submission, 1)
+                raise self.shutting_down()
+            self._check_room(submission, 1)  # so that nobody uploads in vain
+            self._places[submission] = 0
         try:
             yield submission
         finally:
@@ -81,19 +86,26 @@ class EngineLoop:
                 self._changed.notify()
 
     def _reserve(self, submission: Submission, count: int) -> None:
+        with self._changed:
+            self._check_room(submission, count)
+            self._places[submission] = count
+
+    def _check_room(self, submission: Submission, count: int) -> None:
         others = sum(self._places.values()) - self._places.get(submission, 0)
         if others and others + count > self.capacity:  # An idle server takes any n.
-            raise self._retry_later(429, "queue_full", "the queue is full. Try again shortly.")
-        self._places[submission] = count
+            raise self.retry_later(429, "queue_full", "the queue is full. Try again shortly.")
 
-    def _retry_later(self, status: int, code: str, message: str) -> ApiError:
+    def shutting_down(self) -> ApiError:
+        return self.retry_later(503, "shutting_down", "the server is shutting down")
+
+    def retry_later(self, status: int, code: str, message: str) -> ApiError:
         seconds = min(math.ceil(self._usual_seconds / self.pipeline.batch_size), 60)
         return ApiError(status, code, message, headers={"Retry-After": str(max(seconds, 1))})
 
     def _start(self, submission: Submission, plans: Sequence[Plan]) -> None:
         with self._changed:
             if self._aborted:
-                raise self._retry_later(503, "shutting_down", "the server is shutting down")
+                raise self.shutting_down()
             self._reserve(submission, len(plans))
             self._waiting |= {
                 AnswerKey(submission, number): plan for number, plan in enumerate(plans)
@@ -102,7 +114,7 @@ class EngineLoop:
 
     def stop(self, now: bool = False) -> None:
         """Refuses new requests. `run` returns after the last answer. Safe in a signal handler."""
-        self.stopping = True
+        self.stopped_at = self.stopped_at or time.monotonic()
         self._aborted |= now
 
     def run(self) -> None:

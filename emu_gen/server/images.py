@@ -38,7 +38,10 @@ def describe(image: Image, options: ApiOptions) -> dict[str, Any]:
 
 async def _picture(result: Result, options: ApiOptions) -> dict[str, Any]:
     data = await encoded(result.images[0], options, result.settings[0])
-    return {"b64_json": data, "seed": result.request.seed, "text": result.text}
+    about = {"seed": result.request.seed, "text": result.text}
+    if options.as_url and not options.stream:
+        return {"url": f"data:image/{options.format};base64,{data}"} | about
+    return {"b64_json": data} | about
 
 
 async def whole(call: ApiCall) -> dict[str, Any]:

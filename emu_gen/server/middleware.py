@@ -1,6 +1,5 @@
-"""Checks access and body size, adds security headers, and counts requests."""
+"""Checks access, adds security headers, and counts requests."""
 
-import asyncio
 import logging
 import time
 
@@ -8,16 +7,13 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from emu_gen.io.files import MIB
+from emu_gen.errors import EmuError
 from emu_gen.server.access import AccessPolicy
-from emu_gen.server.errors import ApiError
 from emu_gen.server.metrics import ServerMetrics
 from emu_gen.server.replies import error_reply
 
 log = logging.getLogger("emu_gen")
 
-MAX_BODY = 64 * MIB
-STALL = 60  # seconds that a body may go without a new byte
 CLIENT_CLOSED = 499  # nginx's status for a caller who hung up. It appears only in the metrics.
 COUNTED = ("/v1/images/generations", "/v1/images/edits", "/v1/answers")
 _HEADERS = [
@@ -49,41 +45,16 @@ class GuardMiddleware:
 
         try:
             self._access.check(scope["method"], scope["path"], headers)
-            _check_size(int(headers.get("content-length", 0)))
-            await self._app(scope, _limited(receive), answer)
+            await self._app(scope, receive, answer)
         except ClientDisconnect:
             status = CLIENT_CLOSED
         except Exception as error:
             if status is not None:
                 raise
-            if not isinstance(error, ApiError):
+            if not isinstance(error, EmuError):
                 log.exception("A request failed.")
             await error_reply(error)(scope, receive, answer)
         finally:
             if (route := scope["path"]) in COUNTED:
                 self._metrics.requests.labels(route, str(status or CLIENT_CLOSED)).inc()
                 self._metrics.request_seconds.labels(route).observe(time.perf_counter() - began)
-
-
-def _check_size(size: int) -> None:
-    if size > MAX_BODY:
-        message = f"the request is larger than the limit of {MAX_BODY // MIB} MiB"
-        raise ApiError(413, "request_too_large", message)
-
-
-def _limited(receive: Receive) -> Receive:
-    """A chunked body states no length, so its bytes are counted as they arrive."""
-    size, more = 0, True
-
-    async def limited() -> Message:
-        nonlocal size, more
-        try:
-            async with asyncio.timeout(STALL if more else None):
-                message = await receive()
-        except TimeoutError:
-            raise ApiError(408, "timeout", f"the body stalled for {STALL} seconds") from None
-        size, more = size + len(message.get("body", b"")), message.get("more_body", False)
-        _check_size(size)
-        return message
-
-    return limited

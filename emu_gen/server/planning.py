@@ -15,12 +15,10 @@ from emu_gen.errors import InputError
 from emu_gen.media.pictures import open_picture
 from emu_gen.pipeline import Pipeline, Plan, Result
 from emu_gen.request import Request, overlay
-from emu_gen.server.errors import ApiError, bad_field, with_field_names
+from emu_gen.server.errors import ApiError, with_field_names
 from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
-
-MAX_PROMPT = 32_000  # characters, as at OpenAI
 
 T = TypeVar("T")
 
@@ -64,9 +62,6 @@ class RequestPlanner:
         self, options: Mapping[str, Any], files: Sequence[bytes], count: int = 1
     ) -> list[Plan]:
         """Answer i has the seed plus i. References must be bytes: a string would name a file."""
-        for name in ("prompt", "negative_prompt"):
-            if isinstance(text := options.get(name), str) and len(text) > MAX_PROMPT:
-                raise bad_field(name, f"{len(text):,} characters, and the limit is {MAX_PROMPT:,}")
         request = make_request(self.defaults, options, files)
         if files:
             first = await self.read(self._plan, request, files)

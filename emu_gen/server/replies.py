@@ -5,7 +5,7 @@ import base64
 import json
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from PIL.Image import Image
 from starlette.requests import ClientDisconnect
@@ -20,12 +20,14 @@ from emu_gen.server.fields import ApiOptions
 log = logging.getLogger("emu_gen")
 
 KEEP_ALIVE = 15  # seconds between comments on an idle stream, which proxies would otherwise close
+UNREAD = 60  # seconds that a caller may leave a stream unread before it counts as hanging up
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-store"),
     (b"x-accel-buffering", b"no"),  # Without this, nginx buffers the events.
 ]
 
+T = TypeVar("T")
 Events = AsyncIterator[dict[str, Any] | None]  # None is sent as a keep-alive comment.
 
 
@@ -42,7 +44,8 @@ def error_reply(error: BaseException) -> Response:
 async def encoded(image: Image, options: ApiOptions, settings: Settings | None = None) -> str:
     def encode() -> str:
         quality = {} if options.compression is None else {"quality": options.compression}
-        return base64.b64encode(picture_bytes(image, options.format, settings, **quality)).decode()
+        kept = settings if options.metadata else None
+        return base64.b64encode(picture_bytes(image, options.format, kept, **quality)).decode()
 
     return await asyncio.to_thread(encode)
 
@@ -58,7 +61,7 @@ class HandlerResponse(Response):
         await self._handle(scope, receive, send)
 
 
-async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
+async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
     """Cancels `work` the moment that the caller hangs up. The body must have been read."""
 
     async def hang_up() -> None:
@@ -70,7 +73,7 @@ async def while_connected(receive: Receive, work: Awaitable[None]) -> None:
         await asyncio.wait([working, listening], return_when=asyncio.FIRST_COMPLETED)
         if not working.done():
             raise ClientDisconnect
-        working.result()
+        return working.result()
     finally:
         working.cancel()
         listening.cancel()
@@ -81,14 +84,19 @@ async def send_events(send: Send, events: Events) -> None:
 
     async def write(event: dict[str, Any] | None) -> None:
         text = f"event: {event['type']}\ndata: {json.dumps(event)}" if event else ": waiting"
-        await send(
-            {"type": "http.response.body", "body": f"{text}\n\n".encode(), "more_body": True}
-        )
+        message = {"type": "http.response.body", "body": f"{text}\n\n".encode(), "more_body": True}
+        try:
+            async with asyncio.timeout(UNREAD):
+                await send(message)
+        except TimeoutError:
+            raise ClientDisconnect from None
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
         async for event in events:
             await write(event)
+    except ClientDisconnect:
+        raise
     except Exception as error:
         if not isinstance(error, EmuError):
             log.exception("A reply failed.")

@@ -40,6 +40,7 @@ class Subscription:
 class Submission:
     """The answers of one HTTP request. `EngineLoop.submission` makes it, on the event loop."""
 
+    _reserve: Callable[["Submission", int], None]
     _enqueue: Callable[["Submission", Sequence[Plan]], None]
     subscription: Subscription = field(default_factory=Subscription)
     preview_unread: bool = False  # No new preview is made while the last one is still being sent.
@@ -47,6 +48,10 @@ class Submission:
     _unfinished: int = 0
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
     _updates: "asyncio.Queue[Update | None]" = field(default_factory=asyncio.Queue)
+
+    def reserve(self, count: int) -> None:
+        """Takes places in the queue for `count` answers, or raises if there are none."""
+        self._reserve(self, count)
 
     def start(self, plans: Sequence[Plan], subscription: Subscription) -> None:
         self.subscription, self._unfinished = subscription, len(plans)

@@ -25,6 +25,7 @@ from emu_gen.server.process import listening
 
 KEY = "sesame"
 GENERATE, EDIT, ANSWER = "/v1/images/generations", "/v1/images/edits", "/v1/answers"
+INSPECT = "/v1/images/inspect"
 DEFAULTS = {"area": 64 * 64, "aspect": "1:1", "max_text_tokens": 0}
 
 
@@ -170,10 +171,10 @@ class InProcessServer(ServerClient):
 
 
 @contextmanager
-def running(pipeline, access=None, page=False):
+def running(pipeline, page=False, metadata=True):
     server = InProcessServer(pipeline)
     server.thread = threading.Thread(target=server.work)
-    app = create_app(server.engine_loop, access or AccessPolicy(), DEFAULTS, page)
+    app = create_app(server.engine_loop, AccessPolicy(), DEFAULTS, page, metadata)
     with bind("127.0.0.1", 0) as bound, listening(app, bound, server.engine_loop):
         server.url = url_of(bound)
         server.thread.start()

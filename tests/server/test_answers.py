@@ -1,7 +1,15 @@
 from PIL import Image
 
 from emu_gen.stream.parser import TextSegment
-from tests.server.servers import ANSWER, data_url, file_of, library_result, picture
+from tests.server.servers import (
+    ANSWER,
+    GENERATE,
+    INSPECT,
+    data_url,
+    file_of,
+    library_result,
+    picture,
+)
 
 
 def test_a_story_comes_in_order(served, pipeline):
@@ -43,3 +51,32 @@ def test_a_question_about_a_picture(served, pipeline):
     expected = library_result(pipeline, "what", images=[data], **options)
     assert [one["text"] for one in events if one["type"] == "answer.text.done"] == expected.text
     assert expected.text
+
+
+def test_several_answers_are_told_apart(served, pipeline):
+    events = served.call(ANSWER, {"prompt": "a", "task": "t2i", "n": 3, "seed": 5}).events
+    for number in range(3):
+        first, *_, done, last = [one for one in events if one["answer"] == number]
+        assert (first["seed"], last["type"]) == (5 + number, "answer.completed")
+        expected = library_result(pipeline, "a", seed=5 + number).images[0]
+        assert picture(done["b64_json"]).tobytes() == expected.tobytes()
+
+
+def test_the_model_lists_its_tasks_with_the_servers_defaults(served):
+    [model] = served.call("/v1/models").json["data"]
+    t2i, x2i = model["tasks"]["t2i"], model["tasks"]["x2i"]
+    assert (t2i["defaults"]["guidance"], x2i["defaults"]["guidance"]) == (5, 3)
+    assert t2i["defaults"]["area"] == 64 * 64
+    assert t2i["examples"][0].startswith("A red fox")
+
+
+def test_a_picture_is_inspected(served):
+    made = served.call(GENERATE, {"prompt": "a boat", "seed": 3, "size": "32x16"}).json["data"][0]
+    found = served.call(INSPECT, {"image": f"data:;base64,{made['b64_json']}"}).json
+    assert (found["size"], found["settings"]["references"]) == ("32x16", 0)
+    assert {"prompt": "a boat", "seed": 3}.items() <= found["settings"]["request"].items()
+
+    tiff = file_of(Image.new("RGB", (3072, 100), "blue"), "TIFF")
+    found = served.call(INSPECT, {"image": data_url(tiff)}).json
+    assert (found["size"], found["settings"]) == ("3072x100", None)
+    assert picture(found["b64_json"]).size == (1536, 50)

@@ -6,8 +6,7 @@ import zlib
 import pytest
 from PIL import Image
 
-from emu_gen.server import middleware
-from tests.server.servers import ANSWER, EDIT, GENERATE, data_url, file_of
+from tests.server.servers import ANSWER, EDIT, GENERATE, INSPECT, data_url, file_of
 
 PNG = file_of(Image.new("RGB", (40, 40), "red"))
 FORM = "multipart/form-data; boundary=x"
@@ -49,7 +48,10 @@ def claiming(width, height):
         (GENERATE, {"prompt": "a", "seed": True}, "seed", "whole number"),
         (GENERATE, {"prompt": "a", "n": 0}, "n", "from 1 to 10"),
         (GENERATE, {"prompt": "a", "stream": True, "size": {}}, "size", "WIDTHxHEIGHT"),
-        (GENERATE, {"prompt": "a", "style": "vivid"}, "style", "not supported"),
+        (GENERATE, {"prompt": "a", "size": "x" * 32_001}, "size", "the limit is 32,000"),
+        (GENERATE, {"prompt": "a", "seed": -2}, "seed", "whole number"),
+        (GENERATE, {"prompt": "a", "width": 32}, "height", "is needed"),
+        (GENERATE, {"prompt": "a", "width": 32, "height": 16, "size": "16x32"}, "size", "differs"),
         (GENERATE, {"prompt": "a", "task": "story"}, "task", "no such field"),
         (GENERATE, {"prompt": "a", "guidance": 1, "guidance_scale": 2}, "guidance", "one of"),
         (GENERATE, {"prompt": "a", "image": data_url(PNG)}, "image", "/v1/images/edits"),
@@ -57,7 +59,8 @@ def claiming(width, height):
         (EDIT, {"prompt": "a", "image": "data:image/png;base64,%%"}, "image", "base64"),
         (ANSWER, {"prompt": "a", "task": "poem"}, "task", "one of t2i"),
         (ANSWER, {"prompt": "a", "stream": False}, "stream", "always streams"),
-        (ANSWER, {"prompt": "a", "n": 2}, "n", "no such field"),
+        (INSPECT, {}, "image", "takes one picture"),
+        (INSPECT, {"image": data_url(PNG[:60])}, "image", "is damaged"),
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -105,25 +108,6 @@ def test_no_url_is_fetched_and_no_path_is_opened(served, unused_url, tmp_path):
             assert "fetches no URL and opens no path" in reply.error["message"]
 
 
-def test_a_large_body_is_refused_before_it_is_sent(served):
-    reply = served.call(EDIT, b"", Content_Length=str(64 * 2**20 + 1))
-    assert reply.status == 413
-    assert "64 MiB" in reply.error["message"]
-
-
-@pytest.mark.parametrize("kind", [FORM, "application/json"])
-def test_a_chunked_body_is_counted(server, monkeypatch, kind):
-    monkeypatch.setattr(middleware, "MAX_BODY", 5000)
-    chunks = iter([form(("image", b"0" * 4000))[:-9], b"0" * 4000])
-    assert server.call(EDIT, chunks, Content_Type=kind).status == 413
-
-
-def test_a_stalled_body_gives_up_its_place(server, monkeypatch):
-    monkeypatch.setattr(middleware, "STALL", 0.05)
-    assert server.call(GENERATE, b"{", Content_Length="10").status == 408
-    assert server.call(GENERATE, {"prompt": "a", "n": 3, "size": "16x16"}).status == 200
-
-
 def test_unknown_routes(served):
-    for path in ("/v1/images/variations", "/docs", "/openapi.json"):
+    for path in ("/v1/images/variations", "/docs"):
         assert served.call(path).error["code"] == "not_found"

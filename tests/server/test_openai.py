@@ -12,7 +12,17 @@ from emu_gen import Request
 from emu_gen.media.metadata import read_settings
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment
-from tests.server.servers import EDIT, KEY, data_url, file_of, library_result, picture
+from tests.server.servers import (
+    ANSWER,
+    EDIT,
+    GENERATE,
+    KEY,
+    data_url,
+    file_of,
+    library_result,
+    picture,
+    running,
+)
 
 RED = Image.new("RGB", (90, 40), "red")
 BLUE = Image.new("RGB", (33, 17), "blue")
@@ -132,11 +142,9 @@ def test_a_stream_of_several(client):
         {"mask": file_of(RED)},
         {"markup": file_of(RED)},
         {"background": "transparent"},
-        {"response_format": "url"},
+        {"response_format": "file"},
         {"output_format": "gif"},
         {"output_compression": 50},
-        {"quality": "low"},
-        {"input_fidelity": "low"},
         {"svg": {"model": "any"}},
         {"partial_images": 2},
         {"n": 11},
@@ -151,6 +159,55 @@ def test_what_we_cannot_honour_is_refused_by_name(client, given):
     [name] = given
     assert (caught.value.param, caught.value.type) == (name, "invalid_request_error")
     assert caught.value.body["message"].startswith(f"{name}: ")
+
+
+@pytest.mark.parametrize(
+    "hint",
+    [
+        {"quality": "hd"},
+        {"quality": "low"},
+        {"style": "vivid"},
+        {"steps": 20},
+        {"sampler_name": "Euler a"},
+        {"input_fidelity": "low"},
+        {"moderation": "low"},
+    ],
+    ids=str,
+)
+def test_a_hint_for_other_models_gets_a_note(client, hint):
+    plain = client.images.generate(prompt="a", size="16x16", extra_body={"seed": 1})
+    hinted = client.images.generate(prompt="a", size="16x16", extra_body={"seed": 1} | hint)
+    assert hinted.data[0].b64_json == plain.data[0].b64_json
+    [note], [name] = hinted.notes, hint
+    assert note.endswith(f"so {name} has no effect.")
+
+
+def test_what_a_stable_diffusion_client_sends(client):
+    extra = {"seed": -1, "width": 32, "height": 16, "cfg_scale": 7, "negative_prompt": ""}
+    replies = [client.images.generate(prompt="a", model="", extra_body=extra) for _ in range(2)]
+    assert replies[0].data[0].seed != replies[1].data[0].seed
+    stored = read_settings(base64.b64decode(replies[0].data[0].b64_json)).request
+    assert (replies[0].size, stored["guidance"]) == ("32x16", 7)
+
+
+def test_a_url_reply_is_a_data_url(client):
+    asked = {"prompt": "a", "size": "16x16", "output_format": "webp", "extra_body": {"seed": 1}}
+    [as_url] = client.images.generate(response_format="url", **asked).data
+    [plain] = client.images.generate(**asked).data
+    assert (as_url.url, as_url.b64_json) == (f"data:image/webp;base64,{plain.b64_json}", None)
+
+
+@pytest.mark.parametrize("format", ["png", "jpeg", "webp"])
+def test_metadata_can_be_left_out(client, pipeline, format):
+    asked = {"prompt": "a secret", "size": "16x16", "output_format": format}
+    by_caller = client.images.generate(extra_body={"metadata": False}, **asked).data[0].b64_json
+    with running(pipeline, metadata=False) as server:
+        reply = server.call(GENERATE, asked | {"metadata": True}).json
+        events = server.call(ANSWER, asked | {"task": "t2i"}).events
+    assert "so metadata has no effect" in reply["notes"][0]
+    for data in (by_caller, reply["data"][0]["b64_json"], events[-2]["b64_json"]):
+        assert read_settings(base64.b64decode(data)) is None
+        assert not {"parameters", "exif"} & set(picture(data).info)
 
 
 def test_every_field_of_the_client_is_known(served):

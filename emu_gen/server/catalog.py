@@ -1,0 +1,53 @@
+"""`GET /v1/models`: the loaded model, with its tasks and their defaults and examples."""
+
+import time
+from typing import Any
+
+from PIL import Image
+
+from emu_gen.server.planning import RequestPlanner, make_request
+from emu_gen.tasks import TASKS
+
+# For a model that brings no examples of its own.
+_EXAMPLES = {
+    "t2i": (
+        "A red fox asleep in fresh snow, in soft morning light",
+        'A bakery window with a hand-painted sign that reads "Fresh Bread"',
+        "一幅水墨画：雾中的山峰和一叶小舟",
+    ),
+    "x2i": (
+        "Turn this into a watercolour painting",
+        "Make it a snowy evening",
+        "Put the subject of the first picture into the scene of the second",
+    ),
+    "ask": ("Describe this picture", "What does the text in this picture say?"),
+    "story": (
+        "A paper boat travels from a gutter to the sea",
+        "A small robot plants the first garden on the Moon",
+    ),
+    "howto": ("How to fold a paper crane", "How to make a French omelette"),
+}
+
+
+def describe_model(planner: RequestPlanner) -> dict[str, Any]:
+    """OpenAI's model object, and our own `tasks`."""
+    return {
+        "id": planner.pipeline.checkpoint.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "emu-gen",
+        "tasks": {task: _describe_task(planner, task) for task in TASKS},
+    }
+
+
+def _describe_task(planner: RequestPlanner, task: str) -> dict[str, Any]:
+    images = [Image.new("RGB", (64, 64))] if task == "x2i" else []
+    request = make_request(planner.defaults, {"prompt": "a", "task": task}, images)
+    options = planner.pipeline.plan(request).request.options()
+    settings = planner.pipeline.checkpoint.settings
+    # A model that knows only a list of words could not read our examples.
+    examples = settings.examples.get(task, () if settings.words else _EXAMPLES.get(task, ()))
+    return {
+        "defaults": {k: v for k, v in options.items() if k not in ("prompt", "task", "seed")},
+        "examples": [one for one in examples if isinstance(one, str)],
+    }
