@@ -76,6 +76,10 @@ class Engine:
     def cancel(self, job: Job) -> None:
         self.scheduler.remove(job)
 
+    def resume(self, job: Job) -> None:
+        """Queues a cancelled job again. It goes on from its tokens, as a preempted one does."""
+        self.scheduler.waiting.append(job)
+
     def step(self) -> list[Job]:
         """One pass. Returns the jobs that it moved on; those that are `done` have left."""
         self.scheduler.admit(self._jobs_that_fit or self.scheduler.max_jobs)

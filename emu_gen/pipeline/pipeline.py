@@ -139,6 +139,11 @@ class Pipeline:
         return len(self._runs)
 
     @property
+    def waiting(self) -> list[Hashable]:
+        """The keys of the requests that wait for a place in the batch, or for cache."""
+        return [key for key, run in self._runs.items() if run.job in self.engine.scheduler.waiting]
+
+    @property
     def passes(self) -> int:
         """Sampling passes since loading."""
         return self.engine.usage.passes
@@ -202,6 +207,14 @@ class Pipeline:
             return []
         self.engine.cancel(run.job)
         return run.job.answer.tokens
+
+    def pause(self, key: Hashable) -> None:
+        """Frees the request's place and cache, and keeps its tokens for `resume`."""
+        self.engine.cancel(self._runs[key].job)
+
+    def resume(self, key: Hashable) -> None:
+        """Puts a paused request at the end of the queue."""
+        self.engine.resume(self._runs[key].job)
 
     def preview(self, key: Hashable) -> Image | None:
         """The finished rows of the image that the request is drawing, if there are any."""

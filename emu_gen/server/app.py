@@ -139,7 +139,9 @@ class PostHandlers:
             if body.fields or len(body.references) != 1:
                 raise bad_field("image", "this route takes one picture, and no other field")
             submission.reserve(1)
-            reading = self.planner.read(inspect_picture, body.references[0])
+            reading = self.planner.decode(
+                body.references, partial(inspect_picture, *body.references)
+            )
             return await while_connected(request.receive, reading)
 
     def _read_options(self, body: RequestBody, task: str | None) -> ApiOptions:

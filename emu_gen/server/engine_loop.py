@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
@@ -12,7 +12,7 @@ from typing import cast
 from emu_gen.errors import EmuError
 from emu_gen.pipeline import Done, Event, Failed, Picture, Pipeline, Plan, Rows
 from emu_gen.request import Request
-from emu_gen.server import previews
+from emu_gen.server import fairness, previews
 from emu_gen.server.errors import ApiError, as_api_error
 from emu_gen.server.metrics import ServerMetrics
 from emu_gen.server.previews import PartialImage, PreviewBudget
@@ -25,8 +25,11 @@ _WAKE = 0.2  # seconds between checks for a stop signal while idle
 
 
 @dataclass
-class ActiveAnswer:
-    began: float
+class AnswerState:
+    plan: Plan | None  # None once the pipeline has it
+    inside: bool = False  # running, or in the engine's queue
+    began: float | None = None  # when it first ran
+    text_passes: int = 0  # since it last joined the engine, or drew a picture
     at: Rows | None = None
     shown: int = 0  # rows in the last preview of this picture
     shown_at: float = 0.0
@@ -42,9 +45,11 @@ class EngineLoop:
         self._aborted = False
         self._changed = threading.Condition()  # guards the next three
         self._places: dict[Submission, int] = {}  # answers being planned, waiting or running
-        self._waiting: dict[AnswerKey, Plan] = {}
+        self._arrived: dict[AnswerKey, AnswerState] = {}
         self._closed: list[Submission] = []
-        self._running: dict[AnswerKey, ActiveAnswer] = {}
+        self._answers: dict[AnswerKey, AnswerState] = {}  # the unfinished ones, in order of arrival
+        self._blocked: list[AnswerKey] = []  # those that the last pass had no room for
+        self._running = 0
         self._budget = PreviewBudget()
         self._usual_seconds = 5.0  # for an answer, until some are measured
         self.metrics = ServerMetrics(pipeline, self.load)
@@ -54,13 +59,9 @@ class EngineLoop:
         return self.stopped_at is not None
 
     def load(self) -> dict[str, int]:
-        return {"running": self.pipeline.active, "waiting": len(self._waiting)}
-
-    def ahead_of(self, submission: Submission) -> int:
         with self._changed:
-            return next(
-                (n for n, key in enumerate(self._waiting) if key.submission is submission), 0
-            )
+            held = len(self._arrived) + len(self._answers)
+        return {"running": min(self._running, held), "waiting": max(held - self._running, 0)}
 
     @contextmanager
     def submission(self) -> Iterator[Submission]:
@@ -79,9 +80,6 @@ class EngineLoop:
         finally:
             with self._changed:
                 del self._places[submission]
-                for key in [key for key in self._waiting if key.submission is submission]:
-                    del self._waiting[key]
-                    self.metrics.answers.labels("cancelled").inc()
                 self._closed.append(submission)
                 self._changed.notify()
 
@@ -107,9 +105,8 @@ class EngineLoop:
             if self._aborted:
                 raise self.shutting_down()
             self._reserve(submission, len(plans))
-            self._waiting |= {
-                AnswerKey(submission, number): plan for number, plan in enumerate(plans)
-            }
+            for number, plan in enumerate(plans):
+                self._arrived[AnswerKey(submission, number)] = AnswerState(plan)
             self._changed.notify()
 
     def stop(self, now: bool = False) -> None:
@@ -141,7 +138,7 @@ class EngineLoop:
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            while not (self._aborted or self._running or self._waiting or self._closed):
+            while not (self._aborted or self._answers or self._arrived or self._closed):
                 if (failure := self.pipeline.failure) is not None:
                     raise failure
                 if self.stopping and not self._places:
@@ -152,10 +149,12 @@ class EngineLoop:
     def _step(self) -> None:
         with self._changed:
             left, self._closed = self._closed, []
-        for key in [key for key in self._running if key.submission in left]:
+            self._answers |= self._arrived
+            self._arrived.clear()
+        for key in [key for key in self._answers if key.submission in left]:
             self._forget(key, "cancelled")
         self._admit()
-        if not self._running:
+        if not self._inside():
             return
         began, decoding = time.perf_counter(), self.pipeline.seconds["decode"]
         try:
@@ -168,26 +167,65 @@ class EngineLoop:
         self._budget.earn(time.perf_counter() - began)
         if codes := sum(e.settings.grid.codes for e in events if isinstance(e, Picture)):
             self._budget.measured(codes, self.pipeline.seconds["decode"] - decoding)
+        self._note_running()
         for event in events:
             self._deliver(cast(AnswerKey, event.key), event)
+        self._take_turns({event.key for event in events if isinstance(event, Picture)})
         self._show_rows()
 
+    def _inside(self) -> list[AnswerKey]:
+        return [key for key, answer in self._answers.items() if answer.inside]
+
     def _admit(self) -> None:
-        while len(self._running) < self.pipeline.batch_size:
-            with self._changed:
-                if (key := next(iter(self._waiting), None)) is None:
-                    return
-                plan = self._waiting.pop(key)
-            self._running[key] = ActiveAnswer(time.perf_counter())
+        while key := fairness.next_to_start(
+            [key for key, answer in self._answers.items() if not answer.inside],
+            self._inside(),
+            len(self.pipeline.waiting),
+            bool(self._blocked),
+            self.pipeline.batch_size,
+        ):
+            answer = self._answers[key]
+            plan, answer.plan, answer.inside, answer.text_passes = answer.plan, None, True, 0
             try:
-                self.pipeline.submit(plan, key)
+                if plan is None:
+                    self.pipeline.resume(key)
+                else:
+                    self.pipeline.submit(plan, key)
             except Exception as error:
                 if not isinstance(error, EmuError):
                     log.exception("A request could not be started.")
                 self._deliver(key, Failed(key, as_api_error(error), []))
-            else:
+
+    def _note_running(self) -> None:
+        """Records which answers the last pass ran, and tells their callers of those that began."""
+        self._blocked = cast(list[AnswerKey], self.pipeline.waiting)
+        running = [key for key in self._inside() if key not in self._blocked]
+        self._running = len(running)
+        for key in running:
+            answer = self._answers[key]
+            answer.text_passes = answer.text_passes + 1 if answer.at is None else 0
+            if answer.began is None:
+                answer.began = time.perf_counter()
                 if key.submission.subscription.progress:
                     key.submission.post(AnswerStarted(key))
+
+    def _take_turns(self, drew: Collection[Hashable]) -> None:
+        """`drew` are the answers that have just finished a picture."""
+        for key in self._inside():
+            had_turn = key in drew or self._answers[key].text_passes >= fairness.TEXT_TURN
+            others_wait = any(other.submission is not key.submission for other in self._blocked)
+            if had_turn and others_wait and key not in self._blocked:
+                self._pause(key)
+                return
+        if extra := fairness.next_to_pause(self._inside(), self._blocked):
+            self._pause(extra)
+
+    def _pause(self, key: AnswerKey) -> None:
+        self.pipeline.pause(key)
+        with self._changed:
+            self._answers[key] = answer = self._answers.pop(key)  # to the end of the queue
+        answer.inside = False
+        self._blocked = [other for other in self._blocked if other != key]
 
     def _recover(self, error: Exception) -> None:
         """Fails all the requests of a pass that raised, since any of them may be the cause.
@@ -196,19 +234,28 @@ class EngineLoop:
         After a CUDA error it cannot, and this raises.
         """
         log.error("A pass failed, and with it the requests in it.", exc_info=error)
-        for key in list(self._running):
-            self._deliver(key, Failed(key, as_api_error(error), []))
-        self.pipeline.generate(_PROBE)
+        waiting = self.pipeline.waiting
+        for key in self._inside():
+            if key in waiting:
+                self._pause(key)
+            else:
+                self._deliver(key, Failed(key, as_api_error(error), []))
+        self.pipeline.submit(_PROBE)
+        while not (ends := [e for e in self.pipeline.step() if isinstance(e, Done | Failed)]):
+            pass
+        if isinstance(ends[0], Failed):
+            raise ends[0].error
 
     def _deliver(self, key: AnswerKey, event: Event) -> None:
-        running = self._running[key]
+        answer = self._answers[key]
         if isinstance(event, Rows):
-            running.at = event
+            answer.at = event
         elif isinstance(event, Picture):
-            running.at, running.shown, running.partials = None, 0, 0
+            answer.at, answer.shown, answer.partials = None, 0, 0
             self.metrics.pictures.inc()
         elif isinstance(event, Done):
-            self._usual_seconds += (time.perf_counter() - running.began - self._usual_seconds) / 4
+            assert answer.began is not None
+            self._usual_seconds += (time.perf_counter() - answer.began - self._usual_seconds) / 4
             self.metrics.tokens.inc(len(event.result.tokens))
             self._forget(key, "done")
         elif isinstance(event, Failed):
@@ -219,7 +266,8 @@ class EngineLoop:
 
     def _forget(self, key: AnswerKey, outcome: str) -> None:
         self.pipeline.cancel(key)
-        del self._running[key]
+        del self._answers[key]
+        self._blocked = [other for other in self._blocked if other != key]
         self.metrics.answers.labels(outcome).inc()
         with self._changed:
             if key.submission in self._places:
@@ -227,32 +275,32 @@ class EngineLoop:
 
     def _show_rows(self) -> None:
         watched = []
-        for key, running in self._running.items():
-            watch, at = key.submission.subscription, running.at
-            if at is None or not running.shown < at.rows < at.grid.rows:
+        for key, answer in self._answers.items():
+            watch, at = key.submission.subscription, answer.at
+            if at is None or not answer.shown < at.rows < at.grid.rows:
                 continue
-            if previews.is_due(at, running.partials, watch.partials):
-                running.partials += 1
+            if previews.is_due(at, answer.partials, watch.partials):
+                answer.partials += 1
                 self._preview(key, at)
             elif watch.previews and at.rows >= previews.MIN_ROWS:
                 watched += [] if key.submission.preview_unread else [(key, at)]
-        if not any(key.submission.subscription.previews for key in self._running):
+        if not any(key.submission.subscription.previews for key in self._answers):
             self._budget.reset()
         elif watched:
             # Take turns. Otherwise the cheap previews of new pictures would use the whole budget.
-            key, at = min(watched, key=lambda one: self._running[one[0]].shown_at)
+            key, at = min(watched, key=lambda one: self._answers[one[0]].shown_at)
             if self._budget.affords(at.rows * at.grid.columns):
                 self._budget.spend(self._preview(key, at))
 
     def _preview(self, key: AnswerKey, at: Rows) -> float:
         """Returns the seconds that it took."""
-        running, began = self._running[key], time.perf_counter()
+        answer, began = self._answers[key], time.perf_counter()
         try:
             if (image := self.pipeline.preview(key)) is not None:
                 key.submission.preview_unread = True
                 key.submission.post(PartialImage(key, at, image))
         except Exception as error:  # The picture itself may still succeed.
             log.warning("A preview is left out: %s", error)
-        running.shown, running.shown_at = at.rows, time.perf_counter()
-        self.metrics.preview_seconds.inc(seconds := running.shown_at - began)
+        answer.shown, answer.shown_at = at.rows, time.perf_counter()
+        self.metrics.preview_seconds.inc(seconds := answer.shown_at - began)
         return seconds

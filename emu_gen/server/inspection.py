@@ -14,7 +14,7 @@ def inspect_picture(data: bytes) -> dict[str, Any]:
     """The preview lets a browser show formats that it cannot decode, such as HEIC and TIFF."""
     with capture_notes() as notes:
         picture = read_upload(data, "the picture")
-        size = f"{picture.width}x{picture.height}"
+        size = f"{picture.width}x{picture.height}"  # after shrinking, if it is huge
         picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
         try:
             found = read_settings(data)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -24,6 +24,9 @@ class ServerMetrics(Collector):
         self.pictures = counter("pictures", "Finished pictures")
         self.tokens = counter("tokens", "Tokens in finished answers")
         self.preview_seconds = counter("preview_seconds", "Time spent decoding unfinished pictures")
+        self.upload_bytes = Gauge(
+            "emu_gen_upload_bytes", "Bytes of request bodies in memory", registry=registry
+        )
         self.request_seconds = Histogram(
             "emu_gen_request_seconds",
             "Time from an API request's arrival to the end of its reply",

@@ -5,20 +5,23 @@ import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from PIL import Image
 
 from emu_gen.errors import InputError
-from emu_gen.media.pictures import open_picture
+from emu_gen.media.pictures import open_picture, opened
 from emu_gen.pipeline import Pipeline, Plan, Result
 from emu_gen.request import Request, overlay
 from emu_gen.server.errors import ApiError, with_field_names
 from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
+
+# A larger reference is shrunk as it is read. No output has more pixels than this.
+LARGE_PICTURE = 4096 * 4096
 
 T = TypeVar("T")
 
@@ -51,12 +54,23 @@ def sizing_requests(defaults: Mapping[str, Any], batch_size: int) -> list[Reques
 class RequestPlanner:
     def __init__(self, pipeline: Pipeline, defaults: Mapping[str, Any]) -> None:
         self.pipeline, self.defaults = pipeline, defaults
-        # One at a time: three references of 200 megapixels take gigabytes until they are resized.
         self._reader = ThreadPoolExecutor(1, "emu-gen-reader")
+        self._large_turn = asyncio.Lock()
 
     async def read(self, work: Callable[..., T], *arguments: Any) -> T:
         """Runs work that can take much memory, such as decoding an upload, one call at a time."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, work, *arguments)
+
+    async def decode(self, files: Sequence[bytes], work: Callable[[], T]) -> T:
+        """Runs `work`, which decodes `files`. A huge picture takes seconds and most of a gigabyte.
+
+        Only one request with such pictures is in the reader's queue at a time, so that the others
+        wait for one at most.
+        """
+        if done := await self.read(lambda: [] if any(map(_is_large, files)) else [work()]):
+            return done[0]
+        async with self._large_turn:
+            return await self.read(work)
 
     async def plans(
         self, options: Mapping[str, Any], files: Sequence[bytes], count: int = 1
@@ -64,7 +78,7 @@ class RequestPlanner:
         """Answer i has the seed plus i. References must be bytes: a string would name a file."""
         request = make_request(self.defaults, options, files)
         if files:
-            first = await self.read(self._plan, request, files)
+            first = await self.decode(files, lambda: self._plan(request, files))
         else:  # A request without references does not wait for other callers' uploads.
             first = await asyncio.to_thread(self.pipeline.plan, request)
         return [replace(first, request=first.request.variant(index)) for index in range(count)]
@@ -78,9 +92,16 @@ class RequestPlanner:
         return replace(plan, request=emptied, notes=notes + plan.notes)
 
 
+def _is_large(data: bytes) -> bool:
+    # Reading the picture reports the same notes and faults, so they are dropped here.
+    with capture_notes(), suppress(InputError), opened(data) as image:
+        return image.width * image.height > LARGE_PICTURE
+    return False
+
+
 def read_upload(data: bytes, name: str) -> Image.Image:
     try:
-        return open_picture(data)
+        return open_picture(data, LARGE_PICTURE)
     except InputError as error:
         message = str(error).replace("the picture", name, 1)
         raise ApiError(400, "invalid_image", message, "image") from None

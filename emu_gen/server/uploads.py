@@ -31,6 +31,7 @@ class UploadBudget:
     def __init__(self, engine: EngineLoop) -> None:
         self._engine = engine
         self._held = 0
+        engine.metrics.upload_bytes.set_function(lambda: self._held)
 
     @contextlib.contextmanager
     def receiving(self, request: Request) -> Iterator[Request]:

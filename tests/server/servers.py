@@ -140,19 +140,19 @@ class ServerProcess(ServerClient):
 class InProcessServer(ServerClient):
     """Wraps the pipeline so that a test can pause it. `before_pass` runs on the engine's thread."""
 
-    def __init__(self, pipeline):
+    def __init__(self, pipeline, max_queue):
         self.pipeline, self.before_pass, self.failed = pipeline, lambda: None, None
         self.unpaused = threading.Event()
         self.unpaused.set()
         self.steps, self.submitted = 0, []
-        self.engine_loop = EngineLoop(self, max_queue=1)
+        self.engine_loop = EngineLoop(self, max_queue)
 
     def __getattr__(self, name):
         return getattr(self.pipeline, name)
 
-    def submit(self, plan, key):
-        self.submitted.append(key)
-        return self.pipeline.submit(plan, key)
+    def submit(self, plan, key=None):
+        self.submitted.append(key := self.pipeline.submit(plan, key))
+        return key
 
     def step(self):
         self.steps += 1
@@ -171,8 +171,8 @@ class InProcessServer(ServerClient):
 
 
 @contextmanager
-def running(pipeline, page=False, metadata=True):
-    server = InProcessServer(pipeline)
+def running(pipeline, page=False, metadata=True, max_queue=1):
+    server = InProcessServer(pipeline, max_queue)
     server.thread = threading.Thread(target=server.work)
     app = create_app(server.engine_loop, AccessPolicy(), DEFAULTS, page, metadata)
     with bind("127.0.0.1", 0) as bound, listening(app, bound, server.engine_loop):

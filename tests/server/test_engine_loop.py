@@ -42,7 +42,7 @@ def is_right(call, pipeline, seed):
 
 def test_callers_share_passes_and_the_queue_is_bounded(server, pipeline):
     sizes = []
-    server.before_pass = lambda: sizes.append(pipeline.active)
+    server.before_pass = lambda: sizes.append(server.engine_loop.load()["running"])
     calls = send_paused(server, body_for(0), body_for(1))
     assert server.call(GENERATE, body_for(2, n=2)).status == 429  # Only one of its two would fit.
     calls.append(server.send(GENERATE, body_for(2)))
@@ -112,18 +112,19 @@ def test_a_failing_encoder_or_decoder_harms_no_other(server, pipeline, monkeypat
     assert is_right(good.finish(), pipeline, 0)
 
 
-def test_the_server_outlives_a_pass_that_raises(server, pipeline):
-    faults = [IndexError("a bug")]
+def test_the_server_outlives_a_pass_that_raises(server, pipeline, monkeypatch):
+    faults, run = [IndexError("a bug")], pipeline.engine.runner.run
 
-    def once():
-        if faults:
+    def once(works):
+        if faults and pipeline.waiting:
             raise faults.pop()
+        return run(works)
 
-    server.before_pass = once
-    inside, waiting = send_paused(server, body_for(0), body_for(1))
+    monkeypatch.setattr(pipeline.engine.runner, "run", once)
+    *inside, waiting = send_paused(server, body_for(0), body_for(1), body_for(2))
     server.unpaused.set()
-    assert inside.finish().status == 500
-    assert is_right(waiting.finish(), pipeline, 1)
+    assert [call.finish().status for call in inside] == [500, 500]
+    assert is_right(waiting.finish(), pipeline, 2)
 
 
 @pytest.mark.parametrize("error", [EmuError("rank 1 died"), RuntimeError("CUDA error")])

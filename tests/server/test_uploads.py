@@ -2,12 +2,14 @@
 
 import base64
 import json
+import threading
 import time
 
 import pytest
+from PIL import Image
 
-from emu_gen.server import replies, uploads
-from tests.server.servers import ANSWER, EDIT, GENERATE, INSPECT, wait_until
+from emu_gen.server import planning, replies, uploads
+from tests.server.servers import ANSWER, EDIT, GENERATE, INSPECT, data_url, file_of, wait_until
 
 SMALL = {"prompt": "a", "size": "16x16"}
 
@@ -49,12 +51,37 @@ def test_uploads_share_a_budget_that_small_requests_need_not_wait_for(server, mo
     padded = json.dumps(SMALL).ljust(200_000)
     assert [server.call(GENERATE, padded).status for _ in range(6)] == [200] * 6
     unfinished = server.send(EDIT, b" " * 999_999, Content_Length="2000000")
-    refused = wait_until(lambda: (call := server.call(GENERATE, padded)).status != 200 and call)
+    wait_until(lambda: server.metric("emu_gen_upload_bytes") == 999_999)
+    refused = server.call(GENERATE, padded)
     assert (refused.status, refused.error["code"]) == (429, "uploads_full")
     assert int(refused.headers["Retry-After"]) >= 1
     assert server.call(GENERATE, SMALL).status == 200
     unfinished.connection.close()
-    wait_until(lambda: server.call(GENERATE, padded).status == 200)
+    wait_until(lambda: server.metric("emu_gen_upload_bytes") == 0)
+    assert server.call(GENERATE, padded).status == 200
+
+
+def test_huge_pictures_are_shrunk_and_let_small_ones_go_first(server, monkeypatch):
+    monkeypatch.setattr(planning, "LARGE_PICTURE", 100 * 100)
+    read, order, go_on = planning.open_picture, [], threading.Event()
+
+    def slow(*arguments):
+        order.append((picture := read(*arguments)).size)
+        go_on.wait()
+        return picture
+
+    def send(side):
+        image = data_url(file_of(Image.new("RGB", (side, side))))
+        held = server.metric("emu_gen_upload_bytes")
+        call = server.send(EDIT, SMALL | {"image": image})
+        wait_until(lambda: server.metric("emu_gen_upload_bytes") > held and order)
+        return call
+
+    monkeypatch.setattr(planning, "open_picture", slow)
+    calls = [send(side) for side in (400, 400, 20)]
+    go_on.set()
+    assert [call.finish().status for call in calls] == [200] * 3
+    assert order == [(100, 100), (20, 20), (100, 100)]
 
 
 def test_slow_uploads_hold_no_place_and_do_not_delay_a_stop(server, monkeypatch):

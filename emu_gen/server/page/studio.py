@@ -78,7 +78,7 @@ class Studio:
         async for update in order.updates(FRAME):
             await self._take(update, scene, made)
             if isinstance(update, PartialImage) or time.monotonic() - shown >= FRAME:
-                line, done = scene.progress(self.worker.ahead_of(order))
+                line, done = scene.progress(0)
                 yield Frame(markup.status(line, done), scene.stage(), tuple(made), running=True)
                 shown = time.monotonic()
         line = "Stopped." if order.stopped else scene.outcome(plan.request.seed)
