@@ -1,6 +1,8 @@
-"""Where each answer is written. Making a destination proves that it can be written."""
+"""Where each answer is written. Making a destination checks that it can be written."""
 
 import json
+import logging
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from PIL.Image import Image
 
 from emu_gen.cli import arguments
 from emu_gen.cli.streams import OUTPUTS, names_a_folder, output_path
-from emu_gen.errors import OptionError
+from emu_gen.errors import EmuError, OptionError
 from emu_gen.io import files, values
 from emu_gen.media.metadata import FORMATS, format_for, save_picture
 from emu_gen.media.pictures import Source
@@ -19,12 +21,18 @@ from emu_gen.request import Encoded, Request
 from emu_gen.stream.parser import TextKind, TextSegment
 from emu_gen.tasks import INTERLEAVED
 
+log = logging.getLogger("emu_gen")
+
 
 class Destination:
-    """As it stands, for an answer that is only printed."""
+    """The base class saves nothing but tokens. It serves an answer that is only printed."""
 
     path: Path | None = None
     tokens_path: Path | None = None
+
+    @property
+    def is_saved(self) -> bool:
+        return self.path is not None or self.tokens_path is not None
 
     def add_text(self, kind: TextKind, text: str) -> None:
         pass
@@ -35,14 +43,32 @@ class Destination:
     def finish(self, ended: str) -> None:
         pass
 
-    def save_tokens(self, tokens: Sequence[int], rescue: bool = False) -> Path | None:
-        """With `rescue` they are saved even if nobody asked, beside the output."""
-        path = self.tokens_path
-        if path is None and rescue:
-            path = files.fresh_path(self.path.parent if self.path else OUTPUTS, "tokens", ".json")
-        if path is not None:
-            files.write_whole(path, json.dumps(list(tokens)).encode())
-        return path
+    def save_tokens(self, tokens: Sequence[int]) -> None:
+        """Writes the file of `--save-tokens`, if there is one."""
+        if self.tokens_path is not None:
+            _write_tokens(self.tokens_path, tokens)
+
+    def rescue_tokens(self, tokens: Sequence[int], unasked: bool) -> Path | None:
+        """Saves the tokens of an unfinished answer, and returns where. Raises nothing.
+
+        With `unasked` they are saved even without `--save-tokens`, beside the output. If that disk
+        is full, they go to the temporary folder.
+        """
+        if self.tokens_path is None and not unasked:
+            return None
+        beside = files.fresh_path(self.path.parent if self.path else OUTPUTS, "tokens", ".json")
+        for path in (self.tokens_path or beside, Path(tempfile.gettempdir(), beside.name)):
+            try:
+                _write_tokens(path, tokens)
+            except EmuError as error:
+                log.warning("%s", error)
+            else:
+                return path
+        return None
+
+
+def _write_tokens(path: Path, tokens: Sequence[int]) -> None:
+    files.write_whole(path, json.dumps(list(tokens)).encode())
 
 
 class _PictureFile(Destination):

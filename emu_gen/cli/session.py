@@ -8,8 +8,10 @@ from typing import Any, TextIO, cast
 
 from tqdm import tqdm
 
+from emu_gen.cli import stdio
 from emu_gen.cli.destination import Destination
 from emu_gen.cli.progress import RowBar
+from emu_gen.cli.signals import deferring_interrupts
 from emu_gen.errors import EmuError
 from emu_gen.io.terminal import printable
 from emu_gen.media.story_page import ENDINGS
@@ -33,9 +35,10 @@ class Session:
         self._pipeline, self._requests, self._places, self._out = pipeline, requests, places, out
         self._task = requests[0].task
         self._single = self._task in SINGLE_IMAGE
-        self._streams = not self._single and len(requests) == 1  # several would interleave
+        self._streams = not self._single and len(requests) == 1  # several texts would mix
         self._bar = RowBar(len(requests) if self._single else 0)
         self._open: set[int] = set()
+        self._final_tokens: dict[int, list[int]] = {}  # of open answers that have left the pipeline
         self._images: dict[tuple[int, int], dict[str, Any]] = {}
         self._texts: dict[int, list[TextSegment]] = {}
         self._ended: dict[int, str] = {}
@@ -45,20 +48,30 @@ class Session:
         self._errors: list[EmuError] = []
 
     def run(self) -> None:
-        """One answer that fails does not stop the others. The first failure is raised after."""
-        pipeline, submitted = self._pipeline, 0
+        """An answer that cannot be sampled does not stop the others, and is raised at the end.
+
+        A file that cannot be written stops them all, since theirs would fail too.
+        """
+        pipeline, submitted, ending = self._pipeline, 0, "failed"
         try:
             while submitted < len(self._requests) or pipeline.active:
                 while submitted < len(self._requests) and pipeline.active < pipeline.batch_size:
                     pipeline.submit(self._requests[submitted], submitted)
                     self._open.add(submitted)
                     submitted += 1
-                for event in pipeline.step():
-                    self._handle(cast(int, event.key), event)
+                with deferring_interrupts():  # or what the step has finished would be dropped
+                    self._handle_all(pipeline.step())
+                if stdio.output_is_lost() and not self._places[0].is_saved:
+                    return  # nobody can read the rest of the answer
+        except KeyboardInterrupt:
+            ending = "interrupted"
+            raise
         finally:
-            self._bar.close()
-            self._end_line()
-            self._keep_unfinished()
+            with deferring_interrupts():
+                self._bar.close()
+                self._end_line()
+                for index in sorted(self._open):
+                    self._abandon(index, ending)
         if self._errors:
             raise self._errors[0]
         seconds = pipeline.seconds
@@ -72,13 +85,34 @@ class Session:
             ),
         )
 
-    def _keep_unfinished(self) -> None:
-        for index in sorted(self._open):
-            with contextlib.suppress(EmuError):  # the cause of the stop matters more
-                if tokens := self._pipeline.cancel(index):
-                    if path := self._places[index].save_tokens(tokens):
-                        log.info("The tokens so far are in %s: see `decode --partial`.", path)
-                    self._places[index].finish("interrupted")
+    def _handle_all(self, events: Sequence[Event]) -> None:
+        """Saves the tokens first, because they took far longer to make than anything else."""
+        for event in events:
+            if isinstance(event, Done | Failed):
+                tokens = event.result.tokens if isinstance(event, Done) else event.tokens
+                self._final_tokens[cast(int, event.key)] = tokens
+        for index in {cast(int, one.key) for one in events if isinstance(one, Picture | Done)}:
+            try:
+                self._places[index].save_tokens(self._tokens_of(index))
+            except EmuError as error:  # the picture may still be saved
+                self._errors.append(error)
+        for event in events:
+            self._handle(cast(int, event.key), event)
+
+    def _tokens_of(self, index: int) -> list[int]:
+        return self._final_tokens.get(index) or self._pipeline.tokens(index)
+
+    def _abandon(self, index: int, ending: str) -> None:
+        """Keeps what an unfinished answer has made. A failed one saves its tokens unasked."""
+        place, tokens = self._places[index], self._tokens_of(index)
+        self._pipeline.cancel(index)
+        self._open.discard(index)
+        if not tokens:
+            return
+        if path := place.rescue_tokens(tokens, unasked=ending == "failed" and place.is_saved):
+            log.warning("The tokens are saved. To render them: emu-gen decode --partial %s", path)
+        with contextlib.suppress(EmuError):  # the cause of the stop is the error to report
+            place.finish(ending)
 
     def _handle(self, index: int, event: Event) -> None:
         place = self._places[index]
@@ -102,10 +136,7 @@ class Session:
         elif isinstance(event, Done):
             self._finish(index, event.result)
         elif isinstance(event, Failed):
-            self._open.discard(index)
-            if event.tokens and (path := place.save_tokens(event.tokens, rescue=True)):
-                log.warning("The tokens are saved. To render them: emu-gen decode %s", path)
-                place.finish("failed")
+            self._abandon(index, "failed")
             self._errors.append(event.error)
 
     def _end_line(self) -> None:
@@ -131,10 +162,10 @@ class Session:
             self._show(str(path))
 
     def _finish(self, index: int, result: Result) -> None:
-        self._open.discard(index)
         place = self._places[index]
-        place.save_tokens(result.tokens)
         place.finish(result.ended)
+        self._open.discard(index)
+        del self._final_tokens[index]
         self._texts[index] = [one for one in result.segments if isinstance(one, TextSegment)]
         self._ended[index] = result.ended
         self._notes |= dict.fromkeys(result.notes)

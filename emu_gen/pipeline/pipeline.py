@@ -216,6 +216,10 @@ class Pipeline:
         """Puts a paused request at the end of the queue."""
         self.engine.resume(self._runs[key].job)
 
+    def tokens(self, key: Hashable) -> list[int]:
+        """The tokens that a running request has so far."""
+        return list(self._runs[key].job.answer.tokens) if key in self._runs else []
+
     def preview(self, key: Hashable) -> Image | None:
         """The finished rows of the image that the request is drawing, if there are any."""
         rows = self._runs[key].rows_so_far() if key in self._runs else None

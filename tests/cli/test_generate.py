@@ -1,14 +1,17 @@
+import errno
 import io
 import json
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
 from PIL import Image
 
 from emu_gen.cli.main import main
+from emu_gen.io import files
 from emu_gen.media.metadata import read_settings
 from emu_gen.media.story_file import read_story
 from emu_gen.pipeline import Pipeline
@@ -167,6 +170,63 @@ def test_if_the_vq_step_fails_the_tokens_are_saved_first(capsys, quick, tmp_path
     [saved] = (tmp_path / "out").iterdir()
     assert saved.name in capsys.readouterr().err
     succeeds(capsys, "decode", saved, "-o", "a.png", *quick[:4])
+
+
+@pytest.fixture
+def fill_disk(monkeypatch):
+    """Makes writing fail for the paths that match a pattern, after the checks have passed."""
+    write_whole = files.write_whole
+
+    def fill(pattern):
+        def write(path, data):
+            with files.writing(path):
+                if path.match(pattern):
+                    raise OSError(errno.ENOSPC, "No space left on device")
+            write_whole(path, data)
+
+        monkeypatch.setattr(files, "write_whole", write)
+
+    return fill
+
+
+def test_the_tokens_survive_a_full_disk(capsys, quick, tmp_path, fill_disk, monkeypatch):
+    command = ["generate", "a", *map(str, quick), "--seed", "1", "-n", "2", "-o", "out/a.png"]
+    succeeds(capsys, *command[:-1], "a.png", "--save-tokens", "expected.json")
+    expected = [(tmp_path / f"expected-{n}.json").read_text() for n in (1, 2)]
+    fill_disk("out/*")
+    assert main([*command, "--window", "1", "--save-tokens", "t.json"]) == 1
+    assert [(tmp_path / f"t-{n}.json").read_text() for n in (1, 2)] == expected
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
+    assert main([*command, "--window", "1"]) == 1
+    rescued, printed = list((tmp_path / "temporary").iterdir()), capsys.readouterr().err
+    assert sorted(path.read_text() for path in rescued) == sorted(expected)
+    assert str(rescued[0]) in printed and printed.endswith("the disk is full. Free some space.\n")
+
+
+def test_the_picture_survives_tokens_that_cannot_be_saved(quick, tmp_path, fill_disk):
+    fill_disk("t.json")
+    assert main(["generate", "a", *map(str, quick), "-o", "a.png", "--save-tokens", "t.json"]) == 1
+    assert (tmp_path / "a.png").exists()
+
+
+@pytest.mark.parametrize("picture", [1, 2])
+def test_a_story_that_cannot_be_saved_ends_as_failed(quick, tmp_path, fill_disk, picture):
+    fill_disk(f"image-00{picture}.png")
+    assert main([*map(str, story(quick)), "-o", "tale", "--save-tokens", "t.json"]) == 1
+    assert json.loads((tmp_path / "tale" / "segments.json").read_text())["ended"] == "failed"
+    assert len(json.loads((tmp_path / "t.json").read_text())) >= 15 * picture
+
+
+def test_sigterm_while_decoding_still_saves_the_picture(quick, tmp_path, monkeypatch):
+    decode = Codec.decode
+
+    def signalled(*arguments, **options):
+        signal.raise_signal(signal.SIGTERM)
+        return decode(*arguments, **options)
+
+    monkeypatch.setattr(Codec, "decode", signalled)
+    assert main(["generate", "a", *map(str, quick), "-o", "a.png"]) == 143
+    assert [path.name for path in tmp_path.iterdir()] == ["a.png"]
 
 
 @pytest.mark.parametrize(
