@@ -12,8 +12,8 @@ from emu_gen import __version__
 from emu_gen.cli import mistakes, stdio
 from emu_gen.cli.notes import showing_notes
 from emu_gen.cli.ranks import on_rank_0
-from emu_gen.cli.signals import sigterm_as_interrupt
 from emu_gen.errors import EmuError, InputError, naming_flags
+from emu_gen.io.signals import sigterm_as_interrupt
 from emu_gen.io.terminal import printable
 
 COMMANDS = {

@@ -11,8 +11,8 @@ from tqdm import tqdm
 from emu_gen.cli import stdio
 from emu_gen.cli.destination import Destination
 from emu_gen.cli.progress import RowBar
-from emu_gen.cli.signals import deferring_interrupts
 from emu_gen.errors import EmuError
+from emu_gen.io.signals import deferring_interrupts
 from emu_gen.io.terminal import printable
 from emu_gen.media.story_page import ENDINGS
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result, Rows, Text
