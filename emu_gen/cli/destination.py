@@ -67,6 +67,12 @@ class Destination:
         return None
 
 
+def _to_store(settings: Settings, wanted: bool) -> Settings | None:
+    if wanted and not settings.request:
+        log.warning("The server runs with --no-metadata, so its pictures carry no settings.")
+    return settings if wanted and settings.request else None
+
+
 def _write_tokens(path: Path, tokens: Sequence[int]) -> None:
     files.write_whole(path, json.dumps(list(tokens)).encode())
 
@@ -80,7 +86,7 @@ class _PictureFile(Destination):
         self.path, self._metadata = path, metadata
 
     def add_picture(self, image: Image, settings: Settings) -> Path:
-        save_picture(image, self.path, settings if self._metadata else None)
+        save_picture(image, self.path, _to_store(settings, self._metadata))
         return self.path
 
 
@@ -107,7 +113,7 @@ class _Story(Destination):
         self._folder.add_text(kind, text)
 
     def add_picture(self, image: Image, settings: Settings) -> Path:
-        return self._folder.add_picture(image, settings if self._metadata else None)
+        return self._folder.add_picture(image, _to_store(settings, self._metadata))
 
     def finish(self, ended: str) -> None:
         self._folder.finish(ended)

@@ -2,15 +2,23 @@
 
 import argparse
 import logging
+import os
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING, Any
 
 from emu_gen.cli import arguments, stdio
-from emu_gen.errors import InputError
+from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
-from emu_gen.options import BATCH_SIZE
+from emu_gen.io.urls import KEY_VARIABLE, SERVER_VARIABLE, server_url
+from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.request import Request, overlay
+
+if TYPE_CHECKING:
+    from emu_gen.client import RemotePipeline
+    from emu_gen.pipeline import Pipeline
 
 log = logging.getLogger("emu_gen")
 
@@ -37,18 +45,27 @@ def add_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()
             action=argparse.BooleanOptionalAction,
             help="store the settings in the picture (default: yes)",
         )
+    parser.add_argument(
+        "--server",
+        metavar="URL",
+        help=f"use a running `emu-gen serve`, or none to load the model here (default: "
+        f"{SERVER_VARIABLE}, else none)",
+    )
+    parser.add_argument("--api-key", metavar="KEY", help=f"the server's (default: {KEY_VARIABLE})")
     arguments.add_common_arguments(parser)
 
 
 def run(args: argparse.Namespace, task: str | None = None) -> int:
     from emu_gen.cli.destination import destinations
     from emu_gen.cli.replay import stored_options
+    from emu_gen.cli.session import Session
 
     given = arguments.gather(args) | stdio.piped_options(args)
+    server = _server(given)
     if (source := given.get("from")) is not None:
         if not isinstance(source, bytes):
             source = arguments.read(given, "from", values.named_path)
-        given = overlay(stored_options(source, given), given)
+        given = overlay(stored_options(source, given, loads_model=server is None), given)
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')
     first = Request.from_options(overlay(arguments.request_options(given), {"task": task}))
@@ -58,15 +75,44 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     options = arguments.model_options(given)
     as_json = arguments.read(given, "json", values.switch, False)
     places = destinations(requests, given)
-
-    from emu_gen.cli.session import Session
-    from emu_gen.pipeline import Pipeline
-
-    pipeline = Pipeline.load(options, requests[: options.batch_size or BATCH_SIZE])
-    if first.seed is None:
-        log.info("Seed %d.", seeded.seed)
-    session = Session(pipeline, requests, places, sys.stderr if as_json else sys.stdout)
-    session.run()
+    with _pipeline(server, given, options, requests) as pipeline:
+        if first.seed is None:
+            log.info("Seed %d.", seeded.seed)
+        out = sys.stderr if as_json else sys.stdout
+        session = Session(pipeline, requests, places, out, server)
+        session.run()
     if as_json:
         print(json_line(session.report()))
     return 0
+
+
+def _server(given: Mapping[str, Any]) -> str | None:
+    named = given.get("server", os.environ.get(SERVER_VARIABLE, ""))
+    if str(named).strip().lower() in ("", "none"):
+        return None
+    if "server" in given:
+        return str(arguments.read(given, "server", server_url))
+    try:
+        return server_url(named)
+    except ValueError as error:
+        raise InputError(f"{SERVER_VARIABLE} {error}") from None
+
+
+@contextmanager
+def _pipeline(
+    server: str | None, given: Mapping[str, Any], options: ModelOptions, requests: Sequence[Request]
+) -> Iterator["Pipeline | RemotePipeline"]:
+    if server is None:
+        if "api_key" in given:
+            raise OptionError("api_key", "is the key of a server. Give --server too.")
+        from emu_gen.pipeline import Pipeline
+
+        # Not closed: the process ends next, which frees the model sooner.
+        yield Pipeline.load(options, requests[: options.batch_size or BATCH_SIZE])
+        return
+    from emu_gen.client import RemotePipeline
+
+    key = arguments.read(given, "api_key", values.text, os.environ.get(KEY_VARIABLE))
+    with closing(RemotePipeline(server, key)) as remote:
+        remote.check(options)
+        yield remote

@@ -14,7 +14,9 @@ log = logging.getLogger("emu_gen")
 _STORED = set(OPTIONS) - {"image", "images"}  # a picture must never make us open a path
 
 
-def stored_options(source: Path | bytes, given: Mapping[str, Any]) -> dict[str, Any]:
+def stored_options(
+    source: Path | bytes, given: Mapping[str, Any], loads_model: bool
+) -> dict[str, Any]:
     """The options in a picture. `given` are the user's own, which will override them."""
     path = "standard input" if isinstance(source, bytes) else str(source)
     settings = read_settings(source, path)
@@ -33,7 +35,7 @@ def stored_options(source: Path | bytes, given: Mapping[str, Any]) -> dict[str, 
         options.pop("area", None)  # a stored default with no effect, which would draw a note
     if "model" not in given:
         options["model"] = name = str(model.get("name"))
-        if name != "demo" and "/" not in name:
+        if loads_model and name != "demo" and "/" not in name:
             raise InputError(
                 f"{path} was made with a model in a folder named {name}. Give --model."
             )

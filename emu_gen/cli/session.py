@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 from collections.abc import Sequence
-from typing import Any, TextIO, cast
+from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from tqdm import tqdm
 
@@ -15,10 +15,14 @@ from emu_gen.errors import EmuError
 from emu_gen.io.signals import deferring_interrupts
 from emu_gen.io.terminal import printable
 from emu_gen.media.story_page import ENDINGS
-from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result, Rows, Text
+from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Result, Rows, Text
 from emu_gen.request import Request
 from emu_gen.stream.parser import TextSegment
 from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
+
+if TYPE_CHECKING:
+    from emu_gen.client import RemotePipeline
+    from emu_gen.pipeline import Pipeline
 
 log = logging.getLogger("emu_gen")
 
@@ -26,12 +30,14 @@ log = logging.getLogger("emu_gen")
 class Session:
     def __init__(
         self,
-        pipeline: Pipeline,
+        pipeline: "Pipeline | RemotePipeline",
         requests: Sequence[Request],
         places: Sequence[Destination],
         out: TextIO,
+        server: str | None = None,
     ) -> None:
-        """`out` takes the answer's text and the paths."""
+        """`out` takes the answer's text and the paths. `server` is a remote pipeline's URL."""
+        self._server = server
         self._pipeline, self._requests, self._places, self._out = pipeline, requests, places, out
         self._task = requests[0].task
         self._single = self._task in SINGLE_IMAGE
@@ -59,8 +65,7 @@ class Session:
                     pipeline.submit(self._requests[submitted], submitted)
                     self._open.add(submitted)
                     submitted += 1
-                with deferring_interrupts():  # or what the step has finished would be dropped
-                    self._handle_all(pipeline.step())
+                self._step()
                 if stdio.output_is_lost() and not self._places[0].is_saved:
                     return  # nobody can read the rest of the answer
         except KeyboardInterrupt:
@@ -75,15 +80,20 @@ class Session:
         if self._errors:
             raise self._errors[0]
         seconds = pipeline.seconds
+        working, loading = sum(seconds.values()) - seconds["load"], seconds["load"]
+        where = f"on {self._server}" if self._server else f"and {loading:.1f} s to load"
         log.info(
-            "%d tokens in %d passes, %.1f s (and %.1f s to load).",
-            *(
-                self._tokens,
-                pipeline.passes,
-                sum(seconds.values()) - seconds["load"],
-                seconds["load"],
-            ),
+            "%d tokens in %d passes, %.1f s (%s).", self._tokens, pipeline.passes, working, where
         )
+
+    def _step(self) -> None:
+        """A signal waits for a local step, whose finished pictures it would drop.
+
+        It does not wait for a server, which may be silent for long.
+        """
+        events = self._pipeline.step() if self._server else []
+        with deferring_interrupts():
+            self._handle_all(events if self._server else self._pipeline.step())
 
     def _handle_all(self, events: Sequence[Event]) -> None:
         """Saves the tokens first, because they took far longer to make than anything else."""

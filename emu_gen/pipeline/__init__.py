@@ -1,8 +1,13 @@
 """The one door to generation. Every front end goes through `Pipeline`."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from emu_gen.pipeline.events import Done, Event, Failed, Passage, Picture, Result, Rows, Text
-from emu_gen.pipeline.pipeline import Pipeline
-from emu_gen.pipeline.plan import Plan
+
+if TYPE_CHECKING:
+    from emu_gen.pipeline.pipeline import Pipeline
+    from emu_gen.pipeline.plan import Plan
 
 __all__ = [
     "Done",
@@ -16,3 +21,10 @@ __all__ = [
     "Rows",
     "Text",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These two load torch, and a client of the server needs only the events."""
+    if name not in ("Pipeline", "Plan"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)

@@ -2,24 +2,14 @@
 
 import base64
 import hmac
-import ipaddress
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from emu_gen.errors import OptionError
+from emu_gen.io.urls import KEY_VARIABLE, is_loopback
 from emu_gen.server.errors import ApiError
-
-KEY_VARIABLE = "EMU_GEN_API_KEY"
-
-
-def is_loopback(host: str) -> bool:
-    """Names are not resolved, because what a name resolves to can change."""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().rstrip(".") == "localhost"
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from emu_gen.server.images import ApiCall
 from emu_gen.server.planning import usage
 from emu_gen.server.previews import PartialImage
 from emu_gen.server.replies import KEEP_ALIVE, Events, encoded
-from emu_gen.server.submission import AnswerStarted, Update, answer_number
+from emu_gen.server.submission import AnswerStarted, NewTokens, Update, answer_number
 
 PREVIEW_QUALITY = 80
 
@@ -27,6 +27,8 @@ async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
         case AnswerStarted():
             request = call.plan.request.variant(answer_number(update))
             return "started", {"task": request.task, "seed": request.seed} | call.summary()
+        case NewTokens(ids=ids):
+            return "tokens", {"ids": ids}
         case Text(kind=kind, text=text):
             return "text.delta", {"kind": kind, "text": text}
         case Passage(kind=kind, text=text):
@@ -51,4 +53,10 @@ async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
                 "b64_json": await encoded(image, call.options, update.settings),
             }
     assert isinstance(update, Done)
-    return "completed", {"ended": update.result.ended, "usage": usage(call.plan, [update.result])}
+    result = update.result
+    return "completed", {
+        "ended": result.ended,
+        "usage": usage(call.plan, [result]),
+        "passes": result.passes,
+        "seconds": result.seconds,
+    }

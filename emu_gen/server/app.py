@@ -124,7 +124,8 @@ class PostHandlers:
                 planning = self.planner.plans(options.request, body.references, options.count)
                 plans = await while_connected(receive, planning)
                 del body  # The uploads must not stay in memory after they leave the budget.
-            submission.start(plans, Subscription(task is None, options.partials, options.previews))
+            wanted = Subscription(task is None, options.partials, options.previews, options.tokens)
+            submission.start(plans, wanted)
             call = ApiCall(submission, options, plans[0])
             if options.stream:
                 events = images.streamed(call) if task else answers.streamed(call)
@@ -136,12 +137,11 @@ class PostHandlers:
     async def inspect(self, request: Request) -> dict[str, Any]:
         with self.engine.submission() as submission, self.uploads.receiving(request) as limited:
             body = await read_body(limited, self.planner)
-            if body.fields or len(body.references) != 1:
+            picture = body.references[0] if len(body.references) == 1 else None
+            if body.fields or not isinstance(picture, bytes):
                 raise bad_field("image", "this route takes one picture, and no other field")
             submission.reserve(1)
-            reading = self.planner.decode(
-                body.references, partial(inspect_picture, *body.references)
-            )
+            reading = self.planner.decode(body.references, partial(inspect_picture, picture))
             return await while_connected(request.receive, reading)
 
     def _read_options(self, body: RequestBody, task: str | None) -> ApiOptions:

@@ -10,9 +10,11 @@ from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from emu_gen.request import MAX_REFERENCES
+from emu_gen.io import values
+from emu_gen.request import MAX_REFERENCES, Encoded
 from emu_gen.server.errors import ApiError, bad_field
 from emu_gen.server.planning import RequestPlanner
+from emu_gen.sizes import MAX_SIDE, Grid
 
 MAX_TEXT = 32_000  # characters in one field. It is OpenAI's limit for a prompt.
 # Each parsed value takes up to 80 bytes. This many leave room for two prompts made of commas.
@@ -31,7 +33,7 @@ T = TypeVar("T")
 
 class RequestBody(NamedTuple):
     fields: dict[str, Any]
-    references: list[bytes]
+    references: list[bytes | Encoded]
 
 
 async def read_body(request: Request, planner: RequestPlanner) -> RequestBody:
@@ -62,7 +64,21 @@ def _from_json(data: bytearray) -> RequestBody:
         references += [(name, one) for one in listed]
     _check_count(len(references))
     fields = {name: _short(name, value) for name, value in fields.items() if value is not None}
-    return RequestBody(fields, [_decode_data_url(name, one) for name, one in references])
+    return RequestBody(fields, [_reference(name, one) for name, one in references])
+
+
+def _reference(name: str, given: Any) -> bytes | Encoded:
+    """A picture, or the codes that a picture's settings keep of its reference."""
+    if not isinstance(given, dict) or set(given) != {"grid", "codes", "vq"}:
+        return _decode_data_url(name, given)
+    try:
+        grid = Grid(*map(values.whole(1, MAX_SIDE), given["grid"]))
+        if len(codes := tuple(map(values.whole(0), given["codes"]))) != grid.codes:
+            raise ValueError
+        return Encoded(grid, codes, values.text(given["vq"]))
+    except (TypeError, ValueError):
+        cause = "a reference in codes needs a grid of [rows, columns], and that many whole numbers"
+        raise bad_field(name, cause) from None
 
 
 async def _from_form(request: Request) -> RequestBody:

@@ -5,6 +5,7 @@ from typing import Any
 
 from PIL import Image
 
+from emu_gen.pipeline import Pipeline
 from emu_gen.server.planning import RequestPlanner, make_request
 from emu_gen.tasks import TASKS
 
@@ -30,13 +31,26 @@ _EXAMPLES = {
 
 
 def describe_model(planner: RequestPlanner) -> dict[str, Any]:
-    """OpenAI's model object, and our own `tasks`."""
+    """OpenAI's model object, and our own `options` and `tasks`."""
     return {
         "id": planner.pipeline.checkpoint.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "emu-gen",
+        "options": _describe_options(planner.pipeline),
         "tasks": {task: _describe_task(planner, task) for task in TASKS},
+    }
+
+
+def _describe_options(pipeline: Pipeline) -> dict[str, Any]:
+    """The model options in effect, but for those that could name a path."""
+    placement = pipeline.placement
+    same = ("quantize", "kv_cache", "compile", "max_autotune", "offload")
+    return {name: getattr(placement, name) for name in same} | {
+        "device": str(placement.device),
+        "dtype": str(placement.dtype).removeprefix("torch."),
+        "batch_size": pipeline.batch_size,
+        "tensor_parallel": placement.ranks,
     }
 
 

@@ -16,7 +16,7 @@ from emu_gen.server import fairness, previews
 from emu_gen.server.errors import ApiError, as_api_error
 from emu_gen.server.metrics import ServerMetrics
 from emu_gen.server.previews import PartialImage, PreviewBudget
-from emu_gen.server.submission import AnswerKey, AnswerStarted, Submission
+from emu_gen.server.submission import AnswerKey, AnswerStarted, NewTokens, Submission
 
 log = logging.getLogger("emu_gen")
 
@@ -30,6 +30,7 @@ class AnswerState:
     inside: bool = False  # running, or in the engine's queue
     began: float | None = None  # when it first ran
     text_passes: int = 0  # since it last joined the engine, or drew a picture
+    tokens_sent: int = 0
     at: Rows | None = None
     shown: int = 0  # rows in the last preview of this picture
     shown_at: float = 0.0
@@ -168,6 +169,7 @@ class EngineLoop:
         if codes := sum(e.settings.grid.codes for e in events if isinstance(e, Picture)):
             self._budget.measured(codes, self.pipeline.seconds["decode"] - decoding)
         self._note_running()
+        self._send_tokens(events)
         for event in events:
             self._deliver(cast(AnswerKey, event.key), event)
         self._take_turns({event.key for event in events if isinstance(event, Picture)})
@@ -208,6 +210,18 @@ class EngineLoop:
                 answer.began = time.perf_counter()
                 if key.submission.subscription.progress:
                     key.submission.post(AnswerStarted(key))
+
+    def _send_tokens(self, events: Sequence[Event]) -> None:
+        for key, last in {cast(AnswerKey, event.key): event for event in events}.items():
+            if not key.submission.subscription.tokens:
+                continue
+            if isinstance(last, Done):
+                tokens = last.result.tokens
+            else:
+                tokens = last.tokens if isinstance(last, Failed) else self.pipeline.tokens(key)
+            answer = self._answers[key]
+            key.submission.post(NewTokens(key, tokens[answer.tokens_sent :]))
+            answer.tokens_sent = len(tokens)
 
     def _take_turns(self, drew: Collection[Hashable]) -> None:
         """`drew` are the answers that have just finished a picture."""

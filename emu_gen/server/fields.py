@@ -47,6 +47,7 @@ API_FIELDS = {
     "stream": _switch("reply with server-sent events"),
     "partial_images": _whole(0, MAX_PARTIALS, "evenly spaced partial pictures for each picture"),
     "previews": _switch("partial pictures in JPEG, as many as the preview budget allows"),
+    "tokens": _switch("also send the generated ids, in answer.tokens events"),
     "output_format": _choice(("png", "jpeg", "webp"), "the format of the pictures (default: png)"),
     "output_compression": _whole(0, 100, "the quality of a jpeg or webp"),
     "response_format": _choice(("b64_json", "url"), "url gives each picture as a data: URL"),
@@ -96,6 +97,7 @@ class ApiOptions:
     stream: bool
     partials: int
     previews: bool
+    tokens: bool
     format: str
     compression: int | None
     as_url: bool
@@ -106,7 +108,7 @@ class ApiOptions:
 
 def route_fields(task: str | None) -> list[str]:
     """The fields of the route for `task`, which is None for /v1/answers, but for its pictures."""
-    without = ("task", "max_images", "previews") if task else ("response_format",)
+    without = ("task", "max_images", "previews", "tokens") if task else ("response_format",)
     names = ("prompt", *declared(Request), *ALIASES, *API_FIELDS)
     return [name for name in names if name not in without]
 
@@ -125,6 +127,7 @@ def read_fields(
         read.get("stream", task is None),
         read.get("partial_images", 0),
         read.get("previews", False),
+        read.get("tokens", False),
         read.get("output_format", "png"),
         read.get("output_compression"),
         read.get("response_format") == "url",

@@ -89,7 +89,8 @@ def _request_body(fields: Schema, required: list[str], references: int) -> dict[
         pictures = {"image": {"oneOf": [picture, several]}} if references else {}
         return {"type": "object", "properties": fields | pictures, "required": required}
 
-    content = _content({_JSON: schema(_DATA_URL), "multipart/form-data": schema(_FILE)})
+    in_json = {"oneOf": [_DATA_URL, schemas.CODES]} if references > 1 else _DATA_URL
+    content = _content({_JSON: schema(in_json), "multipart/form-data": schema(_FILE)})
     return {"requestBody": {"required": True} | content}
 
 

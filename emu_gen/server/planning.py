@@ -14,7 +14,7 @@ from PIL import Image
 from emu_gen.errors import InputError
 from emu_gen.media.pictures import open_picture, opened
 from emu_gen.pipeline import Pipeline, Plan, Result
-from emu_gen.request import Request, overlay
+from emu_gen.request import Encoded, Request, overlay
 from emu_gen.server.errors import ApiError, with_field_names
 from emu_gen.tasks import SINGLE_IMAGE
 
@@ -61,7 +61,7 @@ class RequestPlanner:
         """Runs work that can take much memory, such as decoding an upload, one call at a time."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, work, *arguments)
 
-    async def decode(self, files: Sequence[bytes], work: Callable[[], T]) -> T:
+    async def decode(self, files: Sequence[bytes | Encoded], work: Callable[[], T]) -> T:
         """Runs `work`, which decodes `files`. A huge picture takes seconds and most of a gigabyte.
 
         Only one request with such pictures is in the reader's queue at a time, so that the others
@@ -73,9 +73,9 @@ class RequestPlanner:
             return await self.read(work)
 
     async def plans(
-        self, options: Mapping[str, Any], files: Sequence[bytes], count: int = 1
+        self, options: Mapping[str, Any], files: Sequence[bytes | Encoded], count: int = 1
     ) -> list[Plan]:
-        """Answer i has the seed plus i. References must be bytes: a string would name a file."""
+        """Answer i has the seed plus i. A reference is never a string, which would name a file."""
         request = make_request(self.defaults, options, files)
         if files:
             first = await self.decode(files, lambda: self._plan(request, files))
@@ -83,16 +83,21 @@ class RequestPlanner:
             first = await asyncio.to_thread(self.pipeline.plan, request)
         return [replace(first, request=first.request.variant(index)) for index in range(count)]
 
-    def _plan(self, request: Request, files: Sequence[bytes]) -> Plan:
+    def _plan(self, request: Request, files: Sequence[bytes | Encoded]) -> Plan:
         with capture_notes() as notes:
-            pictures = [read_upload(data, f"image {n}") for n, data in enumerate(files, 1)]
+            pictures = [
+                data if isinstance(data, Encoded) else read_upload(data, f"image {n}")
+                for n, data in enumerate(files, 1)
+            ]
             plan = self.pipeline.plan(replace(request, images=tuple(pictures)))
         # The plan holds resized copies, so the full-size pictures can be freed while it waits.
         emptied = replace(plan.request, images=(b"",) * len(files))
         return replace(plan, request=emptied, notes=notes + plan.notes)
 
 
-def _is_large(data: bytes) -> bool:
+def _is_large(data: bytes | Encoded) -> bool:
+    if isinstance(data, Encoded):
+        return False
     # Reading the picture reports the same notes and faults, so they are dropped here.
     with capture_notes(), suppress(InputError), opened(data) as image:
         return image.width * image.height > LARGE_PICTURE

@@ -40,6 +40,9 @@ def _answer_event(kind: str, fields: dict[str, Schema], **optional: Schema) -> S
     return _object({"type": _one_of(f"answer.{kind}"), "answer": _WHOLE} | fields, **optional)
 
 
+CODES = _object({"grid": _list(_WHOLE), "codes": _list(_WHOLE), "vq": TEXT}) | {
+    "description": "a reference as codes, with the fingerprint of their VQ network"
+}
 _FORMAT = _one_of("png", "jpeg", "webp")
 _PICTURE = {"size": TEXT, "output_format": _FORMAT, "background": TEXT, "quality": TEXT}
 _SUMMARY = {"model": TEXT, "notes": _list(TEXT)}
@@ -82,6 +85,7 @@ REPLIES: dict[str, Schema] = {
             _answer_event(
                 "started", {"task": TEXT, "seed": _WHOLE} | _SUMMARY, safety_identifier=TEXT
             ),
+            _answer_event("tokens", {"ids": _list(_WHOLE)}),
             _answer_event("text.delta", _PASSAGE),
             _answer_event("text.done", _PASSAGE),
             _answer_event("image.rows", {"index": _WHOLE, "rows": _WHOLE, "grid": _list(_WHOLE)}),
@@ -93,7 +97,7 @@ REPLIES: dict[str, Schema] = {
                 "image.done",
                 {"index": _WHOLE, "size": TEXT, "output_format": _FORMAT, "b64_json": _BASE64},
             ),
-            _answer_event("completed", {"ended": TEXT} | _USAGE),
+            _answer_event("completed", {"ended": TEXT, "passes": _WHOLE, "seconds": _MAP} | _USAGE),
             _ERROR_EVENT,
         ]
     },
@@ -113,6 +117,7 @@ REPLIES: dict[str, Schema] = {
             "object": _one_of("model"),
             "created": _WHOLE,
             "owned_by": TEXT,
+            "options": _MAP,
             "tasks": _MAP
             | {"additionalProperties": _object({"defaults": _MAP, "examples": _list(TEXT)})},
         }

@@ -24,7 +24,13 @@ class AnswerStarted:
     key: Hashable
 
 
-Update: TypeAlias = Event | AnswerStarted | PartialImage
+@dataclass(frozen=True)
+class NewTokens:
+    key: Hashable
+    ids: list[int]
+
+
+Update: TypeAlias = Event | AnswerStarted | NewTokens | PartialImage
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,7 @@ class Subscription:
     progress: bool = False  # text, rows and each picture
     partials: int = 0  # evenly spaced partial pictures for each picture, whatever they cost
     previews: bool = False  # as many partial pictures as the preview budget allows
+    tokens: bool = False  # the generated ids, ahead of the events that they cause
 
 
 @dataclass(eq=False)

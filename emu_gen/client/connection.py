@@ -1,0 +1,128 @@
+"""HTTP with one server. Every failure becomes one of our errors, with a message of one line."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Generator
+from typing import Any
+
+import httpx2
+
+from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
+from emu_gen.io.urls import KEY_VARIABLE, is_on_this_machine
+from emu_gen.request import OPTIONS
+
+log = logging.getLogger("emu_gen")
+
+MAX_BODY = 64 * 2**20
+_CONNECT_SECONDS = 10
+_SILENT_SECONDS = 300  # A stream has a comment every 15 s, but planning comes before the stream.
+_RETRY_TICK = 0.25  # seconds
+
+
+class ServerConnection:
+    def __init__(self, url: str, key: str | None, on_wait: Callable[[], None]) -> None:
+        """`on_wait` is called now and then while nothing happens. It may raise, to stop."""
+        self.url, self._on_wait = url, on_wait
+        self._key = key = (key or "").strip()
+        if not re.fullmatch(r"[!-~]*", key):  # httpx2's own message would show the key
+            raise OptionError("api_key", "must be ASCII letters, digits or signs, with no spaces")
+        self._http = httpx2.Client(
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx2.Timeout(_SILENT_SECONDS, connect=_CONNECT_SECONDS),
+            trust_env=not is_on_this_machine(url),  # a proxy would reach its own loopback
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def describe_model(self) -> dict[str, Any]:
+        """The server's entry in `/v1/models`."""
+        try:
+            response = self._http.get(f"{self.url}/v1/models", timeout=_CONNECT_SECONDS)
+        except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
+            raise InputError(
+                f"cannot reach the server at {self.url} ({_cause(error)}). Check the address, or "
+                "start one with `emu-gen serve`."
+            ) from None
+        if response.status_code in (401, 403, 503):
+            raise self._refusal(response)
+        try:
+            [model] = response.json()["data"]
+            return {"id": str(model["id"]), "options": dict(model["options"])}
+        except (ValueError, TypeError, LookupError):
+            raise InputError(
+                f"{self.url} is not an emu-gen server, or runs an older release. Check the "
+                "address, or upgrade the server."
+            ) from None
+
+    def answers(self, fields: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+        """The events of one request to `/v1/answers`. Closing the generator cancels it."""
+        if len(body := json.dumps(fields).encode()) > MAX_BODY:
+            raise OptionError(
+                "image",
+                f"the pictures make a request of {len(body) / 2**20:.0f} MiB, and a server's "
+                f"limit is {MAX_BODY // 2**20} MiB. Scale them down, or save them as JPEG.",
+            )
+        url, headers = f"{self.url}/v1/answers", {"Content-Type": "application/json"}
+        try:
+            while True:
+                with self._http.stream("POST", url, content=body, headers=headers) as response:
+                    if response.status_code == 200:
+                        yield from self._events(response)
+                        return
+                    response.read()
+                if response.status_code != 429:
+                    raise self._refusal(response)
+                self._wait(response.headers.get("Retry-After", ""))
+        except httpx2.HTTPError as error:
+            raise self.lost(_cause(error)) from None
+
+    def lost(self, cause: str) -> EmuError:
+        return EmuError(f"the connection to {self.url} was lost ({cause})")
+
+    def _events(self, response: httpx2.Response) -> Generator[dict[str, Any], None, None]:
+        # Not httpx2's EventSource, which hides the comments that mark time in a queue.
+        for line in response.iter_lines():
+            self._on_wait()
+            if line.startswith("data: "):
+                event = json.loads(line.removeprefix("data: "))
+                if event["type"] == "error":
+                    raise _error_from(event["error"])
+                yield event
+
+    def _wait(self, retry_after: str) -> None:
+        log.info("The server is busy. Waiting for a place in its queue.")
+        seconds = min(int(retry_after), 60) if retry_after.isdecimal() else 5
+        for _ in range(max(round(seconds / _RETRY_TICK), 1)):
+            self._on_wait()
+            time.sleep(_RETRY_TICK)
+
+    def _refusal(self, response: httpx2.Response) -> EmuError:
+        if response.status_code == 401:
+            problem = "refused the API key" if self._key else "needs an API key"
+            return InputError(f"the server at {self.url} {problem}. Set {KEY_VARIABLE} to its key.")
+        try:
+            return _error_from(response.json()["error"])
+        except (ValueError, TypeError, LookupError):  # such as a proxy's error page
+            return EmuError(f"{self.url} answered {response.status_code} {response.reason_phrase}")
+
+
+def _error_from(error: dict[str, Any]) -> EmuError:
+    """The error that the same fault would raise without a server."""
+    message, field = str(error["message"]), error["param"]
+    if error["type"] == "server_error":
+        kind = OutOfMemoryError if error["code"] == "out_of_memory" else EmuError
+        return kind(f"on the server: {message}")
+    option = "guidance" if field == "guidance_scale" else field
+    if option in OPTIONS and message.startswith(f"{field}: "):
+        return OptionError(option, message.removeprefix(f"{field}: "))
+    return InputError(message)
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, httpx2.TimeoutException):
+        return "no answer in time"
+    text = re.sub(r"^\[Errno -?\d+\] ", "", " ".join(str(error).split())).rstrip(".")
+    return text[:1].lower() + text[1:] or type(error).__name__

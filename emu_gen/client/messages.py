@@ -1,0 +1,113 @@
+"""A request as the fields of `/v1/answers`, and that route's events as the pipeline's events."""
+
+import base64
+import io
+import logging
+from collections.abc import Hashable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from emu_gen.io import files
+from emu_gen.media.metadata import read_settings
+from emu_gen.media.pictures import open_picture, opened
+from emu_gen.media.settings import Settings
+from emu_gen.pipeline.events import Done, Event, Passage, Picture, Result, Rows, Text
+from emu_gen.request import Encoded, Reference, Request
+from emu_gen.sizes import Grid
+from emu_gen.stream.parser import ImageSegment, Segment, TextSegment
+
+log = logging.getLogger("emu_gen")
+
+_MAX_FILE = 2048 * files.MIB
+
+
+def to_fields(request: Request) -> dict[str, Any]:
+    return request.options() | {"image": [_picture_field(one) for one in request.images]}
+
+
+def _picture_field(picture: Reference) -> str | dict[str, Any]:
+    """A file travels as it is, so that the server reads exactly what a local run would."""
+    if isinstance(picture, Encoded):
+        return {"grid": picture.grid, "codes": picture.codes, "vq": picture.vq}
+    if isinstance(picture, Image.Image):
+        picture.save(out := io.BytesIO(), "PNG", compress_level=1)
+        data = out.getvalue()
+    else:
+        data = picture if isinstance(picture, bytes) else files.read_bytes(Path(picture), _MAX_FILE)
+    return f"data:;base64,{base64.b64encode(data).decode()}"
+
+
+class RemoteAnswer:
+    """Collects what the server says of one answer."""
+
+    def __init__(self, key: Hashable, request: Request) -> None:
+        self.key, self.request = key, request
+        self.tokens: list[int] = []
+        self._preview: dict[str, Any] | None = None
+        self._grid = Grid(0, 0)
+        self._pictures: list[Picture] = []
+        self._segments: list[Segment] = []
+        self._notes: list[str] = []
+
+    def read(self, event: dict[str, Any]) -> Event | None:
+        """A later release may send other kinds of event, which are skipped."""
+        match event["type"].removeprefix("answer."):
+            case "started":
+                self.request = replace(self.request, seed=event["seed"])
+                for note in event["notes"]:
+                    self._note(note)
+            case "tokens":
+                self.tokens += event["ids"]
+            case "text.delta":
+                return Text(self.key, event["kind"], event["text"])
+            case "text.done":
+                self._segments.append(TextSegment(event["kind"], (), event["text"]))
+                return Passage(self.key, event["kind"], event["text"])
+            case "image.rows":
+                self._grid = Grid(*event["grid"])
+                return Rows(self.key, event["index"], self._grid, event["rows"])
+            case "image.partial":
+                self._preview = event
+            case "image.done":
+                return self._picture(event)
+            case "completed":
+                return Done(self.key, self._result(event))
+        return None
+
+    def take_preview(self) -> Image.Image | None:
+        """The finished rows, if the server has sent them since the last call."""
+        event, self._preview = self._preview, None
+        if event is None:
+            return None
+        canvas = open_picture(base64.b64decode(event["b64_json"]))
+        return canvas.crop((0, 0, canvas.width, canvas.height * event["rows"] // self._grid.rows))
+
+    def _note(self, note: str) -> None:
+        self._notes.append(note)
+        log.warning("%s", note)
+
+    def _picture(self, event: dict[str, Any]) -> Picture:
+        with opened(base64.b64decode(event["b64_json"])) as file:
+            image, settings = open_picture(file), read_settings(file)
+        if settings is None:  # from `serve --no-metadata`
+            settings = Settings({}, {}, self._grid, ())
+        self._preview = None
+        self._segments.append(ImageSegment(settings.grid, settings.codes))
+        self._pictures.append(Picture(self.key, event["index"], image, settings))
+        return self._pictures[-1]
+
+    def _result(self, event: dict[str, Any]) -> Result:
+        return Result(
+            request=self.request,
+            images=[picture.image for picture in self._pictures],
+            settings=[picture.settings for picture in self._pictures],
+            segments=self._segments,
+            tokens=self.tokens,
+            passes=event["passes"],
+            seconds=event["seconds"],
+            ended=event["ended"],
+            notes=self._notes,
+        )

@@ -1,0 +1,184 @@
+"""`generate`, `edit` and `ask` with `--server` behave as they do alone."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+import threading
+
+import pytest
+from PIL import Image
+
+from emu_gen import ModelOptions, Pipeline
+from emu_gen.cli.main import main
+from emu_gen.io.urls import server_url
+from emu_gen.media.metadata import read_settings
+from emu_gen.server.access import AccessPolicy
+from tests.cli.commands import refuses, reports, succeeds
+from tests.server import servers
+from tests.server.servers import ANSWER, KEY, running, wait_until
+from vq_decoder import Codec
+
+QUICK = "--size", "48x32", "--max-text-tokens", "0", "--seed", "5"
+PHOTO = "--image", "../photo.jpg", "--area", "1024"
+TALE = "--max-text-tokens", "3", "--max-images", "2", "-o", "tale"
+LONG = "--size", "1024x1024", "--max-text-tokens", "0", "--window", "1"
+
+
+@pytest.fixture(scope="module")
+def pipeline(tiny):
+    return Pipeline.load(ModelOptions(model=str(tiny), device="cpu", batch_size=2))
+
+
+@pytest.fixture(autouse=True)
+def plain(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(servers, "DEFAULTS", {})
+    monkeypatch.delenv("EMU_GEN_API_KEY", raising=False)
+    Image.effect_noise((60, 40), 50).save("photo.jpg")
+
+
+@pytest.fixture
+def server(pipeline, monkeypatch):
+    with running(pipeline) as server:
+        monkeypatch.setenv("EMU_GEN_SERVER", server.url)
+        yield server
+
+
+def contents(folder):
+    return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["generate", "一只狐狸\n\u2028{x}", *QUICK, "-n", 3, "-o", "a.png"],
+        ["edit", "redder", *PHOTO, *QUICK[2:], "-o", "a.jpg"],
+        ["generate", "a", "--task", "story", *QUICK, *TALE],
+        ["ask", "why?", *PHOTO, "--max-text-tokens", 9, "--seed", 1, "-o", "a.txt"],
+    ],
+    ids=["generate", "edit", "story", "ask"],
+)
+def test_the_files_and_the_report_are_the_same(
+    capsys, server, tiny, tmp_path, monkeypatch, command
+):
+    made = []
+    for name, where in (("local", "none"), ("remote", server.url)):
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        options = "--model", tiny, "--device", "cpu", "--server", where, "--save-tokens", "t.json"
+        report = reports(capsys, *command, *options)
+        assert report["passes"] > 0 and report["seconds"]["sample"] > 0
+        same = {key: report[key] for key in report.keys() - {"passes", "seconds", "notes"}}
+        made.append((same, len(report["notes"]), contents(tmp_path / name)))
+    assert made[0] == made[1] and len(made[0][2]) > 1 and server.submitted
+
+
+def test_an_edit_is_replayed_without_its_reference(capsys, server, tmp_path):
+    succeeds(capsys, "edit", "a", "--image", "photo.jpg", "--area", 1024, *QUICK, "-o", "a.png")
+    printed = succeeds(capsys, "generate", "--from", "a.png", "-o", "b.png")
+    assert (tmp_path / "b.png").read_bytes() == (tmp_path / "a.png").read_bytes()
+    assert printed.out == "b.png\n" and "rows/s" in printed.err and server.url in printed.err
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ({"grid": [1, 2], "codes": [0]}, "that many whole numbers"),
+        ({"grid": 2, "codes": [0, 0]}, "that many whole numbers"),
+        ({"grid": [1, 1], "codes": [10**6]}, "the codebook has 512"),
+        ({"grid": [1, 1], "codes": [0], "vq": "other"}, "another VQ network"),
+    ],
+)
+def test_the_server_checks_a_reference_in_codes(server, pipeline, reference, message):
+    image = {"vq": pipeline.codec.network.fingerprint} | reference
+    reply = server.call(ANSWER, {"prompt": "a", "task": "x2i", "image": image})
+    error = reply.events[-1]["error"] if reply.status == 200 else reply.error
+    assert error["type"] == "invalid_request_error" and message in error["message"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--model", "demo"], "--model: the server runs with tiny"),
+        (["--quantize", "int4"], "--quantize: the server runs with none, not int4"),
+        (["--dtype", "bf16"], "with float32, not bfloat16"),
+        (["--vq", "other"], "--vq: a server fixes this"),
+        (["--size", "8192x64"], "--size: this gives 8192×64"),
+        (["--image", "none.png"], "none.png: no such file"),
+        (["--image", "photo.jpg", "--image", "text.png"], "text.png is damaged"),
+        (["--server", "ftp://127.0.0.1"], "--server: must be a URL"),
+        (["--server", "http://me:secret@127.0.0.1"], "must not hold a user name or a key"),
+        (["--server", "none", "--api-key", "a"], "Give --server too"),
+    ],
+)
+def test_a_refusal_is_one_line(capsys, server, tmp_path, arguments, message):
+    (tmp_path / "text.png").write_text("text")
+    [line] = refuses(capsys, "generate", "a", "--seed", 1, *arguments).splitlines()
+    assert message in line and "secret" not in line and not (tmp_path / "outputs").exists()
+
+
+def test_an_address_may_be_written_in_several_ways():
+    for text in ("127.0.0.1:81", " http://127.0.0.1:81/ ", "HTTP://127.0.0.1:81/v1/"):
+        assert server_url(text) == "http://127.0.0.1:81"
+    assert server_url("https://[::1]/emu/v1") == "https://[::1]/emu"
+    for text in ("8000", "http://", "127.0.0.1:port", "http://a b", "http://[::1", "a?key=1"):
+        with pytest.raises(ValueError, match="must be a URL"):
+            server_url(text)
+
+
+def test_a_server_that_is_down_or_is_something_else(capsys, server):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        [line] = refuses(capsys, "generate", "a", "--server", address).splitlines()
+    assert f"cannot reach the server at http://{address} (connection refused)" in line
+    assert "not an emu-gen server" in refuses(capsys, "ask", "a", "--server", f"{server.url}/other")
+
+
+def test_a_server_with_a_key_and_without_metadata(capsys, pipeline, monkeypatch):
+    monkeypatch.setattr(servers, "AccessPolicy", lambda: AccessPolicy(KEY))
+    with running(pipeline, metadata=False) as server:
+        command = "generate", "a", *QUICK, "--server", server.url, "-o", "a.png"
+        assert "needs an API key. Set EMU_GEN_API_KEY" in refuses(capsys, *command)
+        monkeypatch.setenv("EMU_GEN_API_KEY", "wrong")
+        assert "refused the API key" in refuses(capsys, *command)
+        assert "carry no settings" in succeeds(capsys, *command, "--api-key", KEY).err
+    assert read_settings("a.png") is None
+
+
+def test_a_full_queue_is_waited_for(capsys, server, caplog):
+    server.unpaused.clear()
+    others = server.send(ANSWER, {"prompt": "a", "task": "ask", "max_text_tokens": 1, "n": 3})
+    wait_until(lambda: server.answers_held() == 3)
+    threading.Thread(
+        target=lambda: (wait_until(lambda: "busy" in caplog.text), server.unpaused.set())
+    ).start()
+    assert "Waiting for a place" in succeeds(capsys, "generate", "a", *QUICK).err
+    others.finish()
+
+
+def test_a_failure_on_the_server_keeps_the_tokens(capsys, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(Codec, "decode", lambda *_, **__: 1 / 0)
+    assert main(["generate", "a", *QUICK, "-o", "out/a.png"]) == 1
+    [saved] = (tmp_path / "out").iterdir()
+    assert len(json.loads(saved.read_text())) == 13
+    assert "on the server: the VQ network" in capsys.readouterr().err
+
+
+def test_ctrl_c_stops_the_server_and_no_torch_is_loaded(server, tmp_path):
+    script = (
+        "import sys; from emu_gen.cli.main import main\n"
+        "status = main(sys.argv[1:])\n"
+        "sys.exit('torch was loaded' if 'torch' in sys.modules else status)"
+    )
+    command = [sys.executable, "-c", script, "generate", "a", *LONG, "--save-tokens", "t.json"]
+    process, seen = subprocess.Popen(command, stderr=subprocess.PIPE, text=True), ""
+    while "Drawing" not in seen:
+        seen += (letter := process.stderr.read(1))
+        assert letter, seen
+    process.send_signal(signal.SIGINT)
+    assert process.communicate()[1].endswith("interrupted\n") and process.returncode == 130
+    assert json.loads((tmp_path / "t.json").read_text())
+    wait_until(lambda: server.metric("emu_gen_answers_total", outcome="cancelled") == 1)
