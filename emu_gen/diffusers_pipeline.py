@@ -18,7 +18,7 @@ from emu_gen.io import values
 from emu_gen.media import arrays
 from emu_gen.model.placement import choose_device
 from emu_gen.options import HUB_ARGUMENTS, OPTIONS, ModelOptions
-from emu_gen.pipeline import Done, Event, Failed, Pipeline, Result, Rows
+from emu_gen.pipeline import Done, Event, Failed, Pipeline, Progress, Result
 from emu_gen.request import Request
 from emu_gen.stream.parser import Segment
 
@@ -207,8 +207,8 @@ class EmuPipeline(DiffusionPipeline):
                     raise event.error
                 if isinstance(event, Done):
                     results[event.key] = event.result
-                if isinstance(event, Rows) and event.rows and callback_on_step_end:
-                    left = event.grid.rows - event.rows
+                if isinstance(event, Progress) and event.done and callback_on_step_end:
+                    left = event.total - event.done
                     callback_on_step_end(self, next(steps), left, {"event": event})
         ordered = [results[key] for key in sorted(results)]
         output = EmuPipelineOutput(

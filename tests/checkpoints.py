@@ -28,7 +28,7 @@ def weight(salt, name, shape):
         return 1 + 0.3 * noise
     if "embed" in name:
         return noise
-    gain = {"lm_head.weight": 2.0, "decoder.conv_out.weight": 0.7}.get(name, 1.0)
+    gain = 2.0 if name.endswith("_head.weight") else 0.7 if name == "decoder.conv_out.weight" else 1
     return noise * gain * math.sqrt(3 / math.prod(shape[1:]))
 
 
@@ -65,20 +65,22 @@ def write_checkpoint(spec, folder, text_size):
     """One folder that loads on its own: the model, its vocabulary, and the VQ network in `vq/`."""
     write_model(spec["model"], spec["salt"], folder)
     write_vq(spec["vq"], spec["salt"], folder / "vq")
-    write_stand_in_vocabulary(folder / "emu3.tiktoken", text_size)
+    write_stand_in_vocabulary(folder / spec.get("vocabulary", "emu3.tiktoken"), text_size)
     return folder
 
 
-def tiny_manifest(text_size=300, codebook_size=512):
-    """`small.json` with a short text table and codebook, for tests that make many passes."""
-    spec = read_data("small.json")
+def tiny_manifest(text_size=300, codebook_size=512, name="small.json"):
+    """A manifest with a short text table and codebook, for tests that make many passes."""
+    spec = read_data(name)
     size = text_size + 211 + codebook_size
     config = spec["model"]["config"]
-    for key in [key for key in config if key.endswith("_token_id")]:
-        config[key] += text_size - 151_643
-    config["vocab_size"] = size
-    for name in ("model.embed_tokens.weight", "lm_head.weight"):
-        spec["model"]["tensors"][name][0] = size
+    shape = config.get("backbone_config", config)
+    for key in [key for key in shape if key.endswith("_token_id")]:
+        shape[key] += text_size - 151_643
+    config["vocab_size"] = shape["vocab_size"] = size
+    for tensor, shape in spec["model"]["tensors"].items():
+        if tensor.endswith(("embed_tokens.weight", "_head.weight")):
+            shape[0] = size
     spec["vq"]["config"]["n_embed"] = codebook_size
     spec["vq"]["tensors"]["quantize.embedding.weight"][0] = codebook_size
     return spec

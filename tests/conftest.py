@@ -33,7 +33,9 @@ def real_vocabulary():
 @pytest.fixture(scope="session")
 def small(tmp_path_factory):
     """The checkpoint behind `parts.json` and `runs.json`, with the real text table if at hand."""
-    folder = write_checkpoint(read_data("small.json"), tmp_path_factory.mktemp("small"), 151_643)
+    folder = write_checkpoint(
+        read_data("small.json"), tmp_path_factory.mktemp("Emu3.5-Image-small"), 151_643
+    )
     if REAL_VOCABULARY.exists():
         shutil.copyfile(REAL_VOCABULARY, folder / "emu3.tiktoken")
     return folder
@@ -42,4 +44,11 @@ def small(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """Noise weights with 300 text ids and 512 codes. Copy the folder before changing it."""
-    return write_checkpoint(tiny_manifest(), tmp_path_factory.mktemp("tiny"), 300)
+    return write_checkpoint(tiny_manifest(), tmp_path_factory.mktemp("Emu3.5-Image-tiny"), 300)
+
+
+@pytest.fixture(scope="session")
+def tiny_flash(tmp_path_factory):
+    """The same for a diagonal model, in U0-FlashAR's layout."""
+    manifest = tiny_manifest(name="family/u0-flashar.json")
+    return write_checkpoint(manifest, tmp_path_factory.mktemp("flash"), 300)

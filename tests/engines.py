@@ -14,7 +14,6 @@ from emu_gen.engine.spec import JobSpec
 from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import Grid
-from emu_gen.stream.prompt import build_prompt
 from emu_gen.stream.rules import Rules
 
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -38,7 +37,7 @@ def make_engine(folder, paths=(), max_slots=10_000, max_jobs=8, **placement):
 def make_spec(folder, prompt="a fox", grid=(4, 5), rules=None, **changes):
     checkpoint = checkpoint_of(folder)
     spec = JobSpec(
-        build_prompt(checkpoint.tokenizer, checkpoint.vocabulary, "t2i", prompt),
+        checkpoint.family.prompt(checkpoint.tokenizer, checkpoint.vocabulary, "t2i", prompt),
         rules or Rules(Grid(*grid), max_text_tokens=2),
         seed=1,
         guidance=2.0,

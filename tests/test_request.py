@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from emu_gen.errors import InputError, OptionError
+from emu_gen.families import FAMILIES
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
-from emu_gen.tasks import TASKS
 
 
 def test_the_task_follows_the_references():
@@ -46,9 +46,11 @@ def test_options_survive_json_and_name_no_file():
     assert Request.from_options(json.loads(stored) | {"image": request.images}) == request
 
 
-@pytest.mark.parametrize("task", TASKS)
-def test_every_tasks_defaults_are_valid(task):
-    options = {k: v for k, v in TASKS[task].items() if k != "aspect"}
+@pytest.mark.parametrize(
+    ("family", "task"), [(name, task) for name, one in FAMILIES.items() for task in one.tasks]
+)
+def test_every_tasks_defaults_are_valid(family, task):
+    options = {k: v for k, v in FAMILIES[family].tasks[task].items() if k != "aspect"}
     request = Request("fox", task="story", **options)
     assert {name: getattr(request, name) for name in options} == options
 

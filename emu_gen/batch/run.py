@@ -20,8 +20,9 @@ from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.rows import RowOptions, read_rows
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
+from emu_gen.families.catalog import default_model
 from emu_gen.options import ModelOptions
-from emu_gen.tasks import SINGLE_IMAGE, default_model
+from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
 

@@ -76,7 +76,7 @@ class Timer:
         for turn, size in enumerate((warm_up, grid)):
             engine = self.subject.engine(self.runner, batch)
             specs = [self.subject.picture(size, seed + turn * batch) for seed in range(batch)]
-            self.reserve(1 + batch * sum(specs[0].slots(grid.tokens + 2)))
+            self.reserve(1 + batch * sum(specs[0].lengths.slots(grid.tokens + 2)))
             began = time.perf_counter()
             for spec in specs:
                 engine.submit(replace(spec, **changes))

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from emu_gen.checkpoint.load import load_model
-from emu_gen.checkpoint.locate import DEMO
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.spec import JobSpec
 from emu_gen.engine.work import Feed
 from emu_gen.errors import OptionError
+from emu_gen.families.catalog import DEMO
 from emu_gen.model.linear import check_scheme
 from emu_gen.model.placement import choose_device
 from emu_gen.options import SCHEMES, ModelOptions

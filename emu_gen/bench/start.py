@@ -39,7 +39,7 @@ def estimate(subject: Subject, grid: Grid, tight: bool = False) -> int:
     spec, placement = _edit(subject, grid), subject.placement
     rows = min(sum(map(len, spec.prompts)), prefill_chunk(placement))
     window = WINDOWS[-1] if placement.on_gpu else 1
-    demand = memory.Demand(sum(spec.slots(grid.tokens)), rows, window, grid, grid)
+    demand = memory.Demand(sum(spec.lengths.slots(grid.tokens)), rows, window, grid, grid)
     config, vq_config = subject.config, subject.vq_config
     return memory.estimate(config, vq_config, placement, demand, low_memory=tight).total
 
@@ -85,7 +85,7 @@ def _measure(job: str) -> dict[str, float]:
     loaded, spec = time.perf_counter(), _edit(subject, grid)
     engine, painter = subject.engine(Runner(model, placement)), ImageCodec(codec, placement)
     painter.warm_up(grid)
-    engine.warm_up(sum(spec.slots(spec.room(subject.config.max_positions))))
+    engine.warm_up(sum(spec.lengths.slots(spec.lengths.room(subject.config.max_positions))))
     ready = time.perf_counter()
 
     image = painter.encode(Unencoded(grid, Image.effect_noise((64, 64), 50).convert("RGB")))

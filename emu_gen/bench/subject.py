@@ -17,6 +17,7 @@ from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.spec import JobSpec
+from emu_gen.families.emu35 import IMAGE
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
@@ -28,10 +29,9 @@ from emu_gen.sizes import Grid
 from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.rules import Rules
 from emu_gen.stream.vocabulary import Vocabulary
-from emu_gen.tasks import TASKS
 from vq_decoder import VQConfig
 
-GUIDANCE, CODES = TASKS["t2i"]["guidance"], Sampling(TASKS["t2i"]["top_k"])
+GUIDANCE, CODES = IMAGE.tasks["t2i"]["guidance"], Sampling(IMAGE.tasks["t2i"]["top_k"])
 PROMPT_LENGTHS = (30, 12)  # a short prompt in its template, and the unconditional one
 DEMAND = Demand(4200, 2048, WINDOWS[-1], None)  # of the timed passes
 

@@ -17,9 +17,10 @@ from emu_gen.checkpoint import convert_target, layout, vq
 from emu_gen.checkpoint.headers import INDEX
 from emu_gen.checkpoint.identify import FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.checkpoint.reader import read_fused
 from emu_gen.checkpoint.settings import SETTINGS_FILE
 from emu_gen.checkpoint.source import Source
-from emu_gen.checkpoint.weights import read_fused, read_tensor
+from emu_gen.checkpoint.weights import read_tensor
 from emu_gen.errors import CheckpointError, EmuError
 from emu_gen.io.files import writing
 from emu_gen.model.linear import quantize
@@ -57,7 +58,7 @@ def convert(
         convert_target.check_outside(target, source.folder)
     sizes = tensor_bytes(checkpoint, scheme)
     shard_of = plan_shards(sizes)
-    ours = {"format_version": FORMAT_VERSION, "quantize": scheme}
+    ours = {"format_version": FORMAT_VERSION, "quantize": scheme, "family": checkpoint.family.name}
     errors: dict[str, float] = {}
     with convert_target.filling(target, _json({**checkpoint.raw_config, "emu_gen": ours})) as made:
         needed = sum(sizes.values()) + _other_bytes(checkpoint)

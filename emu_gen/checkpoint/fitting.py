@@ -8,9 +8,9 @@ import torch
 
 from emu_gen.checkpoint.capacity import device_name
 from emu_gen.checkpoint.footprint import Demand, Estimate, estimate
-from emu_gen.checkpoint.locate import DEMO
 from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError, OptionError
+from emu_gen.families.catalog import DEMO
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.linear import check_scheme, stored_shapes
 from emu_gen.model.parallel import check_ranks, possible_ranks

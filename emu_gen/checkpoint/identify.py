@@ -6,8 +6,9 @@ from typing import Any
 
 from emu_gen.checkpoint.source import Source, check_version, some
 from emu_gen.errors import CheckpointError
+from emu_gen.families import FAMILIES, flashar, u0
+from emu_gen.families.catalog import GENERAL_MODEL, IMAGE_MODEL
 from emu_gen.options import SCHEMES
-from emu_gen.tasks import GENERAL_MODEL, IMAGE_MODEL
 
 CONFIG_FILE = "config.json"
 FORMAT_VERSION = 1  # of the folders that `convert` writes
@@ -43,6 +44,8 @@ def read_model_config(source: Source) -> dict[str, Any]:
     if CONFIG_FILE not in source.files:
         raise CheckpointError(f"{source.where()} {_without_config(source)}")
     config = source.read_json(CONFIG_FILE)
+    if isinstance(shape := config.pop("backbone_config", None), dict):  # as FlashAR saves it
+        config = shape | config
     if "emu_gen" in config:
         ours = config["emu_gen"]
         version = ours.get("format_version") if isinstance(ours, dict) else None
@@ -52,7 +55,12 @@ def read_model_config(source: Source) -> dict[str, Any]:
                 f"{source.where(CONFIG_FILE)}: the scheme {ours.get('quantize')!r} is none of "
                 f"{', '.join(SCHEMES)}. Convert the model again."
             )
-    if kind := _other_kind(config, source.files):
+        if ours.get("family") not in (None, *FAMILIES):
+            raise CheckpointError(
+                f"{source.where(CONFIG_FILE)}: the family {ours['family']!r} is unknown to this "
+                "release. Upgrade emu-gen."
+            )
+    if kind := _other_kind(config, source):
         raise CheckpointError(f"{source.where()} {kind}")
     return config
 
@@ -82,8 +90,14 @@ def _only_gguf(files: Collection[str]) -> str | None:
     return None
 
 
-def _other_kind(config: Mapping[str, Any], files: Collection[str]) -> str | None:
-    kind = str(config.get("model_type", "")).lower()
+def _is_diagonal(source: Source) -> bool:
+    from emu_gen.checkpoint.headers import read_contents  # which loads torch
+
+    return flashar.has_vertical_branch(read_contents(source).entries)
+
+
+def _other_kind(config: Mapping[str, Any], source: Source) -> str | None:
+    kind, files = str(config.get("model_type", "")).lower(), source.files
     if gguf := _only_gguf(files):
         return gguf
     if "ddconfig" in config or "ch_mult" in config:
@@ -92,7 +106,9 @@ def _other_kind(config: Mapping[str, Any], files: Collection[str]) -> str | None
         return _OLDER
     # A fine-tune that was saved through transformers calls itself Qwen3, whose network it has.
     is_tuned = kind == "qwen3" and ("emu3.tiktoken" in files or "boi_token_id" in config)
-    if kind != "emu3" and not is_tuned:
+    if kind not in ("emu3", "emu3_flashar", u0.MODEL_TYPE) and not (
+        is_tuned or _is_diagonal(source)
+    ):
         what = f"model_type {config['model_type']!r}" if kind else "no model_type"
         return f"is an unrelated model ({what}), not Emu3.5. {_USE_OURS}"
     if packing := config.get("quantization_config"):
@@ -134,6 +150,9 @@ def malformed_keys(config: Mapping[str, Any]) -> list[str]:
         return problems
     if config["num_attention_heads"] % config["num_key_value_heads"]:
         problems.append("num_attention_heads must be a multiple of num_key_value_heads")
+    start = config.get("vertical_start_layer")
+    if start is not None and not (type(start) is int and start <= config["num_hidden_layers"]):
+        problems.append(f"vertical_start_layer must be one of the layers, not {start!r}")
     if config["head_dim"] % 2:
         problems.append("head_dim must be even")
     if config["num_hidden_layers"] > _MAX_LAYERS:

@@ -1,42 +1,50 @@
 """From a checked checkpoint to networks that are ready to run."""
 
+import math
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
 from tqdm import tqdm
 
 from emu_gen.checkpoint import layout, vq
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.checkpoint.weights import read_ahead, read_recipe, read_tensor
+from emu_gen.checkpoint.reader import TensorReader
 from emu_gen.model import linear
+from emu_gen.model.lowbit.formats import Parts
+from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
 from vq_decoder.codec import Codec
 
+# Takes our tensor's name and its parts, and returns the parts to use and the scheme they are in.
+Prepare = Callable[[str, Parts], tuple[Parts, str | None]]
 
-def load_model(checkpoint: Checkpoint, placement: Placement) -> Transformer:
-    """Each tensor reaches its device and precision before the one after the next is read."""
-    folder, plan = checkpoint.fetch(), layout.recipes(checkpoint.config)
-    scheme, entries = checkpoint.scheme, checkpoint.entries
 
-    def read(name: str) -> dict[str, Tensor]:
-        """The stored parts of one of our tensors."""
-        if not checkpoint.is_converted:
-            return {"weight": read_recipe(checkpoint, folder, plan[name])}
-        if (owner := layout.linear_name(name, plan[name].shape)) is None:
-            return {"weight": read_tensor(folder, entries[name])}
-        parts = [part for part in entries if part.startswith(f"{owner}.")]
-        return {p.removeprefix(f"{owner}."): read_tensor(folder, entries[p]) for p in parts}
+def load_model(
+    checkpoint: Checkpoint, placement: Placement, prepare: Prepare | None = None
+) -> Transformer:
+    """The whole model, or the share of `placement.rank`.
 
-    model = Transformer(checkpoint.config)
-    total = sum(entry.nbytes for entry in entries.values())
+    Each tensor reaches its device and precision before the one after the next is read.
+    """
+    reader = TensorReader(checkpoint, placement.rank, placement.ranks)
+    model = Transformer(shard_config(checkpoint.config, placement.ranks))
+    sizes = {name: math.prod(recipe.shape) for name, recipe in reader.recipes.items()}
     with tqdm(
-        desc="Loading", total=total, unit="B", unit_scale=True, leave=False, delay=1, disable=None
+        desc="Loading",
+        total=sum(sizes.values()),
+        unit=" weights",
+        unit_scale=True,
+        leave=False,
+        delay=1,
+        disable=True if placement.rank else None,
     ) as progress:
-        for name, parts in read_ahead(plan, read):
-            size = sum(part.nbytes for part in parts.values())
-            assign(model, name, parts, scheme, placement)
+        for name, parts in reader:
+            ready = prepare(name, parts) if prepare else (parts, checkpoint.scheme)
+            assign(model, name, *ready, placement)
+            del ready
             parts.clear()
-            progress.update(min(size, total - progress.n))  # the heads' padding is not stored
+            progress.update(sizes[name])
     if hollow := [name for name, tensor in model.named_buffers() if tensor.is_meta]:
         raise AssertionError(f"the layout has no place for {hollow}")
     torch.cuda.empty_cache()
@@ -46,7 +54,7 @@ def load_model(checkpoint: Checkpoint, placement: Placement) -> Transformer:
 def assign(
     model: Transformer,
     name: str,
-    parts: dict[str, Tensor],
+    parts: Parts,
     scheme: str | None,
     placement: Placement,
 ) -> None:

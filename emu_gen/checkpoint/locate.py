@@ -9,17 +9,26 @@ from pathlib import Path
 from emu_gen.checkpoint import identify, vq
 from emu_gen.checkpoint.source import Source
 from emu_gen.errors import CheckpointError, OptionError
+from emu_gen.families.catalog import (
+    DEFAULT_VQ,
+    DEMO,
+    DEMO_FLASH,
+    GENERAL_MODEL,
+    IMAGE_MODEL,
+    KNOWN_MODELS,
+    known_model,
+)
 from emu_gen.io import values
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import VOCABULARY_FILE, Tokenizer
 from emu_gen.stream.vocabulary import SPECIAL_TOKENS, Vocabulary
-from emu_gen.tasks import DEFAULT_VQ, GENERAL_MODEL, IMAGE_MODEL
 
 log = logging.getLogger("emu_gen")
 
-DEMO = "demo"
 DEMO_FOLDER = Path(__file__).parents[1] / "demo" / "model"
-RELEASED = (IMAGE_MODEL, GENERAL_MODEL, DEFAULT_VQ)
+DEMO_FLASH_FOLDER = DEMO_FOLDER.with_name("flash")  # It uses the VQ network in DEMO_FOLDER.
+RELEASED = (*(model.hub_id for model in KNOWN_MODELS), DEFAULT_VQ)
+VOCABULARY_FILES = (VOCABULARY_FILE, "unis.tiktoken")  # U0 has the same table under another name
 
 _HUB_ID = re.compile(r"\w[\w-]{0,95}/\w([\w.-]{0,94}\w)?", re.ASCII)
 _HUB_PAGE = re.compile(r"(?:https?://)?(?:huggingface|hf)\.co/([^/]+/[^/?#]+)")
@@ -43,6 +52,8 @@ def is_hub_id(name: str) -> bool:
 def open_source(name: str, option: str, options: ModelOptions) -> Source:
     """`name` is the value of `option`: model, vq or tokenizer. Only the model has a revision."""
     revision = options.revision if option == "model" else None
+    if known := known_model(name):
+        name = known.hub_id
     if is_hub_id(name):
         from emu_gen.checkpoint.hub import open_repository
 
@@ -52,6 +63,8 @@ def open_source(name: str, option: str, options: ModelOptions) -> Source:
     if name == DEMO:
         return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FOLDER, DEMO)
     path = values.path(name)
+    if name == DEMO_FLASH and not path.is_dir():
+        return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FLASH_FOLDER, DEMO_FLASH)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return Source(path)
     raise CheckpointError(f"--{option}: {name} {_why_no_folder(name, path)}")
@@ -69,7 +82,8 @@ def _why_no_folder(name: str, path: Path) -> str:
         known = {one.name: str(one) for one in path.parent.iterdir()}
     except (OSError, ValueError):
         known = {}
-    known = {one.partition("/")[2]: one for one in RELEASED} | known | {DEMO: DEMO}
+    known = {one.partition("/")[2]: one for one in RELEASED} | known
+    known |= {one: one for one in (DEMO, DEMO_FLASH, *(model.name for model in KNOWN_MODELS))}
     if close := difflib.get_close_matches(path.name, known, n=1, cutoff=0.75):
         return f"does not exist. Did you mean {known[close[0]]}?"
     return "does not exist. Give a folder, or a hub id in the form OWNER/NAME."
@@ -81,27 +95,35 @@ def vq_source(options: ModelOptions, model: Source | None) -> Source:
         return source.inner("vq") or source  # --vq may name a model that has a vq/ folder
     if model is not None and (own := model.inner("vq")):
         return own
+    if model is not None and model.folder == DEMO_FLASH_FOLDER:
+        return open_source(DEMO, "vq", options)
     try:
         return open_source(DEFAULT_VQ, "vq", options)
     except CheckpointError as error:
         raise CheckpointError(f"no VQ network (give one as --vq): {error}") from error
 
 
-def vocabulary_file(options: ModelOptions, model: Source | None) -> Path:
-    """`--tokenizer` is the file itself, or a folder or hub id that has it."""
+def vocabulary_file(options: ModelOptions, model: Source | None, borrow: bool = False) -> Path:
+    """`--tokenizer` is the file itself, or a folder or hub id that has it.
+
+    With `borrow`, a model that has no vocabulary gets BAAI's.
+    """
     if options.tokenizer is None:
         source = model
+        if borrow and model is not None and set(VOCABULARY_FILES).isdisjoint(model.files):
+            source = open_source(IMAGE_MODEL, "tokenizer", options)
     elif options.tokenizer != DEMO and os.path.isfile(values.path(options.tokenizer)):  # noqa: PTH113
         return values.path(options.tokenizer)
     else:
         source = open_source(options.tokenizer, "tokenizer", options)
     assert source is not None
-    if VOCABULARY_FILE not in source.files:
+    name = next((name for name in VOCABULARY_FILES if name in source.files), None)
+    if name is None:
         raise CheckpointError(
             f"{source.where()} has no vocabulary, {VOCABULARY_FILE}. Give --tokenizer a folder or "
             f"hub id that has it, such as {IMAGE_MODEL}."
         )
-    return source.fetch([VOCABULARY_FILE]) / VOCABULARY_FILE
+    return source.fetch([name]) / name
 
 
 def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary]:
@@ -113,7 +135,7 @@ def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary
     if model is None and options.tokenizer is None:
         path = _cached_vocabulary(options)
     else:
-        path = vocabulary_file(options, model)
+        path = vocabulary_file(options, model, config.get("model_type") == "emu3_flashar")
     tokenizer = None if path is None else Tokenizer.from_file(path)
     text_size = Vocabulary.text_size if tokenizer is None else tokenizer.size
 

@@ -6,15 +6,14 @@ import vq_decoder
 from emu_gen.checkpoint.capacity import available
 from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, Verdict
 from emu_gen.checkpoint.footprint import Demand, Estimate, estimate, idle_vq_bytes
-from emu_gen.checkpoint.locate import is_hub_id
 from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.families import Family, emu35
+from emu_gen.families.catalog import default_model, known_model
 from emu_gen.model.cache import STEP, slot_bytes
-from emu_gen.model.config import EMU35
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import grid_for_ratio
-from emu_gen.tasks import GENERAL_MODEL, IMAGE_MODEL, TASKS, default_model
 
 __all__ = [
     "Demand",
@@ -63,9 +62,9 @@ def fit(
     return verdict.placement
 
 
-def usual_demand(task: str, on_gpu: bool, stride: int = 16) -> Demand:
+def usual_demand(task: str, on_gpu: bool, stride: int = 16, family: Family = emu35.IMAGE) -> Demand:
     """One square picture at the task's own size, from one reference where it is an edit."""
-    grid = grid_for_ratio(1, TASKS[task]["area"], stride)
+    grid = grid_for_ratio(1, family.tasks[task]["area"], stride)
     rows = (2048, 64) if on_gpu else (256, 8)
     if task == "ask":
         return Demand(TEXT_TOKENS, *rows, None)
@@ -75,13 +74,12 @@ def usual_demand(task: str, on_gpu: bool, stride: int = 16) -> Demand:
 
 def refuse_early(options: ModelOptions, task: str) -> None:
     """Refuses a released model that no request fits with these options. Needs no network."""
-    name = options.model or default_model(task)
-    if name not in (IMAGE_MODEL, GENERAL_MODEL) or not is_hub_id(name):
+    if (known := known_model(options.model or default_model(task))) is None:
         return
-    fitter, placement = Fitter(name, EMU35, vq_decoder.EMU35), place(options)
+    fitter, placement = Fitter(known.hub_id, known.config, vq_decoder.EMU35), place(options)
     room, may_offload = _share(placement), options.offload is None
     if not fitter.judge(placement, Demand(0, 1, 1, None), room, may_offload).fits:
-        demand = usual_demand(task, placement.on_gpu)
+        demand = usual_demand(task, placement.on_gpu, family=known.family)
         grid = demand.decode_grid
         what = "a {}×{} picture".format(*grid.pixels(vq_decoder.EMU35.stride)) if grid else "text"
         raise fitter.refusal(fitter.judge(placement, demand, room, may_offload), what)
@@ -95,7 +93,7 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     free = _share(placement) - to_come - _SPARE
     # While the cache grows, one layer of it exists twice.
     slot = slot_bytes(shard_config(config, placement.ranks), placement)
-    slots = int(free * config.layers / (config.layers + 1) / slot)
+    slots = int(free * config.all_layers / (config.all_layers + 1) / slot)
     return max(
         slots - slots % STEP, demand.cache_tokens + 1
     )  # what `fit` accepted, and the scratch slot

@@ -12,11 +12,12 @@ from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
 from emu_gen.checkpoint.source import Source
 from emu_gen.errors import CheckpointError, OptionError, spelled
+from emu_gen.families import Family, recognise
+from emu_gen.families.catalog import default_model
 from emu_gen.model.config import ModelConfig
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import Tokenizer
 from emu_gen.stream.vocabulary import Vocabulary
-from emu_gen.tasks import default_model
 from vq_decoder import VQConfig
 
 
@@ -25,6 +26,7 @@ class Checkpoint:
     """A model, its vocabulary and its VQ network, found to be whole and to belong together."""
 
     name: str  # a hub id, "demo" or a folder's base name: never a local path
+    family: Family
     config: ModelConfig
     tokenizer: Tokenizer
     vocabulary: Vocabulary
@@ -49,6 +51,10 @@ class Checkpoint:
     @property
     def parameters(self) -> int:
         return sum(math.prod(shape) for shape, _ in layout.released_tensors(self.config).values())
+
+    def defaults(self, task: str) -> dict[str, Any]:
+        """The family's request options for a task, overridden by the model's own."""
+        return {**self.family.tasks[task], **self.settings.defaults_for(task)}
 
     def download_bytes(self) -> int:
         """What is still to be fetched."""
@@ -104,24 +110,29 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         # Of a model of another kind, whatever else it lacks is beside the point.
         source, raw = opened, identify.read_model_config(opened)
 
+    contents, family = Contents(), None
+    if source is not None and raw is not None:
+        with _gathering(problems):
+            contents = read_contents(source)
+        family = recognise(raw, [*contents.entries, *(contents.unread or ())], source.name)
+
     path = tokenizer = vq_source = vq_config = None
     if source is not None or options.tokenizer is not None:
         with _gathering(problems):
-            path = locate.vocabulary_file(options, source)
+            borrows = family is not None and family.borrows_vocabulary
+            path = locate.vocabulary_file(options, source, borrows)
             tokenizer = Tokenizer.from_file(path)
     if source is not None or options.vq is not None:
         with _gathering(problems):
             vq_source = locate.vq_source(options, source)
             vq_config = vq.read_config(vq_source)
             problems += vq.find_problems(vq_source, vq_config)
-    if source is None or raw is None:
+    if source is None or raw is None or family is None:
         raise Faulty(*problems)
 
-    settings, contents = ModelSettings(), Contents()
+    settings = ModelSettings()
     with _gathering(problems):
         settings = read_settings(source)
-    with _gathering(problems):
-        contents = read_contents(source)
     if contents.unread is not None and (
         kind := identify.kind_of_tensors([*contents.entries, *contents.unread])
     ):
@@ -131,7 +142,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         with _gathering(problems):
             vocabulary = _agree(raw, tokenizer.vocabulary(vq_config.codebook_size), path, vq_source)
     codes = None if vocabulary is None else vocabulary.codebook_size
-    problems += _model_problems(source, raw, contents, codes)
+    problems += _model_problems(source, raw, family, contents, codes)
     scheme = _scheme(raw)
     if scheme and options.quantize not in (None, scheme):
         problems.append(
@@ -143,7 +154,8 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     assert tokenizer and path and vocabulary and vq_source and vq_config
     return Checkpoint(
         name=source.name,
-        config=ModelConfig.from_dict(raw, vq_config.codebook_size),
+        family=family,
+        config=_config(raw, family, contents, vq_config.codebook_size),
         tokenizer=tokenizer,
         vocabulary=vocabulary,
         vq_config=vq_config,
@@ -161,8 +173,15 @@ def _scheme(raw: Mapping[str, Any]) -> str | None:
     return raw.get("emu_gen", {}).get("quantize")
 
 
+def _config(raw: Mapping[str, Any], family: Family, contents: Contents, codes: int) -> ModelConfig:
+    config, start = ModelConfig.from_dict(raw, codes), raw.get("vertical_start_layer")
+    if family.diagonal:
+        return layout.with_vertical_branch(config, start, contents.entries, contents.unread or ())
+    return config
+
+
 def _model_problems(
-    source: Source, raw: Mapping[str, Any], contents: Contents, codes: int | None
+    source: Source, raw: Mapping[str, Any], family: Family, contents: Contents, codes: int | None
 ) -> list[str]:
     scheme, is_converted = _scheme(raw), "emu_gen" in raw
     malformed = identify.malformed_keys(raw)
@@ -172,13 +191,15 @@ def _model_problems(
     if malformed:
         return problems
     if not is_converted:  # these tensors do not depend on where the codes begin
-        wanted = layout.released_tensors(ModelConfig.from_dict(raw, 0))
+        wanted = layout.released_tensors(_config(raw, family, contents, 0))
     else:
         try:
-            wanted = layout.converted_tensors(ModelConfig.from_dict(raw, codes or 0), scheme)
+            wanted = layout.converted_tensors(_config(raw, family, contents, codes or 0), scheme)
         except OptionError as error:
             return [*problems, f"{where}: {error.cause}"]
     found = contents.entries
+    if family.diagonal:  # some keep the head of the model that they were trained from
+        found = {name: one for name, one in found.items() if "lm_head." not in name}
     if is_converted and codes is None:  # the heads cannot be judged, and the reason is reported
         wanted = {name: one for name, one in wanted.items() if "_head." not in name}
         found = {name: one for name, one in found.items() if "_head." not in name}

@@ -23,6 +23,9 @@ class ModelSettings:
     words: tuple[str, ...] = ()  # all that a small model knows. Empty: it knows any
     examples: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # prompts, by task
 
+    def defaults_for(self, task: str) -> dict[str, Any]:
+        return {**self.defaults, **self.tasks.get(task, {})}
+
 
 def read_settings(source: Source) -> ModelSettings:
     if SETTINGS_FILE not in source.files:

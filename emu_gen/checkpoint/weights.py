@@ -6,53 +6,47 @@ and a piece can be read straight into its place in a fused tensor.
 
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import reduce
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from emu_gen.checkpoint.headers import StoredTensor
-from emu_gen.checkpoint.layout import Recipe, recipes
-from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import CheckpointError
 
-# One reader waits on each page that it first touches, and fills no SSD's or network's queue.
+# Read in parallel: one thread cannot saturate the disk.
 READERS, BLOCK = 8, 16 * 2**20
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
 
 
-def read_fused(checkpoint: Checkpoint) -> Iterator[tuple[str, Tensor]]:
-    """The released layout under the transformer's names, on the CPU, in the stored precision."""
-    if checkpoint.scheme is not None:
-        raise CheckpointError(
-            f"{checkpoint.source.where()} is already quantised to {checkpoint.scheme}. Start "
-            "from the released weights."
+def read_block(
+    target: Tensor, folder: Path, entry: StoredTensor, row: int, column: int = 0
+) -> Tensor:
+    """Fills `target` with the block of a stored tensor that starts at this row and column."""
+    if target.shape[1:] != entry.shape[1:]:
+        return target.copy_(_columns(folder, entry, row, column, target.shape))
+    if target.dtype == entry.dtype and target.is_contiguous():
+        return _fill(target, folder, entry, row)
+    return target.copy_(_fill(torch.empty(target.shape, dtype=entry.dtype), folder, entry, row))
+
+
+def _columns(folder: Path, entry: StoredTensor, row: int, column: int, shape: torch.Size) -> Tensor:
+    """Mapped, since reading them would take a system call a row."""
+    path, size = folder / entry.file, entry.dtype.itemsize
+    try:
+        mapped = np.memmap(
+            path, np.uint8, "r", entry.offset, (entry.shape[0], entry.shape[1] * size)
         )
-    folder, plan = checkpoint.fetch(), recipes(checkpoint.config)
-    if checkpoint.is_converted:
-        return read_ahead(plan, lambda name: read_tensor(folder, checkpoint.entries[name]))
-    return read_ahead(plan, lambda name: read_recipe(checkpoint, folder, plan[name]))
-
-
-def read_recipe(checkpoint: Checkpoint, folder: Path, recipe: Recipe) -> Tensor:
-    entries = [checkpoint.entries[piece.source] for piece in recipe.pieces]
-    dtype = reduce(torch.promote_types, (entry.dtype for entry in entries))
-    fused, row = torch.empty(recipe.shape, dtype=dtype, device="cpu"), 0
-    for entry, (_, rows) in zip(entries, recipe.pieces, strict=True):
-        place = fused[row : row + len(rows)]
-        if entry.dtype == dtype:
-            _fill(place, folder, entry, rows.start)
-        else:
-            place.copy_(
-                _fill(torch.empty_like(place, dtype=entry.dtype), folder, entry, rows.start)
-            )
-        row += len(rows)
-    fused[row:] = 0
-    return fused
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
+    except ValueError:
+        raise CheckpointError(f"{path} is cut off. Download it again.") from None
+    block = mapped[row : row + shape[0], column * size : (column + shape[1]) * size]
+    return torch.from_numpy(np.array(block)).view(entry.dtype)
 
 
 def read_tensor(folder: Path, entry: StoredTensor) -> Tensor:

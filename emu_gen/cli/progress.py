@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 from tqdm import tqdm
 
-_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n}/{total} rows, {rate_noinv_fmt}, {remaining} left"
+_FORMAT = "{desc} {percentage:3.0f}%|{bar}| {n}/{total}{unit}, {rate_noinv_fmt}, {remaining} left"
 
 
 class RowBar:
@@ -15,12 +15,12 @@ class RowBar:
         self._bar: tqdm | None = None
         self._rows: dict[Hashable, int] = {}
 
-    def update(self, picture: Hashable, rows: int, of: int) -> None:
+    def update(self, picture: Hashable, rows: int, of: int, unit: str = "rows") -> None:
         if self._bar is None:
             self._bar = tqdm(
                 desc="Drawing",
                 total=of * max(self._pictures, 1),
-                unit=" rows",
+                unit=f" {unit}",
                 bar_format=_FORMAT,
                 leave=False,
                 smoothing=0.1,

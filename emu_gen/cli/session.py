@@ -15,7 +15,7 @@ from emu_gen.errors import EmuError
 from emu_gen.io.signals import deferring_interrupts
 from emu_gen.io.terminal import printable
 from emu_gen.media.story_page import ENDINGS
-from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Result, Rows, Text
+from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Progress, Result, Text
 from emu_gen.request import Request
 from emu_gen.stream.parser import TextSegment
 from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
@@ -62,7 +62,9 @@ class Session:
         try:
             while submitted < len(self._requests) or pipeline.active:
                 while submitted < len(self._requests) and pipeline.active < pipeline.batch_size:
-                    pipeline.submit(self._requests[submitted], submitted)
+                    # The requests differ only in their seeds, so one plan serves them all.
+                    request, plan = self._requests[submitted], pipeline.first_plan
+                    pipeline.submit(plan.with_seed(request.seed) if plan else request, submitted)
                     self._open.add(submitted)
                     submitted += 1
                 self._step()
@@ -126,9 +128,9 @@ class Session:
 
     def _handle(self, index: int, event: Event) -> None:
         place = self._places[index]
-        if isinstance(event, Rows):
+        if isinstance(event, Progress):
             self._end_line()
-            self._bar.update((index, event.index), event.rows, event.grid.rows)
+            self._bar.update((index, event.index), event.done, event.total, event.unit)
         elif isinstance(event, Text) and self._streams:
             # Reasoning is kept out of the answer's text.
             stream = self._out if event.kind == "text" else sys.stderr

@@ -9,7 +9,6 @@ from emu_gen.errors import InputError, OutOfMemoryError
 from emu_gen.io import values
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import PRESET_STRIDE, Grid, check_sides, grid_for_reference
-from emu_gen.tasks import TASKS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -52,12 +51,12 @@ def reference_scale(options: ModelOptions) -> tuple[int, int]:
     """The area that an edit gives its references, and the stride, from the configs alone."""
     from emu_gen.checkpoint import locate, vq
     from emu_gen.checkpoint.settings import read_settings
+    from emu_gen.families.emu35 import SINGLE
 
     model = None if options.model is None else locate.open_source(options.model, "model", options)
-    defaults, stride = TASKS["x2i"], PRESET_STRIDE
+    defaults, stride = SINGLE, PRESET_STRIDE
     if model is not None:
-        own = read_settings(model)
-        defaults = {**defaults, **own.defaults, **own.tasks.get("x2i", {})}
+        defaults = defaults | read_settings(model).defaults_for("x2i")
     if options.vq is not None or (model is not None and model.inner("vq")):
         stride = vq.read_config(locate.vq_source(options, model)).stride
     return defaults["area"], stride

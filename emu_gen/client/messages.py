@@ -14,7 +14,7 @@ from emu_gen.io import files
 from emu_gen.media.metadata import read_settings
 from emu_gen.media.pictures import open_picture, opened
 from emu_gen.media.settings import Settings
-from emu_gen.pipeline.events import Done, Event, Passage, Picture, Result, Rows, Text
+from emu_gen.pipeline.events import Diagonals, Done, Event, Passage, Picture, Result, Rows, Text
 from emu_gen.request import Encoded, Reference, Request
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment, Segment, TextSegment
@@ -66,9 +66,10 @@ class RemoteAnswer:
             case "text.done":
                 self._segments.append(TextSegment(event["kind"], (), event["text"]))
                 return Passage(self.key, event["kind"], event["text"])
-            case "image.rows":
+            case "image.rows" | "image.diagonals" as kind:
                 self._grid = Grid(*event["grid"])
-                return Rows(self.key, event["index"], self._grid, event["rows"])
+                state = self.key, event["index"], self._grid, event["rows"], event.get("diagonals")
+                return Rows(*state) if kind == "image.rows" else Diagonals(*state)
             case "image.partial":
                 self._preview = event
             case "image.done":

@@ -21,6 +21,8 @@ MAX_COUNT = 10  # the server's limit for `n`
 class RemotePipeline:
     """Sends one HTTP request at a time. Requests whose seeds count up share one, as its `n`."""
 
+    first_plan = None  # the server resolves requests
+
     def __init__(
         self,
         url: str,

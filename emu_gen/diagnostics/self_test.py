@@ -27,7 +27,6 @@ from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.sizing import Sizing
 from emu_gen.request import Request
 from emu_gen.sizes import Grid
-from emu_gen.stream.prompt import build_prompt
 from vq_decoder.compiling import first_line
 from vq_decoder.trials import decibels
 
@@ -124,10 +123,15 @@ def _loss(pipeline: Pipeline) -> Iterator[Check]:
     if placement.ranks > 1:  # the other ranks follow only passes that sample
         yield Check("loss", None, "not measured with --tensor-parallel")
         return
+    if checkpoint.family.diagonal:
+        yield Check("loss", None, "not measured, because this model writes no text")
+        return
     question, sentence = TEXT_PROMPT, SENTENCE
     if checkpoint.settings.words:  # it knows no other language than that of its examples
         question = sentence = example_prompt(checkpoint.settings.examples, "story")
-    prompt = build_prompt(checkpoint.tokenizer, checkpoint.vocabulary, "story", question)
+    prompt = checkpoint.family.prompt(
+        checkpoint.tokenizer, checkpoint.vocabulary, "story", question
+    )
     start, answer = len(prompt.conditional) - 1, checkpoint.tokenizer.encode(f" {sentence}")
     ids = [*prompt.conditional, *answer[:-1]]
     runner.reserve(1 + len(ids))
@@ -148,7 +152,8 @@ def _loss(pipeline: Pipeline) -> Iterator[Check]:
     loss = -float(together[range(len(answer)), answer].mean())
     chance = math.log(checkpoint.config.first_code)
     detail = f"{loss:.2f} nats a token on a plain sentence; chance is {chance:.2f}"
-    yield Check("loss", loss < LOSS_CEILING * chance, detail)
+    writes = "story" in checkpoint.family.tasks  # the others were not trained to write text
+    yield Check("loss", loss < LOSS_CEILING * chance if writes else None, detail)
     # Over all ids: a model that is sure of the next token hides a fault from the loss.
     gap, limit = float((together - singly).abs().mean()), 1e-3 if _is_exact(pipeline) else 0.3
     detail = f"log-probabilities differ from those of single tokens by {gap:.1e}"
@@ -169,11 +174,12 @@ def example_prompt(examples: Mapping[str, Iterable[Any]], task: str) -> str:
 def _sampling(pipeline: Pipeline, request: Request) -> Iterator[Check]:
     drawn = []
     window = request.window or "auto"
-    for size in dict.fromkeys((1, window)):
+    diagonal = pipeline.checkpoint.family.diagonal
+    for size in [window] if diagonal else dict.fromkeys((1, window)):
         codes, times, rows = _draw_rows(pipeline, replace(request, window=size))
         drawn.append(codes)
         yield Check(
-            f"window {size}",
+            "diagonals" if diagonal else f"window {size}",
             None,
             f"{1000 * statistics.median(times):.1f} ms and {len(codes) / len(times):.2f} codes a "
             f"pass, over {len(codes)} codes",
@@ -209,7 +215,7 @@ def _draw_rows(pipeline: Pipeline, request: Request) -> tuple[list[int], list[fl
                     tokens, picture = event.result.tokens, event.result.images[0]
                 elif isinstance(event, Rows) and picture is None:
                     drawing = True
-                    if event.rows * event.grid.columns >= TIMED_CODES:
+                    if event.rows * event.grid.columns >= TIMED_CODES and not event.diagonals:
                         picture = pipeline.preview(key)
     finally:
         so_far = pipeline.cancel(key)

@@ -1,6 +1,8 @@
 """One guidance branch of a job: the tokens that it knows, and how many of them are cached."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 
 from emu_gen.engine.work import Feed
 
@@ -9,7 +11,11 @@ LONGEST_FORCED_RUN = 64
 
 
 class Branch:
-    """Lowering `cached` rolls back wrong guesses, and setting it to 0 evicts the branch."""
+    """Lowering `cached` rolls back wrong guesses, and setting it to 0 evicts the branch.
+
+    The tokens are a causal prefix and then, with diagonal decoding, blocks. A token of a block sees
+    the whole of its block, so a block is always fed whole.
+    """
 
     def __init__(self, prompt: Sequence[int]) -> None:
         self.tokens = list(prompt)
@@ -18,16 +24,40 @@ class Branch:
         self.shared = len(prompt) - 1
         self.cached = 0
         self.slots = range(0)  # reserved in the KV cache
+        self._edges: list[int] = []  # where the first block starts, and where each one ends
+        self._positions: list[int] = []  # of every token, once there are blocks
+
+    def add_block(self, tokens: Sequence[int], positions: Sequence[int]) -> None:
+        if not self._edges:
+            self._edges, self._positions = [len(self.tokens)], list(range(len(self.tokens)))
+        self.tokens += tokens
+        self._positions += positions
+        self._edges.append(len(self.tokens))
 
     @property
     def prefill_end(self) -> int:
         """How many tokens have to be cached before the next sampling pass."""
-        last = len(self.tokens) - 1
+        last = self._edges[-2] if self._edges else len(self.tokens) - 1
         return last if last - max(self.cached, self.shared) > LONGEST_FORCED_RUN else self.shared
 
     def prefill(self, limit: int) -> Feed:
-        end = min(self.prefill_end, self.cached + limit)
-        return Feed(self.tokens[self.cached : end], self.slots.start, self.cached)
+        """Goes past `limit` only to finish a block."""
+        end = max(self.cached, min(self.prefill_end, self.cached + limit))
+        if self._edges and end > self._edges[0]:
+            end = self._edges[bisect_left(self._edges, end)]
+        return self._feed_until(end)
 
     def feed(self, guesses: Sequence[int] = ()) -> Feed:
-        return Feed([*self.tokens[self.cached :], *guesses], self.slots.start, self.cached)
+        feed = self._feed_until(len(self.tokens))
+        return feed._replace(tokens=[*feed.tokens, *guesses])
+
+    def _feed_until(self, end: int) -> Feed:
+        edges = [edge for edge in self._edges if self.cached <= edge <= end]
+        return Feed(
+            self.tokens[self.cached : end],
+            self.slots.start,
+            self.cached,
+            self._positions[self.cached : end],
+            [stop - start for start, stop in pairwise(edges)],
+            self._edges[0] if self._edges else 0,
+        )

@@ -63,13 +63,13 @@ class PassCost:
 def pass_weights(config: ModelConfig) -> int:
     """The weights that a pass inside an image multiplies by."""
     layer = sum(math.prod(shape) for shape in config.layer_shapes().values())
-    return config.layers * layer + math.prod(config.head_shapes()["code_head"])
+    return config.all_layers * layer + math.prod(config.head_shapes()["code_head"])
 
 
 def pass_weight_bytes(config: ModelConfig, placement: Placement) -> int:
     layer = sum(linear_bytes(shape, placement) for shape in config.layer_shapes().values())
     head = linear_bytes(config.head_shapes()["code_head"], placement, head=True)
-    return config.layers * layer + head
+    return config.all_layers * layer + head
 
 
 def pass_cost(config: ModelConfig, placement: Placement, rates: Rates | None = None) -> PassCost:
@@ -82,16 +82,20 @@ def pass_cost(config: ModelConfig, placement: Placement, rates: Rates | None = N
         operations = rates.operations / (10 if placement.dtype == torch.float32 else 1)
         matmul, attention = operations * MATMUL_SPEED[scheme], operations * ATTENTION_SPEED
         read, per_position = rates.read, 0.0
-        per_pass = config.layers * LAUNCHES[scheme] * LAUNCH_SECONDS + SAMPLING_SECONDS
+        per_pass = config.all_layers * LAUNCHES[scheme] * LAUNCH_SECONDS + SAMPLING_SECONDS
     else:
         matmul = attention = 80e9 if placement.dtype == torch.float32 and not scheme else 40e9
-        read, per_pass, per_position = 20e9, config.layers * 0.4e-3, config.codebook_size * 20e-9
+        read, per_pass, per_position = (
+            20e9,
+            config.all_layers * 0.4e-3,
+            config.codebook_size * 20e-9,
+        )
     # Two branches, with a product and a sum for each weight. Attention has two matmuls.
     return PassCost(
         read=pass_weight_bytes(config, placement) / read,
         multiply=4 * pass_weights(config) / matmul,
         read_cache=2 * slot_bytes(config, placement) / read,
-        attend=8 * config.layers * config.heads * config.head_size / attention,
+        attend=8 * config.all_layers * config.heads * config.head_size / attention,
         per_pass=per_pass,
         per_position=per_position,
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from emu_gen.engine.job import Job, Usage
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.scheduler import FIRST_SLOT, Scheduler
-from emu_gen.engine.spec import JobSpec
+from emu_gen.engine.spec import JobSpec, Lengths
 from emu_gen.errors import DoesNotFitError, OutOfMemoryError
 from emu_gen.model.cache import whole_steps
 from emu_gen.model.placement import Placement
@@ -50,14 +50,14 @@ class Engine:
         """The most that one job can have."""
         return self.scheduler.max_slots - FIRST_SLOT
 
-    def room(self, spec: JobSpec) -> int:
+    def room(self, lengths: Lengths) -> int:
         """The tokens that an answer may have, within the positions and the cache."""
-        room = spec.room(self.runner.config.max_positions, self.max_slots)
-        if room < spec.rules.fewest_tokens:
+        room = lengths.room(self.runner.config.max_positions, self.max_slots)
+        if room < lengths.rules.fewest_tokens:
+            needed = sum(lengths.slots(lengths.rules.fewest_tokens))
             raise DoesNotFitError(
-                f"this request needs a cache of {sum(spec.slots(spec.rules.fewest_tokens)):,} "
-                f"tokens, and memory allows {self.max_slots:,}. Use --kv-cache int8, a smaller "
-                "size or fewer references."
+                f"this request needs a cache of {needed:,} tokens, and memory allows "
+                f"{self.max_slots:,}. Use --kv-cache int8, a smaller size or fewer references."
             )
         return room
 
@@ -69,7 +69,8 @@ class Engine:
     def submit(self, spec: JobSpec) -> Job:
         if not self.busy:
             self._jobs_that_fit = self._retried = None
-        job = Job(spec, self._vocabulary, self.room(spec), self.runner.method, self.runner.cost)
+        room = self.room(spec.lengths)
+        job = Job(spec, self._vocabulary, room, self.runner.method, self.runner.cost)
         self.scheduler.waiting.append(job)
         return job
 

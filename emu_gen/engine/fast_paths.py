@@ -87,9 +87,9 @@ def _try_kernel(forward: Forward) -> float:
 
     slots = torch.arange(CHECK_SLOTS, device=placement.device)
     cache.write(slots, noise(CHECK_SLOTS, config.kv_heads), noise(CHECK_SLOTS, config.kv_heads))
-    spans = [Span(0, 1, 1, 200), Span(1, 11, 210, 150), Span(12, 9, 380, 0)]
+    spans = [Span(0, 1, 1, 200), Span(1, 11, 210, 150), Span(12, 9, 380, 0, 9)]
     tiles = attention.cut_into_tiles(spans, config.heads // config.kv_heads)
-    table = integers([number for tile in tiles for number in tile]).view(-1, 4)
+    table = integers([number for tile in tiles for number in tile]).view(len(tiles), -1)
     queries = noise(21, config.heads)
     fast = forward.kernel_attention(table.to(placement.device))(queries, cache)
     forward.kernel = True
@@ -106,12 +106,13 @@ def _probe(forward: Forward, lengths: tuple[int, int]) -> Tensor:
 @contextmanager
 def _first_layers(forward: Forward) -> Iterator[None]:
     """Rounding builds up over 64 layers, and would hide a small fault or pass for one."""
-    layers, caches = forward.model.layers, forward.cache.layers
-    forward.model.layers, forward.cache.layers = layers[:2], caches[:2]
+    model = forward.model
+    layers, vertical = model.layers, model.vertical
+    model.layers, model.vertical = layers[:2], None
     try:
         yield
     finally:
-        forward.model.layers, forward.cache.layers = layers, caches
+        model.layers, model.vertical = layers, vertical
 
 
 def _try_compiled(forward: Forward) -> float:

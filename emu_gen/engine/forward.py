@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.engine.graphs import Graphs, bucket
-from emu_gen.engine.packing import integers, pack, split_table, upload
+from emu_gen.engine.packing import Packed, integers, pack, split_table, upload
 from emu_gen.engine.work import Feed
 from emu_gen.model import attention
 from emu_gen.model.attention import Span
@@ -43,32 +43,40 @@ class Forward:
             self.resize_cache(slots)
 
     def __call__(self, feeds: Sequence[Feed]) -> Tensor:
-        """Hidden states [rows, width] in float32: the feeds' tokens in order, then any padding."""
+        """The model's output: a row for each of the feeds' tokens in order, then any padding."""
         packed, config, device = pack(feeds), self.model.config, self.placement.device
         rows = max(len(packed.tokens), 2 if self.compiled else 1)
-        tiles = []
-        if self.kernel:
-            tiles = attention.cut_into_tiles(packed.spans, config.heads // config.kv_heads)
-        shape = bucket(rows, len(tiles)) if self.graphs is not None else None
+        spans = [packed.spans, packed.vertical_spans][: 2 if self.model.vertical else 1]
+        group = config.heads // config.kv_heads
+        tilings = [attention.cut_into_tiles(one, group) if self.kernel else [] for one in spans]
+        count = len(tilings[0])
+        shape = bucket(rows, count) if self.graphs is not None else None
         if shape is not None:
-            rows, tiles = shape[0], tiles + [NO_TILE] * (shape[1] - len(tiles))
+            rows, count = shape
+        tiles = [tile for one in tilings for tile in one + [NO_TILE] * (count - len(one))]
         x = self.embed(packed.tokens + [0] * (rows - len(packed.tokens)))
         table = upload(integers(packed.table(rows, tiles)), device)
         if self.graphs is not None and shape is not None:
             return self.graphs.run(self.step, x, table)
-        return self.step(x, table, packed.spans)
+        return self.step(x, table, packed)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         embedding = self.model.embedding
         x = embedding.index_select(0, upload(integers(tokens), embedding.device))
         return upload(x, self.placement.device).to(self.placement.dtype)
 
-    def step(self, x: Tensor, table: Tensor, spans: Sequence[Span] = ()) -> Tensor:
-        """All that a graph holds. Only plain attention needs `spans`."""
+    def step(self, x: Tensor, table: Tensor, packed: Packed | None = None) -> Tensor:
+        """All that a graph holds. Only plain attention needs `packed`."""
         tiles, positions, slots = split_table(table, len(x))
-        attend = self.kernel_attention(tiles) if self.kernel else partial(attention.attend, spans)
+        if self.kernel:
+            tilings = tiles.chunk(2 if self.model.vertical else 1)
+            backbone, vertical = (self.kernel_attention(tilings[n]) for n in (0, -1))
+        else:
+            assert packed is not None
+            backbone = partial(attention.attend, packed.spans)
+            vertical = partial(attention.attend, packed.vertical_spans)
         functions = self.compiled.functions if self.compiled else EAGER
-        return self.model(x, positions, slots, self.cache, attend, functions)
+        return self.model(x, positions, slots, self.cache, backbone, functions, vertical)
 
     def kernel_attention(self, tiles: Tensor) -> Attend:
         from emu_gen.model.kernels.attention import attend  # Triton may be missing

@@ -17,6 +17,7 @@ class Packed(NamedTuple):
     positions: list[int]
     slots: list[int]
     spans: list[Span]
+    vertical_spans: list[Span]  # the same for a diagonal model's vertical layers
 
     def table(self, rows: int, tiles: Sequence[Span]) -> list[int]:
         """Tiles, positions and slots in one list, for one copy. Spare rows go to the scratch."""
@@ -26,20 +27,28 @@ class Packed(NamedTuple):
 
 
 def split_table(table: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Tiles [tiles, 4], positions [rows] and slots [rows]."""
+    """Tiles [tiles, 5], positions [rows] and slots [rows]."""
     tiles, positions, slots = table.split([len(table) - 2 * rows, rows, rows])
     # Compiled code specialises on whether an argument is a view, and on its alignment.
-    return tiles.view(-1, 4), positions, slots.clone()
+    return tiles.view(-1, len(Span._fields)), positions, slots.clone()
 
 
 def pack(feeds: Sequence[Feed]) -> Packed:
-    packed = Packed([], [], [], [])
-    for tokens, start, cached in feeds:
-        if tokens:
-            packed.spans.append(Span(len(packed.tokens), len(tokens), start, cached))
-            packed.tokens.extend(tokens)
-            packed.positions.extend(range(cached, cached + len(tokens)))
-            packed.slots.extend(range(start + cached, start + cached + len(tokens)))
+    packed = Packed([], [], [], [], [])
+    for tokens, start, cached, positions, blocks, prefix in feeds:
+        row = len(packed.tokens)
+        packed.tokens.extend(tokens)
+        packed.positions.extend(positions or range(cached, cached + len(tokens)))
+        packed.slots.extend(range(start + cached, start + cached + len(tokens)))
+        if causal := len(tokens) - sum(blocks):
+            packed.spans.append(Span(row, causal, start, cached))
+            packed.vertical_spans.append(packed.spans[-1])  # though nothing reads the result
+        row, cached = row + causal, cached + causal
+        for rows in blocks:
+            packed.spans.append(Span(row, rows, start, cached, cached + rows))
+            codes = cached - prefix  # in the vertical layers, a code does not see the prefix
+            packed.vertical_spans.append(Span(row, rows, start + prefix, codes, codes + rows))
+            row, cached = row + rows, cached + rows
     return packed
 
 

@@ -13,11 +13,11 @@ from emu_gen.engine import fast_paths
 from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.methods.base import Method
+from emu_gen.engine.methods.diagonal import Diagonal
 from emu_gen.engine.methods.raster import Raster
-from emu_gen.engine.methods.window import WINDOWS, AutoWindow
 from emu_gen.engine.packing import integers, upload
 from emu_gen.engine.sampling import Sampling, sample
-from emu_gen.engine.work import Draw, Feed, Work
+from emu_gen.engine.work import Draw, Work
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
 from emu_gen.stream.grammar import Allowed
@@ -43,7 +43,7 @@ class Runner:
     ) -> None:
         """`paths` names the fast paths to try, by default all that suit the placement."""
         self.config, self.placement = model.config, placement
-        self.method: type[Method] = Raster
+        self.method: type[Method] = Diagonal if model.vertical else Raster
         self.cost = pass_cost(model.config, placement)
         self._masks: dict[Allowed, Tensor] = {}
         with self._working():
@@ -87,13 +87,11 @@ class Runner:
         if self.forward.graphs is None:
             return
         codes = Allowed(range(self.config.first_code, self.config.vocab_size))
-        widest = AutoWindow(self.cost, codes=4096).choose(jobs=1)
-        # The widest comes first, so that the others fit into the memory that it leaves free.
-        for window in (window for window in reversed(WINDOWS) if window <= widest):
-            self.reserve(2 * window + 1)
-            feeds = [Feed([0] * window, start, 0) for start in (1, 1 + window)]
+        for feed, reads in self.method.warm_up_passes(self.cost):
+            self.reserve(2 * len(feed.tokens) + 1)
+            feeds = [feed._replace(start=start) for start in (1, 1 + len(feed.tokens))]
             with self.forward.graphs.capturing_at_once():
-                self.run([Work(feeds, Draw([(-1,)], [0], codes, Sampling(64), 2.0))])
+                self.run([Work(feeds, Draw([reads], [0], codes, Sampling(64), 2.0))])
 
     def run(self, works: Sequence[Work]) -> list[list[int]]:
         """Each work's samples: codes inside an image, ids outside."""

@@ -58,7 +58,10 @@ def gumbel_from_bits(bits: Tensor) -> Tensor:
 def candidates(scores: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     """Temperature, top-k and top-p. scores [rows, ids] -> the kept scores and ids, [rows, k]."""
     k = min(sampling.top_k, scores.shape[1]) if sampling.temperature else 1
-    kept, ids = scores.topk(k, sorted=sampling.top_p < 1)
+    if k == scores.shape[1] and sampling.top_p == 1:
+        kept, ids = scores, torch.arange(k, device=scores.device).expand_as(scores)
+    else:
+        kept, ids = scores.topk(k, sorted=sampling.top_p < 1)
     if k > 1 and sampling.temperature != 1:
         # From the peak down, so that a tiny temperature cannot overflow.
         kept = (kept - kept.amax(1, keepdim=True)) / max(sampling.temperature, 1e-30)

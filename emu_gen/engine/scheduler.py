@@ -65,7 +65,7 @@ class Scheduler:
         length = job.next_reservation()
         taken = _slots_of(other for other in self.running if other is not job)
         found: list[range] = []
-        for index, size in enumerate(job.spec.slots(length)):
+        for index, size in enumerate(job.spec.lengths.slots(length)):
             # The later branches of a running job are still to be moved, so they must stay intact.
             unmoved = [branch.slots for branch in job.branches[index + 1 :]]
             if (slots := self._first_gap(size, taken + found + unmoved)) is None:

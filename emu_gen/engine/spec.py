@@ -10,6 +10,31 @@ from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.rules import Rules
 
 
+def count_branches(guidance: float, rules: Rules) -> int:
+    """Text is never guided, and at guidance 1 the unconditional branch cancels out."""
+    return 1 if guidance == 1 or rules.max_images == 0 else 2
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """All that the size of a job depends on. It is known before the references are encoded."""
+
+    prompts: tuple[int, ...]  # the length of each branch's prompt
+    rules: Rules
+
+    def room(self, max_positions: int, max_slots: int | None = None) -> int:
+        """The most tokens that the answer can use, within the positions and the cache."""
+        room = self.rules.most_tokens(max_positions - max(self.prompts))
+        if max_slots is None:
+            return room
+        return bisect_right(range(room + 1), max_slots, key=lambda n: sum(self.slots(n))) - 1
+
+    def slots(self, room: int) -> list[int]:
+        """The cache that each branch needs for an answer of `room` tokens."""
+        added = (room, self.rules.most_image_tokens(room))
+        return [prompt + n for prompt, n in zip(self.prompts, added, strict=False)]
+
+
 @dataclass(frozen=True)
 class JobSpec:
     prompt: Prompt
@@ -24,19 +49,9 @@ class JobSpec:
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:
-        """Text is never guided, and at guidance 1 the unconditional branch cancels out."""
-        if self.guidance == 1 or self.rules.max_images == 0:
-            return (self.prompt.conditional,)
-        return self.prompt.conditional, self.prompt.unconditional
+        both = self.prompt.conditional, self.prompt.unconditional
+        return both[: count_branches(self.guidance, self.rules)]
 
-    def room(self, max_positions: int, max_slots: int | None = None) -> int:
-        """The most tokens that the answer can use, within the positions and the cache."""
-        room = self.rules.most_tokens(max_positions - max(map(len, self.prompts)))
-        if max_slots is None:
-            return room
-        return bisect_right(range(room + 1), max_slots, key=lambda n: sum(self.slots(n))) - 1
-
-    def slots(self, room: int) -> list[int]:
-        """The cache that each branch needs for an answer of `room` tokens."""
-        added = (room, self.rules.most_image_tokens(room))
-        return [len(prompt) + n for prompt, n in zip(self.prompts, added, strict=False)]
+    @property
+    def lengths(self) -> Lengths:
+        return Lengths(tuple(map(len, self.prompts)), self.rules)

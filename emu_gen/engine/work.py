@@ -13,6 +13,9 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     start: int  # the sequence's first slot
     cached: int  # its tokens before these
+    positions: Sequence[int] = ()  # if empty, they follow on from `cached`
+    blocks: Sequence[int] = ()  # the lengths of the last runs of tokens, which are not causal
+    prefix: int = 0  # the sequence's tokens before its first block
 
 
 class Draw(NamedTuple):

@@ -21,13 +21,23 @@ class Span(NamedTuple):
     rows: int
     start: int  # the sequence's first slot
     cached: int  # its tokens before these
+    # Every row sees at least this many tokens. It is 0 in a causal span, and in a block of tokens
+    # that all see each other it is the block's end.
+    visible: int = 0
+
+    @property
+    def length(self) -> int:
+        """The tokens that the last row sees."""
+        return max(self.cached + self.rows, self.visible)
 
 
 def cut_into_tiles(spans: Sequence[Span], group: int, tile_rows: int = TILE_ROWS) -> list[Span]:
     """`group` is the number of query heads that share a key/value head."""
     most = max(1, tile_rows // group)
     return [
-        Span(span.row + done, min(most, span.rows - done), span.start, span.cached + done)
+        span._replace(
+            row=span.row + done, rows=min(most, span.rows - done), cached=span.cached + done
+        )
         for span in spans
         for done in range(0, span.rows, most)
     ]
@@ -52,12 +62,12 @@ def _visible(span: Span, first: int, last: int, device: torch.device) -> Tensor:
 
 def _attend_float(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
     """q and the result are [kv_heads, group, rows, head_size]."""
-    length = span.cached + span.rows
+    length = span.length
     keys, values = (part[:, None, span.start : span.start + length] for part in cache[:2])
     # The heads of a group are folded into the rows, so that they read the keys once. Expanding the
     # keys instead gives them a stride of 0, for which CUDA's efficient kernel misreads the mask.
     mask = None
-    if span.rows > 1:
+    if span.rows > 1 and not span.visible:
         mask = _visible(span, 0, length, q.device).repeat(q.shape[1], 1)
     folded = scaled_dot_product_attention(q.flatten(1, 2)[:, None], keys, values, mask)
     return folded.reshape(q.shape)
@@ -69,12 +79,12 @@ def _attend_int8(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
     flat = q.flatten(1, 2).float() * q.shape[-1] ** -0.5  # [kv_heads, group * rows, head_size]
     peak = flat.new_full((*flat.shape[:2], 1), -torch.inf)
     total, result = torch.zeros_like(peak), torch.zeros_like(flat)
-    length = span.cached + span.rows
+    length = span.length
     for first in range(0, length, INT8_BLOCK):
         last = min(first + INT8_BLOCK, length)
         slots = slice(span.start + first, span.start + last)
         scores = flat @ cache.keys[:, slots].float().mT * cache.key_scales[:, None, slots]
-        if last > span.cached + 1:
+        if last > span.cached + 1 and not span.visible:
             hidden = ~_visible(span, first, last, q.device)
             scores.unflatten(1, q.shape[1:3]).masked_fill_(hidden, -torch.inf)
         old_peak, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))

@@ -38,7 +38,7 @@ def slot_bytes(config: ModelConfig, placement: Placement) -> int:
     """What one cached token costs."""
     size = config.head_size
     per_head = size + 4 if placement.kv_cache == "int8" else size * placement.dtype.itemsize
-    return 2 * config.layers * config.kv_heads * per_head
+    return 2 * config.all_layers * config.kv_heads * per_head
 
 
 def whole_steps(slots: int) -> int:
@@ -52,7 +52,7 @@ class Cache:
     def __init__(self, config: ModelConfig, placement: Placement, slots: int = 2) -> None:
         self._config, self._placement = config, placement
         self.slots = slots
-        self.layers = [self._allocate(slots) for _ in range(config.layers)]
+        self.layers = [self._allocate(slots) for _ in range(config.all_layers)]
 
     def _allocate(self, slots: int) -> LayerCache:
         config, placement = self._config, self._placement

@@ -20,6 +20,10 @@ class ModelConfig:
     rope_theta: float = 1e6
     eps: float = 1e-6
     max_positions: int = 32_768
+    # A diagonal model has more layers, which branch off before layer `vertical_start`.
+    vertical_layers: int = 0
+    vertical_start: int = 0
+    gate_width: int = 0
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any], codebook_size: int) -> "ModelConfig":
@@ -43,6 +47,10 @@ class ModelConfig:
     def first_code(self) -> int:
         return self.vocab_size - self.codebook_size
 
+    @property
+    def all_layers(self) -> int:
+        return self.layers + self.vertical_layers
+
     def layer_shapes(self) -> dict[str, tuple[int, int]]:
         """[outputs, inputs] of a layer's matrices, with q, k, v and gate, up fused in order."""
         return {
@@ -53,9 +61,26 @@ class ModelConfig:
         }
 
     def head_shapes(self) -> dict[str, tuple[int, int]]:
-        """The head in two parts, so that a pass reads only the one it samples from."""
-        rows = {"text_head": self.first_code, "code_head": self.codebook_size}
-        return {name: (n + -n % HEAD_ROWS, self.width) for name, n in rows.items()}
+        """The head in two parts, so that a pass reads only the one it samples from.
+
+        A diagonal model writes no text. Its horizontal and vertical heads lie side by side.
+        """
+        shapes = {
+            "text_head": (self.first_code, self.width),
+            "code_head": (self.codebook_size, self.width),
+        }
+        if self.vertical_layers:
+            shapes = {"code_head": (self.codebook_size, 2 * self.width)}
+        return {name: (n + -n % HEAD_ROWS, inputs) for name, (n, inputs) in shapes.items()}
+
+    def gate_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {
+            "hidden": (self.gate_width, 2 * self.width),
+            "weight": (1, self.gate_width),
+            "bias": (1,),
+            "corner_weight": (1, self.width),
+            "corner_bias": (1,),
+        }
 
 
 EMU35 = ModelConfig(282_926, 131_072, 5120, 25_600, 64, 64, 8, 128)

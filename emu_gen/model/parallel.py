@@ -8,6 +8,8 @@ from emu_gen.model.config import HEAD_ROWS, ModelConfig
 from emu_gen.model.linear import stored_shapes
 from emu_gen.model.placement import either
 
+SPLIT_BY_INPUTS = ("out", "down")  # the other matrices are split by outputs
+
 
 @dataclass(frozen=True)
 class ShardConfig(ModelConfig):

@@ -1,6 +1,6 @@
 """Qwen3's network over packed tokens: the rows of all sequences in a pass, one after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from emu_gen.model.cache import Cache, LayerCache
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.gates import Gates
 from emu_gen.model.linear import Dense, Linear
 
 # queries [tokens, heads, head_size] and a layer's cache -> [tokens, heads * head_size]
@@ -28,6 +29,11 @@ class RMSNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
+
+    def final(self, x: Tensor, update: Tensor) -> Tensor:
+        """In float32, because guidance multiplies the difference of two of these."""
+        x = x.float() + update.float()
+        return nn.functional.rms_norm(x, self.weight.shape, self.weight.float(), self.eps)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -85,12 +91,22 @@ class LayerFunctions(NamedTuple):
 EAGER = LayerFunctions()
 
 
+class VerticalBranch(nn.Module):
+    """A diagonal model's extra layers, whose output predicts the code below."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(Layer(config) for _ in range(config.vertical_layers))
+        self.norm = RMSNorm(config.width, config.eps)
+
+
 class Transformer(nn.Module):
     """Built on the meta device. The loader assigns every tensor and swaps in each `Linear`."""
 
     embedding: Tensor  # [vocab_size, width], on the device or in host memory
     text_head: Linear
     code_head: Linear
+    gates: Gates
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -98,6 +114,9 @@ class Transformer(nn.Module):
         self.register_buffer("embedding", _empty(config.vocab_size, config.width))
         self.layers = nn.ModuleList(Layer(config) for _ in range(config.layers))
         self.norm = RMSNorm(config.width, config.eps)
+        self.vertical = VerticalBranch(config) if config.vertical_layers else None
+        if config.vertical_layers:
+            self.gates = Gates(config)
         for name, shape in config.head_shapes().items():
             self.add_module(name, Dense(_empty(*shape)))
         exponents = torch.arange(0, config.head_size, 2, device="cpu").float() / config.head_size
@@ -111,24 +130,40 @@ class Transformer(nn.Module):
         cache: Cache,
         attend: Attend,
         functions: LayerFunctions = EAGER,
+        attend_vertical: Attend | None = None,
     ) -> Tensor:
-        """Embedded tokens x [tokens, width] -> hidden states [tokens, width], in float32."""
+        """Embedded tokens x [tokens, width] -> hidden states [tokens, width], in float32.
+
+        A diagonal model gives [tokens, 3 * width]: the backbone's states, the vertical branch's,
+        and that branch's input.
+        """
         self._frequencies = self._frequencies.to(x.device)
         angles = positions[:, None, None].float() * self._frequencies
         cos, sin = angles.cos(), angles.sin()
         cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
-        update = torch.zeros_like(x)
-        for layer, layer_cache in zip(self.layers, cache.layers, strict=True):
-            x, queries = functions.before(layer, x, update, cos, sin, slots, layer_cache)
-            x, update = functions.after(layer, x, attend(queries, layer_cache))
-        # Guidance multiplies the difference of two of these, so they are not rounded again.
-        x, norm = x.float() + update.float(), self.norm
-        return nn.functional.rms_norm(x, norm.weight.shape, norm.weight.float(), norm.eps)
+
+        def run(
+            layers: Sequence[nn.Module], first: int, attend: Attend, x: Tensor, update: Tensor
+        ) -> tuple[Tensor, Tensor]:
+            for layer, layer_cache in zip(layers, cache.layers[first:], strict=False):
+                x, queries = functions.before(layer, x, update, cos, sin, slots, layer_cache)
+                x, update = functions.after(layer, x, attend(queries, layer_cache))
+            return x, update
+
+        layers, start = list(self.layers), self.config.vertical_start
+        fork = run(layers[:start], 0, attend, x, torch.zeros_like(x))
+        hidden = self.norm.final(*run(layers[start:], start, attend, *fork))
+        if self.vertical is None:
+            return hidden
+        assert attend_vertical is not None
+        vertical = run(list(self.vertical.layers), len(layers), attend_vertical, *fork)
+        raw = fork[0].float() + fork[1].float()
+        return torch.cat([hidden, self.vertical.norm.final(*vertical), raw], dim=1)
 
     def text_logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, first_code]: the text ids and the special ones."""
         return self.text_head.logits(hidden)[:, : self.config.first_code]
 
     def code_logits(self, hidden: Tensor) -> Tensor:
-        """[rows, width] -> [rows, codebook_size]."""
+        """[rows, the head's inputs] -> [rows, codebook_size]."""
         return self.code_head.logits(hidden)[:, : self.config.codebook_size]

@@ -6,11 +6,10 @@ from torch.nn.functional import pad
 
 from emu_gen.model.cache import Cache
 from emu_gen.model.linear import Linear
+from emu_gen.model.parallel import SPLIT_BY_INPUTS
 from emu_gen.model.placement import Placement
-from emu_gen.model.transformer import EAGER, Attend, LayerFunctions, Transformer
+from emu_gen.model.transformer import EAGER, Attend, Layer, LayerFunctions, Transformer
 from emu_gen.parallel.collectives import gather, sum_over_ranks
-
-SPLIT_BY_INPUTS = ("out", "down")  # the other matrices are split by outputs
 
 
 def sends_best(top_k: int, head_rows: int) -> bool:
@@ -44,7 +43,7 @@ class Shard(Transformer):
             self.embedding = part.embedding.chunk(self._ranks, 1)[self._rank].contiguous()
         for name, module in part.named_children():
             self.add_module(name, module)
-        for layer in set(self.layers):
+        for layer in [module for module in self.modules() if isinstance(module, Layer)]:
             for name in SPLIT_BY_INPUTS:
                 layer.add_module(name, Summed(getattr(layer, name)))
 
@@ -56,12 +55,13 @@ class Shard(Transformer):
         cache: Cache,
         attend: Attend,
         functions: LayerFunctions = EAGER,
+        attend_vertical: Attend | None = None,
     ) -> Tensor:
         """x [tokens, width / ranks]. Adding zeros joins the columns exactly."""
         own = x.shape[1]
         x = pad(x, (self._rank * own, (self._ranks - 1 - self._rank) * own))
         sum_over_ranks(x)
-        return super().forward(x, positions, slots, cache, attend, functions)
+        return super().forward(x, positions, slots, cache, attend, functions, attend_vertical)
 
     def text_logits(self, hidden: Tensor) -> Tensor:
         # All of them, since the grammar's mask comes before top-k. It is one row a request.

@@ -25,7 +25,7 @@ class Traffic(NamedTuple):
 
 def traffic(share: ModelConfig, itemsize: int, rows: int, codes: int, top_k: int) -> Traffic:
     """Of a pass of `rows` tokens that samples `codes` codes. `share` is a rank's config."""
-    sums = 2 * share.layers + 1  # the last joins the embedding
+    sums = 2 * share.all_layers + 1  # the last joins the embedding
     head_rows = share.head_shapes()["code_head"][0]
     numbers = 2 * top_k if sends_best(top_k, head_rows) else head_rows
     return Traffic(sums, sums * rows * share.width * itemsize, codes * numbers * 4)

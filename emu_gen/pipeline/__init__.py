@@ -3,13 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from emu_gen.pipeline.events import Done, Event, Failed, Passage, Picture, Result, Rows, Text
+from emu_gen.pipeline.events import (
+    Diagonals,
+    Done,
+    Event,
+    Failed,
+    Passage,
+    Picture,
+    Progress,
+    Result,
+    Rows,
+    Text,
+)
 
 if TYPE_CHECKING:
     from emu_gen.pipeline.pipeline import Pipeline
     from emu_gen.pipeline.plan import Plan
 
 __all__ = [
+    "Diagonals",
     "Done",
     "Event",
     "Failed",
@@ -17,6 +29,7 @@ __all__ = [
     "Picture",
     "Pipeline",
     "Plan",
+    "Progress",
     "Result",
     "Rows",
     "Text",

@@ -52,13 +52,37 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Rows:
-    """Image `index` has begun, or has more rows. `Pipeline.preview` shows them."""
+class Progress:
+    """How far image `index` is. `Pipeline.preview` shows it."""
 
     key: Hashable
     index: int
     grid: Grid
-    rows: int
+    rows: int  # that are finished
+    diagonals: int | None = None  # that are finished, where the model decodes along them
+
+    @property
+    def done(self) -> int:
+        """Steps of `total`: rows, or diagonals. They take about equally long."""
+        return self.rows if self.diagonals is None else self.diagonals
+
+    @property
+    def total(self) -> int:
+        return self.grid.rows if self.diagonals is None else sum(self.grid) - 1
+
+    @property
+    def unit(self) -> str:
+        return "rows" if self.diagonals is None else "diagonals"
+
+
+@dataclass(frozen=True)
+class Rows(Progress):
+    """The image has begun, or has more rows."""
+
+
+@dataclass(frozen=True)
+class Diagonals(Progress):
+    """The image has more diagonals, and no more rows."""
 
 
 @dataclass(frozen=True)
@@ -82,4 +106,4 @@ class Failed:
     tokens: list[int] = field(repr=False)
 
 
-Event: TypeAlias = Text | Passage | Rows | Picture | Done | Failed
+Event: TypeAlias = Text | Passage | Rows | Diagonals | Picture | Done | Failed

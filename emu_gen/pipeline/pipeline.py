@@ -24,6 +24,7 @@ from emu_gen.parallel.launch import follow_unless_rank_0
 from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.pipeline.events import Done, Event, Failed, Result
 from emu_gen.pipeline.plan import Plan, make_plan
+from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.run import Run
 from emu_gen.pipeline.sizing import Sizing, size_up
 from emu_gen.request import Request
@@ -69,6 +70,11 @@ class Pipeline:
             "quantize": placement.quantize,
             "kv_cache": placement.kv_cache,
         }
+        # The plan of the first request given to `load`, for the commands to submit. References
+        # that carry their own codes could not be checked against the VQ network until now.
+        self.first_plan: Plan | None = sizing.first_plan
+        if not all(isinstance(one, Unencoded) for one in sizing.first_plan.references):
+            self.first_plan = None
         self._runs: dict[Hashable, Run] = {}
         self._keys = itertools.count()
         self._closed = False
@@ -173,8 +179,8 @@ class Pipeline:
         if key in self._runs:
             raise EmuError(f"the key {key!r} belongs to a request that is still running")
         plan = request if isinstance(request, Plan) else self.plan(request)
-        blank = plan.blank_spec()
-        if (room := self.engine.room(blank)) < blank.room(self.checkpoint.config.max_positions):
+        lengths = plan.lengths
+        if (room := self.engine.room(lengths)) < lengths.room(self.checkpoint.config.max_positions):
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
         began = time.perf_counter()
         with _advising("encoding the references", self._advice):
@@ -221,12 +227,14 @@ class Pipeline:
         return list(self._runs[key].job.answer.tokens) if key in self._runs else []
 
     def preview(self, key: Hashable) -> Image | None:
-        """The finished rows of the image that the request is drawing, if there are any."""
-        rows = self._runs[key].rows_so_far() if key in self._runs else None
-        with _advising("decoding a preview", self._advice):
-            return None if rows is None else self.codec.decode(rows, preview=True)
+        """The finished rows of the image that the request is drawing, if there are any.
 
-    def stream(self, requests: Request | Iterable[Request]) -> Generator[Event, None, None]:
+        A diagonal model gives the whole picture, grey where it is still to be drawn.
+        """
+        with _advising("decoding a preview", self._advice):
+            return self._runs[key].preview() if key in self._runs else None
+
+    def stream(self, requests: Request | Iterable[Request | Plan]) -> Generator[Event, None, None]:
         """Runs the requests together, each keyed by its index. Closing it cancels the rest."""
         if self._runs:
             raise EmuError("the pipeline is busy. Finish or close the last stream first.")
@@ -242,7 +250,7 @@ class Pipeline:
             for key in list(self._runs):
                 self.cancel(key)
 
-    def generate_all(self, requests: Iterable[Request]) -> list[Result]:
+    def generate_all(self, requests: Iterable[Request | Plan]) -> list[Result]:
         """In the order of the requests. Raises the first failure."""
         results = {}
         with closing(self.stream(requests)) as events:
@@ -253,5 +261,5 @@ class Pipeline:
                     results[event.key] = event.result
         return [results[index] for index in range(len(results))]
 
-    def generate(self, request: Request | str) -> Result:
+    def generate(self, request: Request | Plan | str) -> Result:
         return self.generate_all([Request(request) if isinstance(request, str) else request])[0]

@@ -3,21 +3,21 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine.sampling import Sampling
-from emu_gen.engine.spec import JobSpec
-from emu_gen.errors import InputError
+from emu_gen.engine.spec import JobSpec, Lengths, count_branches
+from emu_gen.errors import InputError, OptionError
+from emu_gen.families.catalog import check_task
 from emu_gen.pipeline import references
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Request
 from emu_gen.sizes import MAX_SIDE, Grid, check_sides, grid_for_aspect, grid_for_size
 from emu_gen.stream.parser import ImageSegment
-from emu_gen.stream.prompt import build_prompt
+from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.rules import Rules
 from emu_gen.stream.writer import write
-from emu_gen.tasks import GENERAL_MODEL, SINGLE_IMAGE, TASKS
+from emu_gen.tasks import SINGLE_IMAGE
 
 
 @dataclass(frozen=True)
@@ -27,34 +27,47 @@ class Plan:
     rules: Rules
     notes: list[str]
     checkpoint: Checkpoint
+    prompt: Prompt  # still without the references
+
+    @property
+    def guidance(self) -> float:
+        return 1.0 if self.request.guidance is None else self.request.guidance
+
+    @property
+    def window(self) -> int | None:
+        """None chooses pass by pass."""
+        return self.request.window if isinstance(self.request.window, int) else None
+
+    @property
+    def lengths(self) -> Lengths:
+        images = sum(reference.grid.tokens for reference in self.references)
+        both = len(self.prompt.conditional) + images, len(self.prompt.unconditional) + images
+        return Lengths(both[: count_branches(self.guidance, self.rules)], self.rules)
+
+    def with_seed(self, seed: int | None) -> "Plan":
+        """The plan of the same request with another seed. None draws one."""
+        return replace(self, request=replace(self.request, seed=seed).seeded(), notes=[*self.notes])
 
     def spec(self, images: Sequence[ImageSegment]) -> JobSpec:
         """`images` are the references, encoded."""
-        checkpoint, o = self.checkpoint, self.request.options()
-        texts = [o["prompt"], o.get("negative_prompt", "")]
-        if checkpoint.settings.words:
-            texts = [" ".join(_words(text)) for text in texts]
-        stream = write(images, checkpoint.vocabulary)
-        tokenizer, vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
+        o = self.request.options()
         return JobSpec(
-            build_prompt(tokenizer, vocabulary, o["task"], texts[0], stream, texts[1]),
+            self.prompt.with_images(write(images, self.checkpoint.vocabulary)),
             self.rules,
             o["seed"],
-            o.get("guidance", 1.0),
+            self.guidance,
             Sampling(o["top_k"], o["top_p"], o["temperature"]),
             Sampling(o["text_top_k"], o["text_top_p"], o["text_temperature"]),
-            None if o["window"] == "auto" else o["window"],
+            self.window,
             images[0] if images else None,
         )
-
-    def blank_spec(self) -> JobSpec:
-        """As long as the real one, for sizing it before the references are encoded."""
-        return self.spec([ImageSegment(r.grid, (0,) * r.grid.codes) for r in self.references])
 
 
 def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -> Plan:
     """`vq` is the VQ network's fingerprint, once it is loaded."""
-    resolved, stride = _with_defaults(request, checkpoint), checkpoint.vq_config.stride
+    family, stride = checkpoint.family, checkpoint.vq_config.stride
+    check_task(checkpoint.name, family, request.task)
+    resolved = _with_defaults(request, checkpoint)
     assert resolved.area is not None
     prepared = [
         references.prepare(one, resolved.area, stride, vq, keep_grid=request.area is None)
@@ -62,26 +75,37 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
     ]
     notes = _remarks(resolved, checkpoint)
     grid = None if request.task == "ask" else _output_grid(resolved, prepared, stride, notes)
+    if family.diagonal and grid is None:
+        raise OptionError("aspect", f"{checkpoint.name} cannot choose a shape. Give one, like 4:3.")
+    notes += _family_remarks(request, checkpoint, grid)
     if request.size and request.area and not request.images:
         notes.append("The size is given and there is no reference, so the area has no effect.")
     rules = Rules(
         grid,
         needs_image=request.task in SINGLE_IMAGE,
         max_images=0 if request.task == "ask" else resolved.max_images,
-        max_text_tokens=resolved.max_text_tokens,
+        max_text_tokens=0 if family.diagonal else resolved.max_text_tokens,
         size_digits=checkpoint.settings.size_digits,
     )
-    plan = Plan(resolved, prepared, rules, notes, checkpoint)
-    _check_length(plan.blank_spec(), checkpoint.config.max_positions)
+    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt_for(resolved, checkpoint))
+    _check_length(plan.lengths, checkpoint.config.max_positions)
     return plan
 
 
+def prompt_for(request: Request, checkpoint: Checkpoint) -> Prompt:
+    """In the family's template. `Prompt.with_images` adds the references."""
+    text, negative = request.prompt, request.negative_prompt or ""
+    if checkpoint.settings.words:
+        text, negative = " ".join(_words(text)), " ".join(_words(negative))
+    tokenizer, vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
+    has_images = bool(request.images)
+    return checkpoint.family.prompt(tokenizer, vocabulary, request.task, text, negative, has_images)
+
+
 def _with_defaults(request: Request, checkpoint: Checkpoint) -> Request:
-    task, settings = request.task, checkpoint.settings
-    defaults: dict[str, Any] = {"window": "auto"} | TASKS[task]
-    if checkpoint.name == GENERAL_MODEL and task in SINGLE_IMAGE:
-        defaults["guidance"] = 2.0
-    defaults |= {**settings.defaults, **settings.tasks.get(task, {})}
+    """The only place where a request's defaults are filled in."""
+    task = request.task
+    defaults = {"window": "auto", **checkpoint.defaults(task)}
     unwanted = set(request.options())
     if request.images or request.size or request.aspect:
         unwanted |= {"size", "aspect"}
@@ -123,8 +147,8 @@ def _size(grid: Grid, stride: int) -> str:
     return "{}×{}".format(*grid.pixels(stride))
 
 
-def _check_length(spec: JobSpec, positions: int) -> None:
-    prompt, output = max(map(len, spec.prompts)), spec.rules.fewest_tokens
+def _check_length(lengths: Lengths, positions: int) -> None:
+    prompt, output = max(lengths.prompts), lengths.rules.fewest_tokens
     if prompt + output > positions:
         raise InputError(
             f"the prompt ({prompt:,} tokens) and the output ({output:,}) exceed the model's limit "
@@ -149,4 +173,16 @@ def _remarks(request: Request, checkpoint: Checkpoint) -> list[str]:
             )
     if request.negative_prompt and request.guidance == 1:
         notes.append("At guidance 1 the negative prompt has no effect.")
+    return notes
+
+
+def _family_remarks(request: Request, checkpoint: Checkpoint, grid: Grid | None) -> list[str]:
+    """`request` is as the user gave it."""
+    family, stride, notes = checkpoint.family, checkpoint.vq_config.stride, []
+    if family.trained_grid not in (None, grid):
+        size = _size(family.trained_grid, stride)
+        notes.append(f"{checkpoint.name} was trained at {size} only. Other sizes may look worse.")
+    guidance = checkpoint.settings.defaults_for(request.task).get("guidance", request.guidance)
+    if family.guidance_note and request.task in SINGLE_IMAGE and guidance is None:
+        notes.append(family.guidance_note)
     return notes

@@ -5,12 +5,26 @@ import time
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+from PIL.Image import Image
+
 from emu_gen.engine.job import Job
 from emu_gen.errors import DecodeError
 from emu_gen.media.metadata import attach
 from emu_gen.media.settings import Settings
 from emu_gen.pipeline.codec import ImageCodec
-from emu_gen.pipeline.events import Done, Event, Failed, Passage, Picture, Result, Rows, Text
+from emu_gen.pipeline.drafts import decode_draft
+from emu_gen.pipeline.events import (
+    Diagonals,
+    Done,
+    Event,
+    Failed,
+    Passage,
+    Picture,
+    Progress,
+    Result,
+    Rows,
+    Text,
+)
 from emu_gen.pipeline.plan import Plan
 from emu_gen.sizes import Grid
 from emu_gen.stream.grammar import Phase
@@ -36,7 +50,7 @@ class Run:
         self._parser = Parser(plan.checkpoint.vocabulary, plan.checkpoint.tokenizer)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._pictures: list[Picture] = []
-        self._rows: Rows | None = None
+        self._reported: Progress | None = None
 
     def events(self) -> Iterator[Event]:
         """What happened since the last call."""
@@ -55,12 +69,14 @@ class Run:
         elif self._parser.grammar.phase is Phase.IMAGE:
             yield from self._progress(len(self._parser.codes) // self._parser.grammar.grid.columns)
 
-    def rows_so_far(self) -> ImageSegment | None:
-        codes, columns = self._parser.codes, self._parser.grammar.grid.columns
-        if not codes or len(codes) < columns:
+    def preview(self) -> Image | None:
+        codes, grid = self._parser.codes, self._parser.grammar.grid
+        if self._reported and (draft := self.job.method.draft()):
+            return decode_draft(self._codec, grid, draft.codes)
+        if not codes or len(codes) < grid.columns:
             return None
-        grid = Grid(len(codes) // columns, columns)
-        return ImageSegment(grid, tuple(codes[: grid.codes]))
+        grid = Grid(len(codes) // grid.columns, grid.columns)
+        return self._codec.decode(ImageSegment(grid, tuple(codes[: grid.codes])), preview=True)
 
     def _read(self, token: int) -> Iterator[Event]:
         if self._parser.grammar.phase is Phase.TEXT:
@@ -75,10 +91,19 @@ class Run:
             yield Text(self.key, self._parser.kind, text)
 
     def _progress(self, rows: int) -> Iterator[Event]:
-        event = Rows(self.key, len(self._pictures), self._parser.grammar.grid, rows)
-        if event != self._rows:
-            self._rows = event
-            yield event
+        draft, last, index = self.job.method.draft(), self._reported, len(self._pictures)
+        state = (
+            self.key,
+            index,
+            self._parser.grammar.grid,
+            rows,
+            draft.diagonals if draft else None,
+        )
+        if last is None or (last.index, last.rows) != (index, rows):
+            yield (last := Rows(*state))
+        elif draft and draft.diagonals != last.diagonals:
+            yield (last := Diagonals(*state))
+        self._reported = last
 
     def _segment(self, segment: Segment | None) -> Iterator[Event]:
         if isinstance(segment, TextSegment):

@@ -1,8 +1,9 @@
 """What some requests will ask of the machine, worked out before any weight is read."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, groupby
 
 import torch
 
@@ -11,18 +12,18 @@ from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.methods.window import WINDOWS
+from emu_gen.families.catalog import check_task, default_model, known_model
 from emu_gen.io import torchrun
-from emu_gen.model.config import EMU35, ModelConfig
+from emu_gen.model.config import ModelConfig
 from emu_gen.model.kernels.toolchain import toolchain_warning
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import references
-from emu_gen.pipeline.plan import make_plan
+from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Request
 from emu_gen.sizes import Grid
-from emu_gen.tasks import GENERAL_MODEL, IMAGE_MODEL, default_model
 
 log = logging.getLogger("emu_gen")
 
@@ -38,6 +39,7 @@ class Sizing:
     slots: int  # the cache that would let the first batch run together
     jobs: int  # in that batch
     batch_size: int
+    first_plan: Plan
 
 
 def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = True) -> Sizing:
@@ -51,8 +53,9 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
     placement = place(options)
     if placement.on_gpu and (warning := toolchain_warning()):
         log.warning("%s", warning)
-    if refuse:
-        _check_ranks_early(options, task, placement)
+    if refuse and (known := known_model(options.model or default_model(task))):
+        check_task(known.name, known.family, task)
+        _check_ranks(known.config, placement, None)
         memory.refuse_early(options, task)
     checkpoint = inspect(options, task)
     _check_ranks(checkpoint.config, placement, checkpoint.scheme)
@@ -60,11 +63,6 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
     if small and options.compile is None and not options.max_autotune:
         placement = replace(placement, compile=False)
     return size_for(checkpoint, placement, requests, options.batch_size or BATCH_SIZE)
-
-
-def _check_ranks_early(options: ModelOptions, task: str, placement: Placement) -> None:
-    if (options.model or default_model(task)) in (IMAGE_MODEL, GENERAL_MODEL):
-        _check_ranks(EMU35, placement, None)
 
 
 def _check_ranks(config: ModelConfig, placement: Placement, stored: str | None) -> None:
@@ -79,16 +77,20 @@ def size_for(
 ) -> Sizing:
     least = slots = prompt = window = 0
     decoded, encoded = [Grid(1, 1)], []
-    for index, request in enumerate(requests or [USUAL_REQUEST]):
-        plan = make_plan(request, checkpoint)
-        spec = plan.blank_spec()
-        least = max(least, sum(spec.slots(spec.rules.fewest_tokens)))
-        prompt = max(prompt, sum(map(len, spec.prompts)))
-        window = max(window, spec.window or WINDOWS[-1])
+    plans = _plans(requests or [USUAL_REQUEST], checkpoint)
+    first = next(plans)
+    for index, plan in enumerate(chain([first], plans)):
+        lengths, rules = plan.lengths, plan.rules
+        least = max(least, sum(lengths.slots(rules.fewest_tokens)))
+        prompt = max(prompt, sum(lengths.prompts))
+        if checkpoint.family.diagonal:  # the longest diagonal
+            window = max(window, min(rules.largest_grid))
+        else:
+            window = max(window, plan.window or WINDOWS[-1])
         if index < batch_size:
-            slots += sum(spec.slots(spec.room(checkpoint.config.max_positions)))
-        if spec.rules.max_images != 0:
-            decoded.append(spec.rules.grid or _likely_grid(plan.request, checkpoint))
+            slots += sum(lengths.slots(lengths.room(checkpoint.config.max_positions)))
+        if rules.max_images != 0:
+            decoded.append(rules.grid or _likely_grid(plan.request, checkpoint))
         encoded += [one.grid for one in plan.references if isinstance(one, Unencoded)]
     demand = memory.Demand(
         cache_tokens=least + 1,
@@ -97,9 +99,16 @@ def size_for(
         decode_grid=max(decoded, key=lambda grid: grid.codes),
         encode_grid=max(encoded, key=lambda grid: grid.codes, default=None),
     )
-    return Sizing(
-        checkpoint, placement, demand, slots, min(len(requests) or 1, batch_size), batch_size
-    )
+    jobs = min(len(requests) or 1, batch_size)
+    return Sizing(checkpoint, placement, demand, slots, jobs, batch_size, first)
+
+
+def _plans(requests: Sequence[Request], checkpoint: Checkpoint) -> Iterator[Plan]:
+    """Neighbours that differ only in their seeds, as with `-n`, are planned once."""
+    for _, alike in groupby(requests, lambda request: replace(request, seed=None)):
+        plan = make_plan(next(alike), checkpoint)
+        yield plan
+        yield from (plan.with_seed(request.seed) for request in alike)  # noqa: B031
 
 
 def _likely_grid(request: Request, checkpoint: Checkpoint) -> Grid:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from emu_gen.pipeline import Done, Passage, Picture, Rows, Text
+from emu_gen.pipeline import Diagonals, Done, Passage, Picture, Rows, Text
 from emu_gen.server.images import ApiCall
 from emu_gen.server.planning import usage
 from emu_gen.server.previews import PartialImage
@@ -33,8 +33,11 @@ async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
             return "text.delta", {"kind": kind, "text": text}
         case Passage(kind=kind, text=text):
             return "text.done", {"kind": kind, "text": text}
-        case Rows(index=index, grid=grid, rows=rows):
-            return "image.rows", {"index": index, "rows": rows, "grid": list(grid)}
+        case Rows(index=index, grid=grid, rows=rows) | Diagonals(index=index, grid=grid, rows=rows):
+            content = {"index": index, "rows": rows, "grid": list(grid)}
+            if update.diagonals is not None:  # out of rows + columns - 1
+                content["diagonals"] = update.diagonals
+            return "image.rows" if isinstance(update, Rows) else "image.diagonals", content
         case PartialImage(at=at):
             options = call.options
             if options.previews:

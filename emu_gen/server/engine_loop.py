@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import cast
 
 from emu_gen.errors import EmuError
-from emu_gen.pipeline import Done, Event, Failed, Picture, Pipeline, Plan, Rows
+from emu_gen.pipeline import Done, Event, Failed, Picture, Pipeline, Plan, Progress
 from emu_gen.request import Request
 from emu_gen.server import fairness, previews
 from emu_gen.server.errors import ApiError, as_api_error
@@ -31,7 +31,7 @@ class AnswerState:
     began: float | None = None  # when it first ran
     text_passes: int = 0  # since it last joined the engine, or drew a picture
     tokens_sent: int = 0
-    at: Rows | None = None
+    at: Progress | None = None
     shown: int = 0  # rows in the last preview of this picture
     shown_at: float = 0.0
     partials: int = 0  # sent, of this picture
@@ -262,7 +262,7 @@ class EngineLoop:
 
     def _deliver(self, key: AnswerKey, event: Event) -> None:
         answer = self._answers[key]
-        if isinstance(event, Rows):
+        if isinstance(event, Progress):
             answer.at = event
         elif isinstance(event, Picture):
             answer.at, answer.shown, answer.partials = None, 0, 0
@@ -291,22 +291,22 @@ class EngineLoop:
         watched = []
         for key, answer in self._answers.items():
             watch, at = key.submission.subscription, answer.at
-            if at is None or not answer.shown < at.rows < at.grid.rows:
+            if at is None or not answer.shown < at.done < at.total:
                 continue
             if previews.is_due(at, answer.partials, watch.partials):
                 answer.partials += 1
                 self._preview(key, at)
-            elif watch.previews and at.rows >= previews.MIN_ROWS:
+            elif watch.previews and at.done >= previews.MIN_ROWS:
                 watched += [] if key.submission.preview_unread else [(key, at)]
         if not any(key.submission.subscription.previews for key in self._answers):
             self._budget.reset()
         elif watched:
             # Take turns. Otherwise the cheap previews of new pictures would use the whole budget.
             key, at = min(watched, key=lambda one: self._answers[one[0]].shown_at)
-            if self._budget.affords(at.rows * at.grid.columns):
+            if self._budget.affords(at.grid.codes if at.diagonals else at.rows * at.grid.columns):
                 self._budget.spend(self._preview(key, at))
 
-    def _preview(self, key: AnswerKey, at: Rows) -> float:
+    def _preview(self, key: AnswerKey, at: Progress) -> float:
         """Returns the seconds that it took."""
         answer, began = self._answers[key], time.perf_counter()
         try:
@@ -315,6 +315,6 @@ class EngineLoop:
                 key.submission.post(PartialImage(key, at, image))
         except Exception as error:  # The picture itself may still succeed.
             log.warning("A preview is left out: %s", error)
-        answer.shown, answer.shown_at = at.rows, time.perf_counter()
+        answer.shown, answer.shown_at = at.done, time.perf_counter()
         self.metrics.preview_seconds.inc(seconds := answer.shown_at - began)
         return seconds

@@ -136,7 +136,7 @@ def notes_of(plan: Plan) -> list[str]:
 
 def usage(plan: Plan, results: Sequence[Result]) -> dict[str, Any]:
     """Token counts in OpenAI's format. An image counts with its header and row ends."""
-    read = len(plan.blank_spec().prompt.conditional)
+    read = plan.lengths.prompts[0]
     seen = sum(reference.grid.tokens for reference in plan.references)
     written = sum(len(result.tokens) for result in results)
     drawn = sum(settings.grid.tokens for result in results for settings in result.settings)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from emu_gen.pipeline import Rows
+from emu_gen.pipeline import Progress
 
 # The share of pass time that previews may take. With sending, their cost stays under a tenth.
 SHARE = 0.06
@@ -18,11 +18,13 @@ class PartialImage:
     """The finished rows of a picture, decoded. `at` says how far the picture was."""
 
     key: Hashable
-    at: Rows
+    at: Progress
     image: Image.Image
 
     def on_canvas(self) -> Image.Image:
         """At the size of the finished picture, and grey where it is still to be drawn."""
+        if self.at.diagonals is not None:
+            return self.image
         height = self.image.height // self.at.rows * self.at.grid.rows
         canvas = Image.new("RGB", (self.image.width, height), _BLANK)
         canvas.paste(self.image)
@@ -54,6 +56,6 @@ class PreviewBudget:
         self._credit -= seconds
 
 
-def is_due(at: Rows, sent: int, wanted: int) -> bool:
+def is_due(at: Progress, sent: int, wanted: int) -> bool:
     """Whether it is time for the next of `wanted` evenly spaced partial pictures."""
-    return sent < wanted and at.rows * (wanted + 1) >= (sent + 1) * at.grid.rows
+    return sent < wanted and at.done * (wanted + 1) >= (sent + 1) * at.total

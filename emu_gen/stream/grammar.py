@@ -50,6 +50,11 @@ class Grammar:
         }
         self._codes = Allowed(range(v.first_code, v.size))
 
+    @property
+    def place(self) -> int:
+        """How many codes the open image has."""
+        return self.row * self.grid.columns + self.column
+
     def allowed(self) -> Allowed:
         v = self.vocabulary
         if self.phase is Phase.IMAGE:
@@ -98,7 +103,7 @@ class Grammar:
         if self.phase is Phase.HEADER:
             raise self._error("the size is incomplete")
         if self.phase is Phase.IMAGE:
-            done, total = self.row * self.grid.columns + self.column, self.grid.codes
+            done, total = self.place, self.grid.codes
             if done == total:
                 raise self._error("the image has all its codes but no image end")
             raise self._error(f"the image ends after {done} of {total} codes")

@@ -1,6 +1,6 @@
 """The grammar, narrowed to what one request wants: the size, the number of images, the length."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from emu_gen.sizes import Grid
 from emu_gen.stream.grammar import Allowed, Grammar, Phase, header_tokens
@@ -14,6 +14,8 @@ class Rules:
     max_images: int | None = 1  # 0 allows text only
     max_text_tokens: int | None = None  # in a row
     size_digits: int = 2  # a side, where the model writes the header
+    # For each place of `grid` in raster order, the code that it is forced to, or None to sample it.
+    fixed_codes: tuple[int | None, ...] = field(default=(), repr=False)
 
     @property
     def smallest_grid(self) -> Grid:
@@ -67,6 +69,9 @@ class Answer:
             return self._in_header(allowed)
         if phase is Phase.CLOSING:
             return Allowed(ids=(self._vocabulary.sequence_end,))
+        fixed = self._rules.fixed_codes
+        if fixed and allowed.span and (code := fixed[self.grammar.place]) is not None:
+            return Allowed(ids=(self._vocabulary.first_code + code,))
         return allowed
 
     @property

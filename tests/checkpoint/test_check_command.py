@@ -10,10 +10,10 @@ from emu_gen.checkpoint.locate import DEMO_FOLDER
 from emu_gen.cli.main import main
 from emu_gen.diagnostics.bug_report import without_paths
 from emu_gen.engine import window
+from emu_gen.families.catalog import DEFAULT_VQ
 from emu_gen.model import attention
 from emu_gen.parallel import loading
 from emu_gen.pipeline import pipeline
-from emu_gen.tasks import DEFAULT_VQ
 from tests.checkpoint.damage import SECOND, all_tensors, store
 from tests.checkpoints import DATA
 from vq_decoder import Codec

@@ -18,12 +18,12 @@ from emu_gen.cli.main import main
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.work import Feed
 from emu_gen.errors import CheckpointError
+from emu_gen.families.catalog import DEFAULT_VQ, IMAGE_MODEL
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.placement import Placement
 from emu_gen.options import SCHEMES, ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
-from emu_gen.tasks import DEFAULT_VQ, IMAGE_MODEL
 from tests.checkpoints import DATA, read_data
 from vq_decoder import VQConfig
 from vq_decoder.checkpoint import save
@@ -90,7 +90,8 @@ def test_from_the_hub_with_the_vq_network_from_another_repository(hub, tiny, tmp
     hub.publish(DEFAULT_VQ, tiny / "vq")
     hub.publish(IMAGE_MODEL, tiny, without=["vq/"])
     assert run(IMAGE_MODEL, tmp_path / "hub", "--quantize", "int8") == 0
-    assert run(tiny, tmp_path / "local", "--quantize", "int8") == 0
+    named = shutil.copytree(tiny, tmp_path / "Emu3.5-Image")  # BAAI's models differ by name alone
+    assert run(named, tmp_path / "local", "--quantize", "int8") == 0
     assert contents(tmp_path / "hub") == contents(tmp_path / "local")
     assert not any(path.is_symlink() for path in (tmp_path / "hub").rglob("*"))
     assert "Relative error" in capsys.readouterr().out

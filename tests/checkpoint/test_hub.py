@@ -13,9 +13,9 @@ from emu_gen.checkpoint.locate import find_vocabulary, find_vq
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.cli.main import main
 from emu_gen.errors import CheckpointError, DoesNotFitError, EmuError, OptionError
+from emu_gen.families.catalog import DEFAULT_VQ, GENERAL_MODEL, IMAGE_MODEL
 from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
-from emu_gen.tasks import DEFAULT_VQ, GENERAL_MODEL, IMAGE_MODEL
 from tests.checkpoint.damage import FIRST, INDEX, SECOND, refusal
 from tests.checkpoint.mock_hub import commit
 from vq_decoder import checkpoint as vq_checkpoint

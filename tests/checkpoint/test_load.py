@@ -7,7 +7,8 @@ import torch
 from emu_gen.checkpoint import layout, weights
 from emu_gen.checkpoint.load import load_codec, load_model
 from emu_gen.checkpoint.preflight import inspect
-from emu_gen.checkpoint.weights import read_ahead, read_fused
+from emu_gen.checkpoint.reader import read_fused
+from emu_gen.checkpoint.weights import read_ahead
 from emu_gen.errors import CheckpointError
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.linear import quantize

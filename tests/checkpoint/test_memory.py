@@ -10,12 +10,12 @@ from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.memory import Demand, estimate, usual_demand
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.errors import DoesNotFitError, OptionError, naming_flags
+from emu_gen.families.catalog import IMAGE_MODEL
 from emu_gen.model.cache import Cache, slot_bytes
 from emu_gen.model.config import EMU35
 from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import Grid
-from emu_gen.tasks import IMAGE_MODEL
 
 GIB = 2**30
 CPU = Placement(torch.device("cpu"), torch.float32)

@@ -46,7 +46,7 @@ def test_a_cache_that_grew_is_given_back(tiny):
 
 def test_a_small_job_overtakes_one_that_has_no_room(tiny):
     large = make_spec(tiny, grid=(12, 12))
-    engine = make_engine(tiny, max_slots=sum(large.slots(large.room(10_000))) + 300)
+    engine = make_engine(tiny, max_slots=sum(large.lengths.slots(large.lengths.room(10_000))) + 300)
     first, second = (engine.submit(replace(large, seed=n)) for n in (1, 2))
     engine.step()
     small = engine.submit(make_spec(tiny, grid=(1, 1)))
@@ -57,7 +57,7 @@ def test_a_small_job_overtakes_one_that_has_no_room(tiny):
 
 def test_a_stream_of_small_jobs_does_not_starve_a_large_one(tiny):
     large, small = make_spec(tiny, grid=(12, 12), window=64), make_spec(tiny, grid=(2, 2))
-    engine = make_engine(tiny, max_slots=sum(large.slots(large.room(10_000))) + 10)
+    engine = make_engine(tiny, max_slots=sum(large.lengths.slots(large.lengths.room(10_000))) + 10)
     engine.submit(small)
     engine.step()
     job = engine.submit(large)
@@ -71,7 +71,7 @@ def test_a_job_waits_for_one_picture_of_a_story_at_most(tiny, monkeypatch):
     monkeypatch.setattr("emu_gen.engine.job.TEXT_RESERVE", 3)
     spec, other = story(tiny, 4), make_spec(tiny, "word " * 20, grid=(1, 1))
     expected = tokens_of(make_engine(tiny), spec)
-    engine = make_engine(tiny, max_slots=sum(spec.slots(spec.room(10_000))) + 1)
+    engine = make_engine(tiny, max_slots=sum(spec.lengths.slots(spec.lengths.room(10_000))) + 1)
     long = engine.submit(spec)
     engine.step()
     short = engine.submit(other)

@@ -1,15 +1,13 @@
 """What each rank reads. No process is started, so four ranks cost nothing."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 
 from emu_gen.checkpoint import weights
 from emu_gen.checkpoint.convert import convert
+from emu_gen.checkpoint.reader import TensorReader, read_fused
 from emu_gen.errors import CheckpointError
 from emu_gen.model.lowbit.formats import dequantize, quantize
-from emu_gen.parallel.slices import Slices
 from tests.checkpoints import tiny_manifest, write_checkpoint
 from tests.engines import CPU, checkpoint_of
 
@@ -30,8 +28,7 @@ def folder(tmp_path_factory):
 
 
 def slices(folder, rank):
-    checkpoint = checkpoint_of(folder)
-    return Slices(checkpoint, replace(CPU, quantize=checkpoint.scheme, ranks=RANKS, rank=rank))
+    return TensorReader(checkpoint_of(folder), rank, RANKS)
 
 
 def values(parts):
@@ -57,7 +54,7 @@ def test_the_slices_make_up_the_whole(folder, tmp_path, stored):
     if stored != "released":
         convert(checkpoint_of(folder), source := tmp_path / "converted", stored, CPU.device)
     ranks = [slices(source, rank) for rank in range(RANKS)]
-    for name, whole in weights.read_fused(checkpoint_of(folder)):
+    for name, whole in read_fused(checkpoint_of(folder)):
         if stored not in ("released", None) and whole.ndim == 2 and name != "embedding":
             whole = values(quantize(whole, stored, head="_head" in name))
         found = joined(name, [values(rank.read(name)) for rank in ranks])
@@ -77,13 +74,13 @@ def test_a_rank_reads_its_own_share_and_no_more(folder, monkeypatch):
     for name in ("layers.0.qkv", "layers.0.gate_up", "layers.0.down", "layers.0.out"):
         read.clear()
         share = own.read(f"{name}.weight")["weight"]
-        assert share.numel() * RANKS == torch.Size(own.whole[f"{name}.weight"].shape).numel()
+        assert share.numel() * RANKS == torch.Size(own.recipes[f"{name}.weight"].shape).numel()
         assert share.untyped_storage().nbytes() == share.nbytes >= sum(read)
 
 
 def test_a_file_cut_off_after_the_checks_is_named(tmp_path):
     folder = write_checkpoint(tiny_manifest(), tmp_path, 300)
-    own = Slices(checkpoint_of(folder), replace(CPU, ranks=2))
+    own = TensorReader(checkpoint_of(folder), 0, 2)
     shard = folder / checkpoint_of(folder).entries["model.embed_tokens.weight"].file
     shard.write_bytes(shard.read_bytes()[:100])
     with pytest.raises(CheckpointError, match=f"{shard.name} is cut off"):

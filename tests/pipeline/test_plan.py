@@ -5,6 +5,7 @@ from PIL import Image
 
 from emu_gen import InputError, Request
 from emu_gen.checkpoint.settings import ModelSettings
+from emu_gen.families.emu35 import by_name
 from emu_gen.pipeline.plan import make_plan
 from emu_gen.request import Encoded
 from emu_gen.sizes import Grid
@@ -45,7 +46,7 @@ def test_the_output_grid(plan, options, grid):
     made = plan(**options)
     assert made.rules.grid == grid
     if grid:  # the token budget follows the size
-        assert made.blank_spec().room(32_768) >= made.rules.grid.tokens
+        assert made.lengths.room(32_768) >= made.rules.grid.tokens
 
 
 @pytest.mark.parametrize("size", ["1920x1080", "1920X1080", "1920×1080", "1920*1080"])
@@ -101,8 +102,8 @@ def test_each_task_has_baais_defaults(plan, task, expected):
 
 
 def test_the_general_model_takes_less_guidance(plan):
-    assert plan(model={"name": "BAAI/Emu3.5"}).request.guidance == 2
-    assert plan(model={"name": "BAAI/Emu3.5"}, guidance=0).request.guidance == 0
+    assert plan(model={"family": by_name("BAAI/Emu3.5")}).request.guidance == 2
+    assert plan(model={"family": by_name("BAAI/Emu3.5")}, guidance=0).request.guidance == 0
 
 
 def test_a_models_own_defaults_come_between_the_tasks_and_the_callers(plan):

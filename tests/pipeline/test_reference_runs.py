@@ -2,16 +2,15 @@
 
 import functools
 
-import numpy as np
 import pytest
 import torch
-from PIL import Image
 
 from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.bench.measure import peak_bytes
 from emu_gen.engine import runner
 from emu_gen.engine.work import Feed, Work
-from tests.checkpoints import DATA, read_data
+from tests.checkpoints import read_data
+from tests.runs import assert_matches, plan_for
 
 RUNS = read_data("runs.json")
 each_run = pytest.mark.parametrize("run", RUNS, ids=[run["name"] for run in RUNS])
@@ -22,32 +21,8 @@ def load(folder, **options):
     return Pipeline.load(ModelOptions(model=folder, dtype="float32", **options))
 
 
-def request_for(run, **options):
-    grid = run["grid"]
-    return Request(
-        run["prompt"],
-        task=run["task"],
-        images=[DATA / "images" / name for name in run["references"]],
-        size=grid and (16 * grid[1], 16 * grid[0]),
-        area=run["area"],
-        guidance=run["guidance"],
-        top_k=1,
-        text_top_k=1,
-        max_text_tokens=run["max_text_tokens"],
-        max_images=run["images"],
-        **options,
-    )
-
-
-def assert_matches(result, run):
-    assert result.tokens == run["generated_ids"]
-    for image, name in zip(result.images, run["pictures"], strict=True):
-        expected = np.asarray(Image.open(DATA / "images" / name), dtype=int)
-        assert np.abs(np.asarray(image, dtype=int) - expected).max() <= 1
-
-
 @each_run
-def test_serial_ids_pixels_and_scores(small, real_vocabulary, run, monkeypatch):
+def test_serial_ids_pixels_and_scores(small, run, monkeypatch):
     tops, sample = [], runner.sample
 
     def watch(scores, keys, sampling):
@@ -56,7 +31,8 @@ def test_serial_ids_pixels_and_scores(small, real_vocabulary, run, monkeypatch):
         return sample(scores, keys, sampling)
 
     monkeypatch.setattr(runner, "sample", watch)
-    assert_matches(load(small, device="cpu").generate(request_for(run, window=1)), run)
+    pipeline = load(small, device="cpu")
+    assert_matches(pipeline.generate(plan_for(pipeline, run, window=1)), run)
     for top, (codes, values) in zip(tops, run["top3_per_visual_token"], strict=True):
         assert top.indices.tolist() == codes
         # The file rounds to four places, which adds half of the last.
@@ -72,9 +48,9 @@ def test_serial_ids_pixels_and_scores(small, real_vocabulary, run, monkeypatch):
     ],
     ids=["eager", "compiled", "gpu"],
 )
-def test_all_together_with_windows(small, real_vocabulary, options):
+def test_all_together_with_windows(small, options):
     pipeline = load(small, **options)
-    results = pipeline.generate_all(request_for(run, window=3) for run in RUNS)
+    results = pipeline.generate_all(plan_for(pipeline, run, window=3) for run in RUNS)
     for result, run in zip(results, RUNS, strict=True):
         assert_matches(result, run)
     assert all(check.passed for check in pipeline.engine.runner.checks)

@@ -39,9 +39,9 @@ def crowded(request, pipeline, monkeypatch):
     """A server in which one of the two runs out at two large pictures."""
     if request.param == "cache":
         plan = pipeline.plan(Request("a", max_text_tokens=0, **LARGE))
-        job = pipeline.engine.submit(plan.blank_spec())
+        job = pipeline.engine.submit(plan.spec([]))
         pipeline.engine.cancel(job)
-        slots = 2 * sum(job.spec.slots(job.next_reservation())) + 20
+        slots = 2 * sum(job.spec.lengths.slots(job.next_reservation())) + 20
         monkeypatch.setattr(pipeline.engine.scheduler, "max_slots", slots)
         monkeypatch.setattr(pipeline.engine.scheduler, "max_jobs", 8)
         monkeypatch.setattr(pipeline, "batch_size", 8)

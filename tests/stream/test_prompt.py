@@ -1,7 +1,7 @@
 import pytest
 
+from emu_gen.families.emu35 import IMAGE as FAMILY
 from emu_gen.sizes import Grid
-from emu_gen.stream.prompt import build_prompt
 from emu_gen.stream.spelling import spell
 from emu_gen.stream.tokenizer import Tokenizer
 from emu_gen.stream.vocabulary import Vocabulary
@@ -10,6 +10,11 @@ from tests.checkpoints import read_data
 
 V, BYTES = Vocabulary(), Tokenizer.of_bytes()
 IMAGE = "<|image start|>1*1<|image token|><|visual token 000007|><|image end|>"
+
+
+def build_prompt(tokenizer, vocabulary, task, text, images=(), negative=""):
+    prompt = FAMILY.prompt(tokenizer, vocabulary, task, text, negative, bool(images))
+    return prompt.with_images(images)
 
 
 @pytest.mark.parametrize("run", read_data("runs.json"), ids=lambda run: run["name"])

@@ -9,7 +9,7 @@ from emu_gen.demo import prompts
 from emu_gen.demo.prompts import Drawing, Edit
 from emu_gen.demo.scenes import CELL, COLOURS, KINDS, SIDE, Scene, Size, lay_out, scatter
 from emu_gen.demo.train.codes import Codes
-from emu_gen.stream.prompt import build_prompt
+from emu_gen.families import Family, emu35
 from emu_gen.stream.tokenizer import Tokenizer
 
 SQUARE = (SIDE, SIDE)
@@ -45,8 +45,8 @@ class Example:
 class Examples:
     """An endless, seeded supply. No held-out prompt is in it, as a request or as an answer."""
 
-    def __init__(self, codes: Codes, random: Random) -> None:
-        self.codes, self.random = codes, random
+    def __init__(self, codes: Codes, random: Random, family: Family = emu35.IMAGE) -> None:
+        self.codes, self.random, self.family = codes, random, family
         self.tokenizer = Tokenizer(text_table())
         self.vocabulary = self.tokenizer.vocabulary(codes.size)
         self.pairs = [pair for pair in prompts.PAIRS if not prompts.is_held_out(pair)]
@@ -138,7 +138,9 @@ class Examples:
         decoy: list[int] | None = None,
     ) -> Example:
         """With no text, an example for the unconditional branch."""
-        prompt = build_prompt(self.tokenizer, self.vocabulary, task, text or "", reference)
+        prompt = self.family.prompt(
+            self.tokenizer, self.vocabulary, task, text or "", has_images=bool(reference)
+        ).with_images(reference)
         ids = prompt.conditional if text else prompt.unconditional
         ending = (self.vocabulary.answer_end, self.vocabulary.sequence_end)
         return Example(ids, (*answer, *ending), (*(decoy or answer), *ending), bool(text))

@@ -1,19 +1,26 @@
 """What the engine asks of a decoding method."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from torch import Tensor
 
 from emu_gen.engine.branch import Branch
 from emu_gen.engine.cost import PassCost
 from emu_gen.engine.spec import JobSpec
-from emu_gen.engine.work import Work
+from emu_gen.engine.work import Feed, Work
 from emu_gen.model.transformer import Transformer
 from emu_gen.stream.rules import Answer
 from emu_gen.stream.vocabulary import Vocabulary
+
+
+class Draft(NamedTuple):
+    """A picture that is further on than the answer's tokens show."""
+
+    codes: Sequence[int | None]  # in raster order. None is still to be sampled
+    diagonals: int  # that are finished
 
 
 @dataclass
@@ -41,6 +48,18 @@ class Method(ABC):
     @abstractmethod
     def accept(self, work: Work, codes: Sequence[int]) -> None:
         """Takes that pass's samples, and pushes the codes that are now final to the answer."""
+
+    def draft(self) -> Draft | None:
+        """None where the codes reach the answer as soon as they are final."""
+        return None
+
+    @staticmethod
+    @abstractmethod
+    def warm_up_passes(cost: PassCost) -> Iterator[tuple[Feed, tuple[int, ...]]]:
+        """One branch's feed and a draw's reads, for each shape of pass that a lone job makes.
+
+        The widest comes first, so that the others fit into the memory that it leaves free.
+        """
 
     @staticmethod
     @abstractmethod

@@ -1,14 +1,15 @@
 """Raster order, several codes a pass: feed guesses after the last final code, and verify them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 
+from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.base import Method
-from emu_gen.engine.methods.window import AutoWindow, Guesses
+from emu_gen.engine.methods.window import WINDOWS, AutoWindow, Guesses
 from emu_gen.engine.sampling import noise_key
-from emu_gen.engine.work import Draw, Work
+from emu_gen.engine.work import Draw, Feed, Work
 from emu_gen.model.transformer import Transformer
 from emu_gen.stream.parser import ImageSegment
 
@@ -25,7 +26,7 @@ class Raster(Method):
     def begin_image(self) -> None:
         grid, reference = self.answer.grammar.grid, self._reference
         codes = reference.codes if reference and reference.grid == grid else ()
-        self._guesses = Guesses(grid, codes, self.spec.fills)
+        self._guesses = Guesses(grid, codes, self.spec.fills, self.spec.rules.fixed_codes)
 
     def next_work(self, jobs: int) -> Work:
         spec, position = self.spec, len(self.answer.tokens)
@@ -52,8 +53,9 @@ class Raster(Method):
             tokens.append(self.vocabulary.first_code + guesses.guess(place))
             if ends_row:
                 tokens.append(self.vocabulary.row_end)
-            offsets.append(len(tokens))
-        return tokens, offsets
+            if not guesses.is_fixed(place + 1):
+                offsets.append(len(tokens))
+        return tokens[: offsets[-1]], offsets
 
     def accept(self, work: Work, codes: Sequence[int]) -> None:
         assert work.draw is not None
@@ -68,6 +70,12 @@ class Raster(Method):
             self.answer.push(self.vocabulary.first_code + code)
         if guesses.settled == guesses.grid.codes:  # a story's next picture tends to resemble it
             self._reference = ImageSegment(guesses.grid, tuple(guesses.codes))
+
+    @staticmethod
+    def warm_up_passes(cost: PassCost) -> Iterator[tuple[Feed, tuple[int, ...]]]:
+        widest = AutoWindow(cost, codes=4096).choose(jobs=1)
+        for window in (window for window in reversed(WINDOWS) if window <= widest):
+            yield Feed([0] * window, 0, 0), (-1,)
 
     @staticmethod
     def read_out(model: Transformer, states: Tensor, ends: Tensor, reads: Tensor) -> Tensor:

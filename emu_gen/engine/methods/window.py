@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 from emu_gen.engine.cost import PassCost
 from emu_gen.sizes import Grid
@@ -17,19 +18,36 @@ class Guesses:
     A new place is filled in whichever way has been right most often in this image.
     """
 
-    def __init__(self, grid: Grid, reference: Sequence[int], fills: Sequence[str] = FILLS) -> None:
+    def __init__(
+        self,
+        grid: Grid,
+        reference: Sequence[int],
+        fills: Sequence[str] = FILLS,
+        fixed: Sequence[int | None] = (),
+    ) -> None:
+        """`fixed` is `Rules.fixed_codes`."""
         self.grid = grid
         self.codes: list[int] = []
         self.settled = 0
         self._reference = reference  # codes on the same grid, or nothing
         self._fills = [fill for fill in fills if reference or fill != "reference"] or ["left"]
         self._hits: Counter[str] = Counter()
+        self._fixed = {place: code for place, code in enumerate(fixed) if code is not None}
+        self._settle_fixed()
+
+    def is_fixed(self, place: int) -> bool:
+        return place in self._fixed
+
+    def _settle_fixed(self) -> None:
+        while self.settled in self._fixed:
+            self.guess(self.settled)
+            self.settled += 1
 
     def guess(self, place: int) -> int:
         if place >= len(self.codes):
             fill = max(self._fills, key=self._hits.__getitem__)
-            while place >= len(self.codes):
-                self.codes.append(self._predict(fill, len(self.codes)))
+            while place >= (new := len(self.codes)):
+                self.codes.append(self._fixed.get(new, self._predict(fill, new)))
         return self.codes[place]
 
     def _predict(self, fill: str, place: int) -> int:
@@ -41,12 +59,16 @@ class Guesses:
 
     def settle(self, samples: Sequence[int]) -> Sequence[int]:
         """Returns the samples up to the first that differs from its guess. The rest are guesses."""
-        first, count = self.settled, 1
-        while count < len(samples) and samples[count - 1] == self.codes[first + count - 1]:
+        free = (p for p in range(self.settled, self.grid.codes) if p not in self._fixed)
+        places, count = list(islice(free, len(samples))), 1
+        while count < len(samples) and samples[count - 1] == self.codes[places[count - 1]]:
             count += 1
-        self.codes[first : first + len(samples)] = samples
-        self.settled += count
-        for place in range(first, self.settled):
+        self.guess(places[-1])
+        for place, code in zip(places, samples, strict=True):
+            self.codes[place] = code
+        self.settled = places[count - 1] + 1
+        self._settle_fixed()
+        for place in places[:count]:
             self._hits.update(
                 f for f in self._fills if self._predict(f, place) == self.codes[place]
             )

@@ -1,4 +1,4 @@
-"""Attention over the cache in Triton, for prefill, serial passes and windows alike.
+"""Attention over the cache in Triton, for prefill, serial passes, windows and diagonals alike.
 
 A tile is a few tokens of one sequence with all the query heads of one key/value head, so keys are
 read once a tile. Its context is cut into splits, which keeps every multiprocessor busy when there
@@ -19,14 +19,14 @@ from emu_gen.model.cache import LayerCache
 MAX_SPLITS = 16
 
 
-@triton.jit(do_not_specialize=["slots", "tokens"])
+@triton.jit(do_not_specialize=["slots", "tokens"], do_not_specialize_on_alignment=["tiles"])
 def attend_split(  # type: ignore[no-untyped-def]
     queries,  # [tokens, KV_HEADS, GROUP, SIZE]
     keys,  # [KV_HEADS, slots, SIZE]
     values,
     key_scales,  # [KV_HEADS, slots]
     value_scales,
-    tiles,  # [tiles, 4]: a Span each
+    tiles,  # [tiles, 5]: a Span each
     parts,  # [splits, tokens, KV_HEADS, GROUP, SIZE]
     log_sums,  # [splits, tokens, KV_HEADS, GROUP]
     slots,
@@ -40,10 +40,11 @@ def attend_split(  # type: ignore[no-untyped-def]
     INT8: tl.constexpr,
 ):
     tile, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    row = tl.load(tiles + 4 * tile)
-    count = tl.load(tiles + 4 * tile + 1).to(tl.int32)
-    start = tl.load(tiles + 4 * tile + 2) + head.to(tl.int64) * slots
-    cached = tl.load(tiles + 4 * tile + 3).to(tl.int32)
+    row = tl.load(tiles + 5 * tile)
+    count = tl.load(tiles + 5 * tile + 1).to(tl.int32)
+    start = tl.load(tiles + 5 * tile + 2) + head.to(tl.int64) * slots
+    cached = tl.load(tiles + 5 * tile + 3).to(tl.int32)
+    seen_by_all = tl.load(tiles + 5 * tile + 4).to(tl.int32)
 
     token, member = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
     live = token < count
@@ -51,7 +52,8 @@ def attend_split(  # type: ignore[no-untyped-def]
     lanes = tl.arange(0, SIZE)
     q = tl.load(queries + place[:, None] * SIZE + lanes, mask=live[:, None], other=0.0)
 
-    length = cached + count
+    length = tl.maximum(cached + count, seen_by_all)
+    seen = tl.maximum(cached + token + 1, seen_by_all)  # by each row
     share = tl.cdiv(tl.cdiv(length, tl.num_programs(2)), BLOCK) * BLOCK
     last = tl.minimum((split + 1) * share, length)
     # Finite, so that a row which sees nothing in this split gives zeros and not NaN.
@@ -68,7 +70,7 @@ def attend_split(  # type: ignore[no-untyped-def]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if INT8:
             scores *= tl.load(key_scales + start + positions, mask=used, other=0.0)[None, :]
-        visible = used[None, :] & (positions[None, :] <= cached + token[:, None])
+        visible = used[None, :] & (positions[None, :] < seen[:, None])
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])

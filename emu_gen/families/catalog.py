@@ -1,0 +1,59 @@
+"""The published models that emu-gen knows by name, and can judge before asking the hub."""
+
+import os
+from dataclasses import dataclass, replace
+
+from emu_gen.errors import OptionError
+from emu_gen.families import emu35, flashar, u0
+from emu_gen.families.base import Family
+from emu_gen.model.config import EMU35, ModelConfig
+from emu_gen.tasks import SINGLE_IMAGE
+
+IMAGE_MODEL = "BAAI/Emu3.5-Image"
+GENERAL_MODEL = "BAAI/Emu3.5"
+DEFAULT_VQ = "BAAI/Emu3.5-VisionTokenizer"
+DEMO, DEMO_FLASH = "demo", "demo-flash"
+DEMOS = {DEMO: emu35.IMAGE, DEMO_FLASH: flashar.U0_FLASH}  # these ship with the package
+
+U0_4B = replace(EMU35, width=2560, feed_forward=9728, layers=36, heads=32)
+FLASHAR = replace(EMU35, vertical_layers=4, vertical_start=60, gate_width=640)
+
+
+@dataclass(frozen=True)
+class KnownModel:
+    name: str  # the shortest that --model takes
+    hub_id: str
+    family: Family
+    config: ModelConfig  # as published. Loading reads the shape from the files themselves
+
+
+KNOWN_MODELS = (
+    KnownModel(IMAGE_MODEL, IMAGE_MODEL, emu35.IMAGE, EMU35),
+    KnownModel(GENERAL_MODEL, GENERAL_MODEL, emu35.GENERAL, EMU35),
+    KnownModel("u0-flash", "XiaomiRobotics/Xiaomi-Robotics-U0-FlashAR", flashar.U0_FLASH, FLASHAR),
+    KnownModel("emu3.5-flash", "lxazjk/Emu3.5-Image-FlashAR", flashar.EMU35_FLASH, FLASHAR),
+    KnownModel("u0", "XiaomiRobotics/Xiaomi-Robotics-U0", u0.U0, EMU35),
+    KnownModel("u0-4b", "XiaomiRobotics/Xiaomi-Robotics-U0-4B", u0.U0, U0_4B),
+)
+
+
+def default_model(task: str) -> str:
+    return IMAGE_MODEL if task in SINGLE_IMAGE else GENERAL_MODEL
+
+
+def known_model(name: str) -> KnownModel | None:
+    """By its short name or its hub id, unless a folder has that name."""
+    if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+        return None
+    return next((model for model in KNOWN_MODELS if name in (model.name, model.hub_id)), None)
+
+
+def check_task(model: str, family: Family, task: str) -> None:
+    if task not in family.tasks:
+        able = [known.name for known in KNOWN_MODELS if task in known.family.tasks]
+        able += [name for name, demo in DEMOS.items() if task in demo.tasks]
+        raise OptionError(
+            "task",
+            f"{model} cannot do {task}, only {' and '.join(family.tasks)}. These models can: "
+            f"{', '.join(able)}.",
+        )
