@@ -1,22 +1,28 @@
-"""Pixels to codes and back, on the fastest route that proves itself."""
+"""Pixels to codes and back, by the fastest route that passes its check."""
 
 import hashlib
 import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from vq_decoder import checkpoint, memory
+from vq_decoder import checkpoint, memory, strips
 from vq_decoder.config import VQConfig, VQError
 from vq_decoder.model import Part, VQModel, from_pixels, random_model, to_pixels
 from vq_decoder.route import Route, inference
-from vq_decoder.trials import Trials, Wishes
+from vq_decoder.selection import DecoderOptions, Selection
 
 log = logging.getLogger("vq_decoder")
 
-_HEADROOM = 1.25  # for fragmentation, and for what the estimate does not see
+Half = bool | Literal["bfloat16"] | None
+
+# Float16 is the more exact, and bfloat16 is the one that cannot overflow.
+_HALF_DTYPES = {True: ("float16", "bfloat16"), "bfloat16": ("bfloat16",), False: ()}
+_HEADROOM = 1.25  # for fragmentation, and for what the estimate leaves out
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -25,7 +31,8 @@ class Codec:
 
     An option left as None suits the device that the weights are on when they are used: `compile`
     and `half` are on for CUDA, and `low_memory` is chosen for each picture. The first two apply to
-    decoding alone, since rounding in the encoder changes codes.
+    decoding alone, since rounding in the encoder changes codes. `half="bfloat16"` skips float16,
+    which is slow on most CPUs.
     """
 
     def __init__(
@@ -33,17 +40,19 @@ class Codec:
         model: VQModel,
         compile: bool | None = None,
         autotune: bool = False,
-        half: bool | None = None,
+        half: Half = None,
         low_memory: bool | None = None,
     ) -> None:
         if autotune and compile is False:
             raise VQError("autotune is a way of compiling, and compile is off; drop one of them")
+        if half is not None and half not in _HALF_DTYPES:
+            raise VQError(f"half must be True, False or 'bfloat16', not {half!r}")
         self.config = model.config
         self._model = model.eval().requires_grad_(False).float()
         self._model.decoder.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self._compile, self._autotune = autotune or compile, autotune
         self._half, self._low_memory = half, low_memory
-        self._trials: dict[tuple[bool, str], Trials] = {}
+        self._selections: dict[tuple[bool, str], Selection] = {}
         self._said: set[str] = set()
 
     @classmethod
@@ -54,7 +63,7 @@ class Codec:
         device: str | torch.device = "cpu",
         compile: bool | None = None,
         autotune: bool = False,
-        half: bool | None = None,
+        half: Half = None,
         low_memory: bool | None = None,
     ) -> "Codec":
         """Read a folder in either released layout."""
@@ -68,7 +77,7 @@ class Codec:
         device: str | torch.device = "cpu",
         compile: bool | None = None,
         autotune: bool = False,
-        half: bool | None = None,
+        half: Half = None,
         low_memory: bool | None = None,
     ) -> "Codec":
         """Seeded noise weights, made on the device, for benchmarks."""
@@ -131,11 +140,11 @@ class Codec:
         return torch.cat(pictures)
 
     def warm_up(self, rows: int, columns: int) -> None:
-        """Do now the checking and compiling that the first picture would otherwise wait for."""
+        """Checks and compiles now, so that the first picture need not wait for it."""
         if rows < 1 or columns < 1:
             raise VQError(f"a grid needs a row and a column, not {rows}*{columns}")
         with inference(self.device, encode=False):
-            _ = self._trials_for(encode=False).fastest
+            self._selection(encode=False)
         if self.device.type != "cpu":  # cuDNN loads and chooses its kernels at each size.
             self.decode(torch.zeros(1, rows, columns, dtype=torch.int64))
 
@@ -147,65 +156,68 @@ class Codec:
         results = []
         for encode in (True, False):
             with inference(self._device(encode), encode):
-                trials = self._trials_for(encode, verify=True)
-                _ = trials.fastest, self._low_memory is False or trials.strips_work
-            results += trials.results
+                selection = self._selection(encode, verify=True)
+                if self._low_memory is not False:
+                    _ = selection.strips_work
+            results += selection.checks
         return results
 
     def _device(self, encode: bool) -> torch.device:
         return (self._model.quant_conv if encode else self._model.post_quant_conv).weight.device
 
-    def _trials_for(self, encode: bool, verify: bool = False) -> Trials:
+    def _selection(self, encode: bool, verify: bool = False) -> Selection:
         kind = self._device(encode).type
-        cuda = kind == "cuda"
-        half = cuda if self._half is None else self._half
-        compile = cuda if self._compile is None else self._compile
-        wishes = Wishes() if encode else Wishes(half, cuda, compile, self._autotune)
-        verify = verify or kind != "cpu" or wishes != Wishes()
-        known = self._trials.get((encode, kind))
+        cuda, options = kind == "cuda", DecoderOptions()
+        if not encode:
+            half = _HALF_DTYPES[cuda if self._half is None else self._half]
+            compile = cuda if self._compile is None else self._compile
+            options = DecoderOptions(half, cuda, compile, self._autotune)
+        verify = verify or kind != "cpu" or options != DecoderOptions()
+        known = self._selections.get((encode, kind))
         if known is None or (verify and not known.verify):
-            known = self._trials[encode, kind] = Trials(self._model, encode, wishes, verify)
+            known = self._selections[encode, kind] = Selection(self._model, encode, options, verify)
         return known
 
     def _run(self, x: Tensor, rows: int, columns: int, *, encode: bool) -> Tensor:
-        trials = self._trials_for(encode)
-        route = trials.fastest
-        result = self._run_within_memory(route, x, rows, columns, encode)
-        finite = bool(result.isfinite().all())
-        if not finite and route.dtype != torch.float32:
+        """x [1, C, H, W] through the encoder or the decoder, for a grid of that many codes."""
+        selection = self._selection(encode)
+        for route in (selection.fastest, selection.float32):
+            short = self._memory_is_short(route, rows, columns, encode)
+            result = self._run_within_memory(selection, route, x, short)
+            if result.isfinite().all():
+                return result
+            if route.dtype == torch.float32:
+                break
             self._note("A picture overflowed half precision; such pictures are decoded in float32.")
-            result = self._run_within_memory(trials.exact, x, rows, columns, encode)
-            finite = bool(result.isfinite().all())
-        if not finite:
-            raise VQError("the VQ network gives values that are not numbers; download it again")
-        return result
+        raise VQError("the VQ network gives values that are not numbers; download it again")
+
+    def _memory_is_short(self, route: Route, rows: int, columns: int, encode: bool) -> bool:
+        if self._low_memory is not None:
+            return self._low_memory
+        # Past 32-bit indices, PyTorch may leave cuDNN for a conv that needs 9 times the memory.
+        if rows * columns * self.config.stride**2 * self.config.widths[0] >= 2**31:
+            return True
+        device = self._device(encode)
+        mode = {"encode": encode, "half": route.dtype != torch.float32, "low_memory": False}
+        needed = memory.working_bytes(self.config, rows, columns, **mode, device_type=device.type)
+        return _HEADROOM * needed > memory.free_bytes(device)
 
     def _run_within_memory(
-        self, route: Route, x: Tensor, rows: int, columns: int, encode: bool
+        self, selection: Selection, route: Route, x: Tensor, short: bool
     ) -> Tensor:
-        trials = self._trials_for(encode)
-        short = self._low_memory
-        if short is None:
-            mode = {"encode": encode, "half": route.dtype != torch.float32, "low_memory": False}
-            needed = memory.working_bytes(
-                self.config, rows, columns, **mode, device_type=x.device.type
-            )
-            short = _HEADROOM * needed > memory.free_bytes(x.device)
-            # Past 32-bit indices, PyTorch may leave cuDNN for a conv that needs 9 times the memory.
-            short |= rows * columns * self.config.stride**2 * self.config.widths[0] >= 2**31
-        if not (short and trials.strips_work):
+        if not short:
             try:
-                return route.run(trials.layers, x)
+                return route.run(selection.layers, x)
             except (RuntimeError, MemoryError) as error:
-                if short or self._low_memory is False or not memory.is_out_of_memory(error):
+                if self._low_memory is False or not memory.is_out_of_memory(error):
                     raise
-            # Out here the traceback is gone, and with it the tensors of the failed attempt.
+            # Outside the handler, the traceback no longer holds the failed attempt's tensors.
             torch.cuda.empty_cache()
-            if not trials.strips_work:
-                return route.run(trials.layers, x)
-        if self._low_memory is None:
-            self._note("To save memory the VQ network works in strips, which is slower.")
-        return trials.in_strips(route).run(trials.layers, x)
+        if selection.strips_work:
+            route = replace(route, strip_values=strips.STRIP_VALUES)
+            if self._low_memory is None:
+                self._note("To save memory the VQ network works in strips, which is slower.")
+        return route.run(selection.layers, x)
 
     def _note(self, message: str) -> None:
         if message not in self._said:

@@ -1,4 +1,4 @@
-"""`torch.compile` with a cache that outlives the process, and a way on where it is impossible."""
+"""`torch.compile` with a cache on disk, and eager code where compiling is impossible."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""The layers again, for inference on one picture [1, C, H, W]: less work and fewer live tensors.
+"""Inference versions of the layers, for one picture [1, C, H, W], with less work and memory.
 
 These functions read the plain modules' float32 weights and cast them to the precision of `x` as
 they go. That costs one more read of the weights, and saves holding a second copy.

@@ -58,8 +58,8 @@ def working_bytes(
             values += largest * (16 + 4 * on_cpu) / 9
             height, breadth = 2 * height, 2 * breadth
         elif isinstance(layer, Residual) and on_cpu and not (encode or half) and whole:
-            pays = winograd.pays(layer.conv1, height, breadth)
-            values += winograd.scratch_values(layer.conv1, breadth) if pays else largest
+            used = winograd.is_faster(layer.conv1, height, breadth)
+            values += winograd.scratch_values(layer.conv1, breadth) if used else largest
         else:
             values += largest * copies
         if isinstance(layer, Downsample):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vq_decoder.config import EPSILON, GROUPS
 
-# Values a step: what stays in a CPU's cache, and what is worth a kernel launch elsewhere.
+# Values in each step: few enough to stay in a CPU's cache, or enough to repay a kernel launch.
 _CPU_STEP, _DEVICE_STEP = 2**18, 2**24
 
 Affine = tuple[Tensor, Tensor]

@@ -14,7 +14,7 @@ from vq_decoder.blocks import Residual
 from vq_decoder.compiling import Compiled
 
 # PyTorch picks other conv kernels up to this many values, and wider indices from 2^31, and either
-# would mean another graph. Neither end has anything to gain from compiling.
+# would mean another graph. Tensors outside that range run eagerly, and lose little by it.
 LARGEST_EAGER = 20_480
 _FLAGS_IN_USE = threading.RLock()
 
@@ -51,7 +51,7 @@ class Route:
                 return strips.run(layer, x, rows)
         if not isinstance(layer, Residual):
             return fast.run(layer, x, self.fused)
-        if self.winograd and winograd.pays(layer.conv1, *x.shape[2:]):
+        if self.winograd and winograd.is_faster(layer.conv1, *x.shape[2:]):
             return fast.residual(layer, x, self.fused, winograd.conv)
         if self.compiled is not None and _compiles(layer, x):
             # One graph for each pair of widths serves all its blocks, at every height and width.
@@ -70,7 +70,7 @@ def _compiles(block: Residual, x: Tensor) -> bool:
 
 @contextmanager
 def inference(device: torch.device, encode: bool) -> Iterator[None]:
-    """No gradients, repeatable convs, and float32 that is float32, whatever the caller has set.
+    """Turns off gradients, autocast, TF32 and cuDNN's timing, whatever the caller has set.
 
     cuDNN rounds float32 convs to TF32 by default, which changes codes. The flags belong to the
     process, so they are put back afterwards.

@@ -11,9 +11,8 @@ from torch import Tensor
 
 from emu_gen.bench.measure import peak_bytes, seconds, timing
 from emu_gen.bench.process import in_new_processes
-from vq_decoder import Codec, VQConfig, VQModel, checkpoint, memory
+from vq_decoder import Codec, VQConfig, VQModel, checkpoint, decibels, memory
 from vq_decoder.model import random_model, to_pixels
-from vq_decoder.trials import decibels
 
 Source = VQConfig | str | Path
 

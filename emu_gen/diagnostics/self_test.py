@@ -27,8 +27,8 @@ from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.sizing import Sizing
 from emu_gen.request import Request
 from emu_gen.sizes import Grid
+from vq_decoder import decibels
 from vq_decoder.compiling import first_line
-from vq_decoder.trials import decibels
 
 ROUND_TRIP_FLOOR = 16.0  # dB. The demo gets about 25, and noise weights under 10
 LOSS_CEILING = 0.75  # of chance

@@ -28,7 +28,7 @@ def test_codes_and_pictures_are_baais(small, monkeypatch, low_memory):
 
 def test_winograd_serves_the_decoder_alone_and_keeps_baais_pictures(small, monkeypatch):
     codec, convs, conv = Codec.load(small / "vq"), [], winograd.conv
-    monkeypatch.setattr(winograd, "pays", lambda *args: True)
+    monkeypatch.setattr(winograd, "is_faster", lambda *args: True)
     monkeypatch.setattr(winograd, "conv", lambda *args: convs.append(1) or conv(*args))
     codec.encode(random_pixels(16, 16))
     assert not convs

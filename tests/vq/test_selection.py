@@ -1,12 +1,12 @@
-"""Each fast path proves itself on first use, and otherwise says so and steps aside."""
+"""Each fast path is checked on first use. One that fails is announced and left out."""
 
 import pytest
 import torch
 
 from tests.vq.networks import LITTLE, ONE_LEVEL, levels_apart, random_codes
-from vq_decoder import Codec, fast, strips, trials
+from vq_decoder import Codec, VQError, decibels, fast, selection, strips
 from vq_decoder.model import random_model
-from vq_decoder.trials import Trials, Wishes, decibels
+from vq_decoder.selection import DecoderOptions, Selection
 
 CODES = random_codes(5, 4)
 
@@ -19,11 +19,6 @@ def verdicts(codec):
 
 def network(config=LITTLE):
     return random_model(config, "cpu").requires_grad_(False)
-
-
-@pytest.fixture(autouse=True)
-def small_probe(monkeypatch):
-    monkeypatch.setattr(trials, "LARGEST_EAGER", 0)  # It is sized for compiling, unused here.
 
 
 def test_self_check_covers_both_directions(caplog):
@@ -44,12 +39,24 @@ def test_half_precision_is_used_above_40_db():
 
 
 def test_bfloat16_stands_in_where_float16_overflows(monkeypatch):
-    monkeypatch.setattr(trials, "HALF_FLOOR", 30.0)  # Noise weights are near 40 dB in bfloat16.
+    monkeypatch.setattr(selection, "HALF_FLOOR", 30.0)  # Noise weights are near 40 dB in bfloat16.
     model = network()
     model.decoder.conv_in.weight *= 1e6
     found = verdicts(Codec(model, half=True))
     assert found["bfloat16"]
     assert "float16" not in found
+
+
+def test_bfloat16_alone_is_used_above_40_db_and_otherwise_left_without_a_note(caplog):
+    model = network(ONE_LEVEL)
+    codec, exact = Codec(model, half="bfloat16"), Codec(model)
+    assert 40 < decibels(codec.decode(CODES), exact.decode(CODES), 255) < 200
+    assert verdicts(codec)["bfloat16"]
+    model.decoder.conv_in.bias.fill_(300)
+    assert torch.equal(Codec(model, half="bfloat16").decode(CODES), exact.decode(CODES))
+    assert not caplog.records
+    with pytest.raises(VQError, match="half must be"):
+        Codec(model, half="float8")
 
 
 def test_half_precision_that_loses_the_picture_is_not_used(caplog):
@@ -97,7 +104,7 @@ def raises(*args):
 )
 def test_a_faulty_kernel_steps_aside(monkeypatch, caplog, kernel, cause):
     monkeypatch.setattr(pytest.importorskip("vq_decoder.kernels"), "group_norm", kernel)
-    found = Trials(network(ONE_LEVEL), False, Wishes(fused=True), verify=True)
+    found = Selection(network(ONE_LEVEL), False, DecoderOptions(fused=True), verify=True)
     assert not found.fastest.fused
-    assert found.results[-1][:2] == ("VQ decoder: fused GroupNorm", False)
+    assert found.checks[-1][:2] == ("VQ decoder: fused GroupNorm", False)
     assert cause in caplog.text
