@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.errors import InputError
+from emu_gen.families.catalog import DEMO, DEMOS, known_model
 from emu_gen.media.metadata import read_settings
 from emu_gen.request import OPTIONS, Encoded, overlay
 
@@ -35,9 +36,17 @@ def stored_options(
         options.pop("area", None)  # a stored default with no effect, which would draw a note
     if "model" not in given:
         options["model"] = name = str(model.get("name"))
-        if loads_model and name != "demo" and "/" not in name:
+        if loads_model and not _is_ours(name):
             raise InputError(
-                f"{path} was made with a model in a folder named {name}. Give --model."
+                f"{path} was made with the model {name[:200]!r}, which emu-gen does not know. A "
+                "picture may not choose what is downloaded or opened. Give --model."
             )
-        log.info("%s was made with the model %s.", path, name)
+        log.info("%s was made with the model %s.", path, name[:200])
     return options
+
+
+def _is_ours(name: str) -> bool:
+    """A folder would be loaded in place of the model whose name it has, except for `demo`."""
+    if name in DEMOS:
+        return name == DEMO or not Path(name).is_dir()
+    return known_model(name) is not None
