@@ -50,6 +50,7 @@ _IGNORED_WHEN_CALLED = {
     "sigmas": _NO_DIFFUSION,
     "eta": _NO_DIFFUSION,
     "strength": f"{_NO_DIFFUSION}. Say in the prompt how much is to change",
+    "padding_mask_crop": "the model always sees the whole picture",
     "max_sequence_length": "the prompt is always read in full",
 }
 
@@ -224,6 +225,7 @@ class EmuPipeline(DiffusionPipeline):
         prompt: str | Sequence[str],
         image: Any = None,
         *,
+        mask_image: Any = None,
         negative_prompt: str | Sequence[str] | None = None,
         height: int | None = None,
         width: int | None = None,
@@ -235,6 +237,7 @@ class EmuPipeline(DiffusionPipeline):
         """Events, keyed by the answer's index. `options` are any others of `Request`.
 
         `image` holds the references of every prompt; a list of lists gives each prompt its own.
+        `mask_image` is one mask for all the prompts, or one for each.
         """
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
         count = values.read_value("num_images_per_prompt", num_images_per_prompt, values.whole(1))
@@ -250,9 +253,14 @@ class EmuPipeline(DiffusionPipeline):
         options |= {name: value for name, value in given.items() if value is not None}
         references = _references(image, len(prompts))
         negatives = _each("negative_prompt", negative_prompt, len(prompts))
+        if mask_image is not None and options.get("mask") is not None:
+            raise OptionError("mask", "is another name for mask_image. Give one of the two.")
+        masks = _masks(options.pop("mask", None) if mask_image is None else mask_image)
+        masks = _each("mask_image", masks[0] if len(masks) == 1 else masks, len(prompts))
+        names = ("prompt", "image", "mask", "negative_prompt")
         requests = [
-            Request.from_options(options | {"prompt": text, "image": own, "negative_prompt": away})
-            for text, own, away in zip(prompts, references, negatives, strict=True)
+            Request.from_options(options | dict(zip(names, own, strict=True)))
+            for own in zip(prompts, references, masks, negatives, strict=True)
             for _ in range(count)
         ]
         return self._run(_seeded(requests, generator))
@@ -288,6 +296,17 @@ def _pictures(given: Any) -> list[Any]:
         return [] if given is None else [given]
     first = isinstance(given, torch.Tensor)
     return list(values.read_value("image", given, lambda one: arrays.to_pictures(one, first)))
+
+
+def _masks(given: Any) -> list[Any]:
+    if isinstance(given, list | tuple):
+        return [mask for one in given for mask in _masks(one)]
+    if not arrays.is_array(given):
+        return [given]
+    first = isinstance(given, torch.Tensor)
+    if given.ndim == 3 and (first or given.shape[2] > 4):  # [N, H, W], as diffusers reads it
+        given = given[:, None] if first else given[..., None]
+    return list(values.read_value("mask_image", given, lambda one: arrays.to_pictures(one, first)))
 
 
 def _each(name: str, given: Any, count: int) -> list[Any]:

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -28,9 +28,13 @@ class Encoded:
     grid: Grid
     codes: tuple[int, ...] = field(repr=False)
     vq: str  # the fingerprint of the network that the codes belong to
+    # For `keep_size` and `mask`: the content of a picture file that has the reference's size, and
+    # its pixels outside the mask. The result of such an edit is one.
+    picture: bytes | None = field(default=None, repr=False)
 
 
-Reference: TypeAlias = "str | Path | bytes | Image | Encoded"  # bytes are a file's content
+Source: TypeAlias = "str | Path | bytes | Image"  # bytes are a file's content
+Reference: TypeAlias = "Source | Encoded"
 
 
 def _window(value: Any) -> int | str:
@@ -58,6 +62,14 @@ class Request:
         "t2i (default), x2i (with --image), story, howto, explore or vla",
     )
     images: tuple[Reference, ...] = ()
+    # The part of the first reference that may change: its transparent part, or else its white part.
+    mask: "Source | None" = None
+    keep_size: bool | None = option(
+        values.switch,
+        None,
+        "resize an edit to the first reference's own size. A mask implies it",
+        pictures_only=True,
+    )
     size: tuple[int, int] | None = option(
         values.size, "WxH", "the output in pixels, width first", pictures_only=True
     )
@@ -107,6 +119,8 @@ class Request:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "images", _references(self.images))
+        if self.mask is not None:
+            object.__setattr__(self, "mask", values.read_value("mask", self.mask, _source))
         object.__setattr__(self, "task", self.task or ("x2i" if self.images else "t2i"))
         read_options(self)
         if not isinstance(self.prompt, str):
@@ -124,6 +138,11 @@ class Request:
             raise OptionError("image", "an edit needs a reference picture")
         if self.task == "t2i" and self.images:
             raise OptionError("image", "t2i takes no reference. Use the task x2i.")
+        if self.task != "x2i" and (self.mask is not None or self.keep_size):
+            name = "keep_size" if self.mask is None else "mask"
+            if self.task == "t2i":
+                raise OptionError(name, "applies to an edit. Give the picture with --image.")
+            raise OptionError(name, f"applies to an edit, and the task is {self.task}")
         if self.size is not None and self.aspect is not None:
             raise OptionError("aspect", "the size already sets the shape. Give one of the two.")
         if self.task in SINGLE_IMAGE and self.max_images not in (None, 1):
@@ -150,15 +169,20 @@ class Request:
         return self if self.seed is not None else replace(self, seed=secrets.randbelow(2**32))
 
     def options(self) -> dict[str, Any]:
-        """The options that are set, fit for JSON. References are left out: they are local."""
-        names = [one.name for one in fields(self) if one.name != "images"]
+        """The options that are set, fit for JSON. References and the mask are left out."""
+        names = ["prompt", *declared(self)]
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 def overlay(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:
     """Merges two sets of options. A shape in `winning` replaces one in `base`, however given."""
     given = {name: value for name, value in winning.items() if value is not None}
-    rivals = {"size": ["aspect"], "aspect": ["size"], "area": ["size"], "image": ["images"]}
+    rivals = {
+        "size": ["aspect", "keep_size"],
+        "aspect": ["size", "keep_size"],
+        "area": ["size"],
+        "image": ["images"],
+    }
     dropped = {rival for name in given for rival in rivals.get(name, [])}
     return {name: value for name, value in base.items() if name not in dropped} | given
 
@@ -171,13 +195,19 @@ def _references(given: Any) -> tuple[Reference, ...]:
 
 
 def _reference(given: Any) -> Reference:
-    if isinstance(given, str | os.PathLike):
-        return values.path(given)
-    if isinstance(given, bytes | Encoded) or hasattr(
-        given, "getbands"
-    ):  # Pillow is not imported here
+    if isinstance(given, Encoded):
         return given
-    raise OptionError("image", f"must be a path, bytes or a Pillow image, not {type(given)}")
+    source: Source = values.read_value("image", given, _source)
+    return source
 
 
-OPTIONS = ("prompt", "image", "images", *declared(Request))
+def _source(given: Any) -> Source:
+    if isinstance(given, str | os.PathLike):
+        return values.named_path(given)
+    is_image = hasattr(given, "getbands")  # so that Pillow need not be imported here
+    if isinstance(given, bytes) or is_image:
+        return given
+    raise ValueError(f"must be a path, bytes or a Pillow image, not {type(given)}")
+
+
+OPTIONS = ("prompt", "image", "images", "mask", *declared(Request))

@@ -9,6 +9,7 @@ from PIL import Image
 
 from emu_gen import EmuError, EmuPipeline, InputError, Request
 from emu_gen.pipeline import Done, Picture
+from tests.photos import box_mask, changed, photo
 
 SMALL = {"height": 32, "width": 48, "max_text_tokens": 0}
 
@@ -176,3 +177,20 @@ def test_to(tiny):
     with pytest.raises(InputError):
         pipe.to("cuda:99")
     assert len(pipe("a", **SMALL).images) == 1
+
+
+def test_a_mask_image_in_each_form_that_diffusers_takes(pipe):
+    source, mask = photo(75, 50), box_mask((75, 50), (5, 5, 30, 25))
+    options = {"area": "48x32", "seed": 1, "max_text_tokens": 0, "height": 50, "width": 75}
+    [expected] = pipe("a", source, mask_image=mask, **options).images
+    assert not changed(expected, source)[np.asarray(mask) == 0].any()
+    array = np.asarray(mask, np.float32) / 255
+    tensor = torch.from_numpy(array)
+    for form in (array, array > 0, array[None], tensor, tensor[None], tensor[None, None], [mask]):
+        assert not changed(pipe("a", source, mask_image=form, **options).images[0], expected).any()
+
+    pair = torch.stack([tensor, 1 - tensor])
+    first, second = pipe(["a", "a"], source, mask_image=pair, **options).images
+    assert not changed(first, expected).any() and not changed(second, source)[array > 0].any()
+    with pytest.raises(InputError, match="mask_image has 2 items, and 1 are needed"):
+        pipe("a", source, mask_image=pair, **options)

@@ -12,7 +12,8 @@ from emu_gen.tasks import TASKS
 
 SETTINGS_FILE = "emu_gen.json"
 FORMAT_VERSION = 1
-_OPTIONS = [name for name in request.OPTIONS if name not in ("prompt", "image", "images", "task")]
+_PER_REQUEST = ("prompt", "image", "images", "mask", "keep_size", "task")
+_OPTIONS = [name for name in request.OPTIONS if name not in _PER_REQUEST]
 
 
 @dataclass(frozen=True)

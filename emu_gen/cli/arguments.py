@@ -35,6 +35,12 @@ def add_request_arguments(parser: argparse.ArgumentParser, without: Collection[s
         group.add_argument(
             "--image", action="append", metavar="FILE", help="a reference; repeat for up to 3"
         )
+    if "image" not in without and "mask" not in without:
+        group.add_argument(
+            "--mask",
+            metavar="FILE",
+            help="the part of the first reference that may change: transparent, or else white",
+        )
     _add(group, Request, [name for name in request.OPTIONS if name not in without])
 
 

@@ -10,7 +10,7 @@ _PICTURE_OPTIONS = [name for name, one in declared(Request).items() if one.pictu
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    generate.add_arguments(parser, ("task", "pictures", *_PICTURE_OPTIONS))
+    generate.add_arguments(parser, ("task", "pictures", "mask", *_PICTURE_OPTIONS))
 
 
 def run(args: argparse.Namespace) -> int:

@@ -11,7 +11,7 @@ from emu_gen.io.option_names import SIDES
 from emu_gen.io.yaml_text import parse_yaml
 
 _TEXT = ("prompt", "negative_prompt")
-_PATHS = ("from", "file")
+_PATHS = ("from", "file", "mask")
 _SOURCES = ("model", "vq", "tokenizer")
 _SHORT_NAMES = {"images": "image", "o": "output"}
 _MAX_EXPANSION = 100_000

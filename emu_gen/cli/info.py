@@ -33,6 +33,7 @@ def run(args: argparse.Namespace) -> int:
         "index": settings.index,
         "references": [{"grid": reference.grid} for reference in settings.references],
         "codes": codes,
+        **({"mask": True} if settings.mask else {}),
     }
     print(json_line(report) if args.json else _table(report))
     return 0
@@ -53,6 +54,7 @@ def _table(report: dict[str, Any]) -> str:
         ("grid", f"{report['grid']} (rows*columns)"),
         ("picture", f"{report['index'] + 1} of its answer" if report["index"] else None),
         ("references", ", ".join(str(one["grid"]) for one in report["references"]) or None),
+        ("mask", "stored" if "mask" in report else None),
         ("codes", codes[report["codes"]]),
     ]
     shown = [(key.replace("_", "-"), str(value)) for key, value in rows if value is not None]

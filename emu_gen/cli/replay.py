@@ -2,17 +2,20 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from emu_gen.errors import InputError
 from emu_gen.families.catalog import DEMO, DEMOS, known_model
-from emu_gen.media.metadata import read_settings
+from emu_gen.media.metadata import is_unaltered, read_settings
+from emu_gen.media.pictures import read_file
+from emu_gen.media.settings import Settings
 from emu_gen.request import OPTIONS, Encoded, overlay
 
 log = logging.getLogger("emu_gen")
 
-_STORED = set(OPTIONS) - {"image", "images"}  # a picture must never make us open a path
+_STORED = set(OPTIONS) - {"image", "images", "mask"}  # a picture must never make us open a path
 
 
 def stored_options(
@@ -20,7 +23,8 @@ def stored_options(
 ) -> dict[str, Any]:
     """The options in a picture. `given` are the user's own, which will override them."""
     path = "standard input" if isinstance(source, bytes) else str(source)
-    settings = read_settings(source, path)
+    data = source if isinstance(source, bytes) else read_file(source)
+    settings = read_settings(data, path)
     if settings is None or not settings.request:
         raise InputError(f"{path} holds no emu-gen settings, so there is nothing to replay")
     if unknown := [name for name in settings.request if name not in _STORED]:
@@ -30,6 +34,11 @@ def stored_options(
     if settings.references:
         vq = str(model.get("vq"))
         options["images"] = [Encoded(one.grid, one.codes, vq) for one in settings.references]
+        if settings.request.get("keep_size") and not given.keys() & {"image", "mask"}:
+            _check_can_stand_in(data, path, settings)
+            options["images"][0] = replace(options["images"][0], picture=data)
+    if settings.mask:
+        options["mask"] = settings.mask
     if "image" in given and options.get("task") == "t2i":
         del options["task"]  # it becomes an edit
     if "size" in overlay(options, given) and not settings.references and "image" not in given:
@@ -50,3 +59,12 @@ def _is_ours(name: str) -> bool:
     if name in DEMOS:
         return name == DEMO or not Path(name).is_dir()
     return known_model(name) is not None
+
+
+def _check_can_stand_in(data: bytes, path: str, settings: Settings) -> None:
+    """A result can stand in for its source, whose size it has, and its pixels outside the mask."""
+    if settings.mask and not is_unaltered(data):
+        raise InputError(
+            f"{path} is a masked edit that was compressed or altered, so it no longer has its "
+            "source's pixels. Give the source with --image."
+        )

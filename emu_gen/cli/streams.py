@@ -41,7 +41,8 @@ def reference_grid(picture: "Image", area: int | None, options: ModelOptions) ->
     from emu_gen.media.metadata import is_unaltered, read_settings
 
     with contextlib.suppress(InputError):  # with unreadable settings it is a plain picture
-        if area is None and (settings := read_settings(picture)) and is_unaltered(picture):
+        settings = read_settings(picture) if area is None else None
+        if settings and settings.codes and is_unaltered(picture):
             return settings.grid
     default, stride = reference_scale(options)
     return check_sides("area", grid_for_reference(*picture.size, area or default, stride), stride)

@@ -25,7 +25,8 @@ _MAX_FILE = 2048 * files.MIB
 
 
 def to_fields(request: Request) -> dict[str, Any]:
-    return request.options() | {"image": [_picture_field(one) for one in request.images]}
+    mask = {} if request.mask is None else {"mask": _picture_field(request.mask)}
+    return request.options() | {"image": [_picture_field(one) for one in request.images]} | mask
 
 
 def _picture_field(picture: Reference) -> str | dict[str, Any]:

@@ -17,19 +17,24 @@ _SHAPE_TOLERANCE = 0.01  # of width / height
 _SEAM = 0.25  # the standard deviation of the blur that fades the seam's correction, in codes
 
 
-def read_mask(source: Source, size: tuple[int, int]) -> Image.Image:
-    """The mask for an upright picture of `size`, at that size.
+def open_mask(source: Source) -> Image.Image:
+    """If any pixel is transparent, the transparent part may change. Otherwise the white part may.
 
-    If any pixel is transparent, the transparent part may change. Otherwise the white part may.
     Both are divided at 50%.
     """
-    name = name_of(source)
     try:
         with opened(source) as image:
             image.load()
             mask = _changeable(image)
     except InputError as error:
         raise OptionError("mask", str(error)) from None
+    mask.filename = name_of(source)  # type: ignore[attr-defined]  # for later errors about it
+    return mask
+
+
+def read_mask(source: Source, size: tuple[int, int]) -> Image.Image:
+    """The mask for an upright picture of `size`, at that size."""
+    name, mask = name_of(source), open_mask(source)
     if not _same_shape(mask.size, size):
         turned = _same_shape(mask.size[::-1], size)
         raise OptionError(

@@ -4,6 +4,7 @@ import hashlib
 import io
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import ExifTags, Image, PngImagePlugin
@@ -78,7 +79,7 @@ def attach(image: Image.Image, settings: Settings) -> None:
 
 def read_settings(source: Source, name: str | None = None) -> Settings | None:
     """None for a picture that is not ours. Raises for damaged settings, or a newer format."""
-    with opened(source) as image:
+    with opened(source, name) as image:
         record = _record(image)
     return None if record is None else from_json(record, name or name_of(source))[0]
 
@@ -107,7 +108,7 @@ def stored_codes(source: Source, vq_fingerprint: str) -> ImageSegment | None:
 
 
 def is_unaltered(source: Source) -> bool:
-    """Whether the picture has codes, and still the pixels that they gave."""
+    """Whether the picture is a PNG of ours that still has the pixels it was saved with."""
     with opened(source) as image:
         if (record := _record(image)) is None:
             return False
@@ -116,6 +117,8 @@ def is_unaltered(source: Source) -> bool:
 
 
 def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
+    if settings.mask:  # its codes do not give its pixels, so a later edit must encode it afresh
+        settings = replace(settings, codes=())
     return {
         "parameters": to_parameters(settings, image.size),
         _CHUNK: to_json(settings, _digest(image.convert("RGB"), settings)),

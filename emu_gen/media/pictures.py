@@ -90,12 +90,16 @@ def name_of(source: Source) -> str:
     return str(getattr(source, "filename", None) or "the picture")
 
 
+def read_file(path: str | os.PathLike[str]) -> bytes:
+    return files.read_bytes(values.path(path), _MAX_BYTES)
+
+
 @contextlib.contextmanager
-def opened(source: Source) -> Iterator[Image.Image]:
+def opened(source: Source, name: str | None = None) -> Iterator[Image.Image]:
     """The picture with its size checked and its pixels not yet read. Raises only `InputError`."""
-    name = name_of(source)
+    name = name or name_of(source)
     if isinstance(source, str | os.PathLike):
-        source = files.read_bytes(values.path(source), _MAX_BYTES)
+        source = read_file(source)
     limit = f"the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down."
     try:
         with _own_pixel_limit():

@@ -4,7 +4,7 @@ import base64
 import json
 import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from emu_gen import __version__
@@ -21,9 +21,10 @@ class Settings:
     request: dict[str, Any]  # Request.options(), with the defaults filled in
     model: dict[str, Any]  # name, vq (the fingerprint), dtype, quantize, kv_cache
     grid: Grid
-    codes: tuple[int, ...]  # empty when read from a JPEG or WebP
+    codes: tuple[int, ...]  # empty when read from a JPEG, a WebP or a masked edit
     references: tuple[ImageSegment, ...] = ()
     index: int = 0  # which picture of its answer this is
+    mask: bytes | None = field(default=None, repr=False)  # a PNG, white where the edit is
 
 
 class NewerFormatError(InputError):
@@ -43,8 +44,12 @@ def to_json(settings: Settings, digest: str | None) -> str:
             {"grid": list(r.grid), "codes": _pack(r.codes)} for r in settings.references
         ],
     }
+    if settings.mask:
+        record["mask"] = base64.b64encode(settings.mask).decode()
     if digest and settings.codes:
-        record |= {"codes": _pack(settings.codes), "sha256": digest}
+        record["codes"] = _pack(settings.codes)
+    if digest and (settings.codes or settings.mask):
+        record["sha256"] = digest
     return json.dumps(record, separators=(",", ":"))
 
 
@@ -60,11 +65,13 @@ def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
         request, model, grid = record["request"], record["model"], _grid(record["grid"])
         if not isinstance(request, dict) or not isinstance(model, dict):
             raise TypeError
-        if any(re.fullmatch(r"[-\s]*images?\s*", key, re.IGNORECASE) for key in request):
+        if any(re.fullmatch(r"[-\s]*(images?|mask)\s*", key, re.IGNORECASE) for key in request):
             raise ValueError  # we never store a path, and a replay must not open one
         codes = _image(record).codes if "codes" in record else ()
         references = tuple(_image(reference) for reference in record["references"])
-        settings = Settings(request, model, grid, codes, references, _whole(record["index"], 0))
+        mask = base64.b64decode(record["mask"], validate=True) if "mask" in record else None
+        index = _whole(record["index"], 0)
+        settings = Settings(request, model, grid, codes, references, index, mask)
         return settings, record.get("sha256")
     except (ValueError, TypeError, LookupError, RecursionError):
         raise InputError(f"{name} holds damaged settings.") from None

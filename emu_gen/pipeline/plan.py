@@ -10,6 +10,7 @@ from emu_gen.engine.spec import JobSpec, Lengths, count_branches
 from emu_gen.errors import InputError, OptionError
 from emu_gen.families.catalog import check_task
 from emu_gen.pipeline import references
+from emu_gen.pipeline.canvas import Canvas, canvas_for
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Request
 from emu_gen.sizes import MAX_SIDE, Grid, check_sides, grid_for_aspect, grid_for_size
@@ -28,6 +29,7 @@ class Plan:
     notes: list[str]
     checkpoint: Checkpoint
     prompt: Prompt  # still without the references
+    canvas: Canvas | None = None
 
     @property
     def guidance(self) -> float:
@@ -51,9 +53,10 @@ class Plan:
     def spec(self, images: Sequence[ImageSegment]) -> JobSpec:
         """`images` are the references, encoded."""
         o = self.request.options()
+        fixed = self.canvas.fixed_codes(images[0]) if self.canvas else ()
         return JobSpec(
             self.prompt.with_images(write(images, self.checkpoint.vocabulary)),
-            self.rules,
+            replace(self.rules, fixed_codes=fixed),
             o["seed"],
             self.guidance,
             Sampling(o["top_k"], o["top_p"], o["temperature"]),
@@ -69,12 +72,18 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
     check_task(checkpoint.name, family, request.task)
     resolved = _with_defaults(request, checkpoint)
     assert resolved.area is not None
-    prepared = [
-        references.prepare(one, resolved.area, stride, vq, keep_grid=request.area is None)
-        for one in request.images
-    ]
+    prepared, canvas, keep_grid = [], None, request.area is None
+    for index, picture in enumerate(map(references.read, request.images)):
+        prepared.append(references.prepare(picture, resolved.area, stride, vq, keep_grid))
+        if index == 0:
+            canvas = canvas_for(request, picture)
     notes = _remarks(resolved, checkpoint)
-    grid = None if request.task == "ask" else _output_grid(resolved, prepared, stride, notes)
+    grid: Grid | None = None
+    if canvas is not None:
+        grid = prepared[0].grid
+        notes += _canvas_remarks(request, canvas, grid.pixels(stride))
+    elif request.task != "ask":
+        grid = _output_grid(resolved, prepared, stride, notes)
     if family.diagonal and grid is None:
         raise OptionError("aspect", f"{checkpoint.name} cannot choose a shape. Give one, like 4:3.")
     notes += _family_remarks(request, checkpoint, grid)
@@ -87,7 +96,8 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
         max_text_tokens=0 if family.diagonal else resolved.max_text_tokens,
         size_digits=checkpoint.settings.size_digits,
     )
-    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt_for(resolved, checkpoint))
+    prompt = prompt_for(resolved, checkpoint)
+    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt, canvas)
     _check_length(plan.lengths, checkpoint.config.max_positions)
     return plan
 
@@ -118,6 +128,8 @@ def _with_defaults(request: Request, checkpoint: Checkpoint) -> Request:
     filled = {name: value for name, value in defaults.items() if name not in unwanted}
     if task in SINGLE_IMAGE:
         filled["max_images"] = 1
+    if request.mask is not None or request.keep_size:
+        filled |= {"keep_size": True, "size": None, "aspect": None}
     return replace(request.seeded(), **filled)
 
 
@@ -174,6 +186,24 @@ def _remarks(request: Request, checkpoint: Checkpoint) -> list[str]:
     if request.negative_prompt and request.guidance == 1:
         notes.append("At guidance 1 the negative prompt has no effect.")
     return notes
+
+
+def _canvas_remarks(request: Request, canvas: Canvas, sampled: tuple[int, int]) -> list[str]:
+    """`request` is as the user gave it. Inpainting clients often send a size out of habit."""
+    own, notes = "the first reference's {}×{}".format(*canvas.size), []
+    if sampled != canvas.size:
+        notes.append("The edit is sampled at {}×{}, and resized to {}.".format(*sampled, own))
+    overruled = {
+        "--size": request.size not in (None, canvas.size),
+        "--aspect": request.aspect is not None,
+        "--no-keep-size": request.keep_size is False,
+    }
+    reason = "--keep-size" if request.mask is None else "a mask"
+    return notes + [
+        f"With {reason} the result has {own}, so {flag} has no effect."
+        for flag, is_overruled in overruled.items()
+        if is_overruled
+    ]
 
 
 def _family_remarks(request: Request, checkpoint: Checkpoint, grid: Grid | None) -> list[str]:

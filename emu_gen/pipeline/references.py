@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from PIL.Image import Image, Resampling
 
 from emu_gen.errors import InputError, OptionError
 from emu_gen.media.metadata import read_settings, stored_codes
-from emu_gen.media.pictures import open_picture
+from emu_gen.media.pictures import Source, open_picture
 from emu_gen.request import MAX_REFERENCES, Encoded, Reference
 from emu_gen.sizes import Grid, check_sides, grid_for_reference
 from emu_gen.stream.parser import ImageSegment
@@ -26,28 +27,33 @@ class Unencoded:
 
 
 def read(reference: Reference) -> Image | Encoded:
-    if isinstance(reference, Encoded):
-        return reference
-    if isinstance(reference, Path):
-        with contextlib.suppress(OSError, ValueError):  # `open_picture` says what is wrong
-            status = reference.stat()
-            # A pipe is read once and kept, whatever its times say.
-            version = (status.st_mtime_ns, status.st_size) if reference.is_file() else ()
-            return _read_file(reference, (status.st_dev, status.st_ino, *version))
-    return open_picture(reference)
+    return reference if isinstance(reference, Encoded) else read_once(reference, open_picture)
 
 
-@functools.lru_cache(MAX_REFERENCES)
-def _read_file(path: Path, version: tuple[int, ...]) -> Image:
-    """A request is planned before loading and again after it, and `-n` repeats it."""
-    return open_picture(path)
+def read_once(source: Source, reader: Callable[[Source], Image]) -> Image:
+    """Keeps the last few files, because a request is planned before loading and again after it.
+
+    The caller must not alter the image.
+    """
+    if isinstance(source, Path):
+        with contextlib.suppress(OSError, ValueError):  # `reader` says what is wrong
+            status = source.stat()
+            # A pipe cannot be read again, so its times are ignored.
+            version = (status.st_mtime_ns, status.st_size) if source.is_file() else ()
+            return _read_file(source, reader, (status.st_dev, status.st_ino, *version))
+    return reader(source)
+
+
+@functools.lru_cache(MAX_REFERENCES + 1)  # and a mask
+def _read_file(path: Path, reader: Callable[[Source], Image], version: tuple[int, ...]) -> Image:
+    return reader(path)
 
 
 def prepare(
-    reference: Reference, area: int, stride: int, vq: str | None, keep_grid: bool
+    picture: Image | Encoded, area: int, stride: int, vq: str | None, keep_grid: bool
 ) -> ImageSegment | Unencoded:
-    """`vq` is the network's fingerprint, or None before it is loaded, when any is believed."""
-    picture = read(reference)
+    """`picture` comes from `read`. `vq` is the network's fingerprint, or None before it is loaded,
+    when stored codes are accepted unchecked."""
     if isinstance(picture, Encoded):
         if vq not in (None, picture.vq):
             raise OptionError(

@@ -9,6 +9,7 @@ from PIL.Image import Image
 
 from emu_gen.engine.job import Job
 from emu_gen.errors import DecodeError
+from emu_gen.media.masks import mask_bytes
 from emu_gen.media.metadata import attach
 from emu_gen.media.settings import Settings
 from emu_gen.pipeline.codec import ImageCodec
@@ -47,6 +48,7 @@ class Run:
         # Not the plan itself, whose reference pictures would stay in memory while it waits.
         self._request, self.notes, self._checkpoint = plan.request, plan.notes, plan.checkpoint
         self._references, self._codec, self._model = tuple(references), codec, model
+        self._canvas = plan.canvas
         self._parser = Parser(plan.checkpoint.vocabulary, plan.checkpoint.tokenizer)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._pictures: list[Picture] = []
@@ -110,20 +112,22 @@ class Run:
             yield Passage(self.key, segment.kind, segment.text or "")
         elif segment is not None:
             yield from self._progress(segment.grid.rows)
-            self._pictures.append(self._paint(segment))
+            self._pictures.append(self._decode(segment))
             yield self._pictures[-1]
 
-    def _paint(self, segment: ImageSegment) -> Picture:
-        began, index = time.perf_counter(), len(self._pictures)
+    def _decode(self, segment: ImageSegment) -> Picture:
+        began, index, canvas = time.perf_counter(), len(self._pictures), self._canvas
         try:
             image = self._codec.decode(segment)
-        except Exception as error:  # whatever the cause, the tokens took far longer and must live
+            image = canvas.finish(image, segment.grid) if canvas else image
+        except Exception as error:  # whatever the cause, the caller must get the tokens
             message = f"the VQ network could not decode the picture ({first_line(error)})"
             raise DecodeError(message, self.job.answer.tokens) from error
         self.decode_seconds += time.perf_counter() - began
         options = self._request.options()
+        mask = mask_bytes(canvas.mask) if canvas and canvas.mask else None
         settings = Settings(
-            options, self._model, segment.grid, segment.codes, self._references, index
+            options, self._model, segment.grid, segment.codes, self._references, index, mask
         )
         attach(image, settings)
         return Picture(self.key, index, image, settings)

@@ -20,6 +20,7 @@ from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import references
+from emu_gen.pipeline.canvas import canvas_for
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Request
@@ -50,6 +51,8 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
     task = requests[0].task if requests else USUAL_REQUEST.task
     for reference in requests[0].images if requests else ():
         references.read(reference)
+    if requests and requests[0].mask is not None:
+        canvas_for(requests[0], references.read(requests[0].images[0]))
     placement = place(options)
     if placement.on_gpu and (warning := toolchain_warning()):
         log.warning("%s", warning)

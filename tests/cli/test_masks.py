@@ -1,0 +1,75 @@
+"""`--mask` and `--keep-size`, and replaying them."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.cli.commands import refuses, reports, succeeds
+from tests.photos import box_mask, changed, photo
+
+SIZE = (151, 100)
+EDIT = ("edit", "a fox", "--area", "96x64", "--seed", 1, "--max-text-tokens", 0)
+MASKED = (*EDIT, "--image", "photo.png", "--mask", "mask.png")
+
+
+@pytest.fixture
+def model(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    photo(*SIZE).save("photo.png")
+    box_mask(SIZE, (10, 10, 40, 40)).save("mask.png")
+    return "--model", tiny, "--device", "cpu"
+
+
+def same(*names):
+    return not changed(*map(Image.open, names)).any()
+
+
+def test_a_masked_edit_replays_without_its_files(capsys, model):
+    succeeds(capsys, *MASKED, *model, "-o", "first.png")
+    outside = np.asarray(Image.open("mask.png")) == 0
+    assert not changed(Image.open("first.png"), Image.open("photo.png"))[outside].any()
+    assert b"mask.png" not in Path("first.png").read_bytes()
+    assert reports(capsys, "info", "first.png")["mask"] is True
+    succeeds(capsys, *MASKED, *model, "--seed", 2, "-o", "second.png")
+    Path("photo.png").unlink()
+    Path("mask.png").unlink()
+    succeeds(capsys, "edit", "--from", "first.png", *model, "-n", 2, "-o", "again.png")
+    assert same("again-1.png", "first.png") and same("again-2.png", "second.png")
+    assert not same("first.png", "second.png")
+
+
+def test_a_replay_says_when_it_needs_the_source(capsys, model):
+    succeeds(capsys, *MASKED, *model, "-o", "first.png")
+    succeeds(capsys, *MASKED, *model, "-o", "first.jpg")
+    assert "--image" in refuses(capsys, "edit", "--from", "first.jpg", *model)
+    assert "--image" in refuses(capsys, "edit", "--from", "first.png", "--mask", "mask.png", *model)
+    succeeds(capsys, "edit", "--from", "first.jpg", "--image", "photo.png", *model, "-o", "a.png")
+    assert same("a.png", "first.png")
+
+
+def test_keep_size_replays_until_another_size_is_given(capsys, model):
+    succeeds(capsys, *EDIT, "--image", "photo.png", "--keep-size", *model, "-o", "kept.png")
+    replay = ("edit", "--from", "kept.png", *model)
+    succeeds(capsys, *replay, "-o", "again.png")
+    succeeds(capsys, *replay, "--size", "32x16", "-o", "small.png")
+    assert Image.open("kept.png").size == SIZE and same("again.png", "kept.png")
+    assert Image.open("small.png").size == (32, 16)
+
+
+def test_a_configs_mask_is_relative_to_it(capsys, model, monkeypatch):
+    Path("edit.yaml").write_text("image: photo.png\nmask: mask.png\n")
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    succeeds(capsys, *EDIT, "--config", "../edit.yaml", *model, "-o", "out.png")
+    assert changed(Image.open("out.png"), Image.open("../photo.png")).mean() < 0.06
+
+
+@pytest.mark.parametrize(
+    ("mask", "cause"),
+    [(Image.new("L", SIZE), "is empty"), (Image.new("L", (64, 64), 255), "is 64×64")],
+)
+def test_a_bad_mask_is_named_before_the_model_is_looked_for(capsys, model, mask, cause):
+    mask.save("mask.png")
+    assert f"--mask: mask.png {cause}" in refuses(capsys, *MASKED, "--model", "./missing")
