@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from emu_gen.checkpoint.preflight import inspect
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
+from emu_gen.io.offline_import import import_bitsandbytes
 from emu_gen.media import arrays
 from emu_gen.model.placement import choose_device
 from emu_gen.options import HUB_ARGUMENTS, OPTIONS, ModelOptions
@@ -22,6 +24,7 @@ from emu_gen.pipeline import Done, Event, Failed, Pipeline, Progress, Result
 from emu_gen.request import Request
 from emu_gen.stream.parser import Segment
 
+import_bitsandbytes()
 try:
     from diffusers import DiffusionPipeline
     from diffusers.utils import BaseOutput
@@ -177,13 +180,35 @@ class EmuPipeline(DiffusionPipeline):
         name = f"cuda:{device}" if isinstance(device, int) else str(device or self.device)
         target = choose_device(name), dtype or self.dtype
         if target != (self.device, self.dtype):
-            options = replace(self._options, device=str(target[0]), dtype=str(target[1]))
-            with self._exclusive():
-                self.pipeline.close()
-                # Two copies may not fit. If this load fails, the next use loads the old options.
-                self._loaded = None
-                self._loaded, self._options = Pipeline.load(options), options
+            self._reload(device=str(target[0]), dtype=str(target[1]))
         return self
+
+    def load_lora_weights(
+        self,
+        pretrained_model_name_or_path: str | os.PathLike[str],
+        adapter_name: str | None = None,
+        *,
+        scale: float = 1.0,
+    ) -> None:
+        """Adds a PEFT adapter to those in use. The weights load again, since it is merged in."""
+        if adapter_name is not None:
+            log.warning("adapter_name has no effect: all loaded adapters are used together.")
+        self._reload(lora=[*(self._options.lora or ()), (pretrained_model_name_or_path, scale)])
+
+    def unload_lora_weights(self) -> None:
+        """Loads the weights again, with no adapter."""
+        if self._options.lora:
+            self._reload(lora=None)
+
+    def _reload(self, **changes: Any) -> None:
+        with self._exclusive():
+            options = replace(self._options, **changes)
+            inspect(options)  # so that a bad adapter leaves the loaded model as it is
+            if self._loaded is not None:
+                self._loaded.close()
+            # Two copies may not fit. If this load fails, the next use loads the old options.
+            self._loaded = None
+            self._loaded, self._options = Pipeline.load(options), options
 
     def __call__(
         self,

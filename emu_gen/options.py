@@ -1,9 +1,10 @@
 """Which model to load and how to run it: the options that hold for every request."""
 
+import numbers
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from emu_gen.io import values
 from emu_gen.io.declarations import declared, option, read_options
@@ -18,6 +19,35 @@ def _name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise ValueError(f"must be a hub id or a folder, not {value!r}")
     return os.fspath(value)
+
+
+class Lora(NamedTuple):
+    """One adapter of the option `lora`."""
+
+    source: str  # a hub id or a folder
+    scale: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.source}:{self.scale}"
+
+
+def _lora(value: Any) -> Lora:
+    """From `PATH`, `PATH:SCALE` or a pair. A folder's own name may end in a colon and a number."""
+    name, scale = value if isinstance(value, list | tuple) and len(value) == 2 else (value, 1)
+    if isinstance(value, str) and not os.path.lexists(values.path(value)):
+        found = re.fullmatch(r"(.+):\s*([-+.,\d][-+.,\deE]*|nan|inf)\s*", value)
+        name, scale = found.groups() if found else (value, 1)
+    try:
+        scale = values.real(-100, 100)(scale)
+    except ValueError as error:
+        raise ValueError(f"the scale {error}") from None
+    return Lora(_name(name), scale)
+
+
+def _loras(value: Any) -> tuple[Lora, ...] | None:
+    is_list = isinstance(value, list | tuple)
+    is_pair = is_list and len(value) == 2 and isinstance(value[1], numbers.Real)
+    return tuple(map(_lora, value if is_list and not is_pair else [value])) or None
 
 
 def _revision(value: Any) -> str:
@@ -71,6 +101,12 @@ class ModelOptions:
     )
     tokenizer: str | None = option(
         _name, "FILE", "an emu3.tiktoken, or where one is (default: the model's own)"
+    )
+    lora: tuple[Lora, ...] | None = option(
+        _loras,
+        "ADAPTER[:SCALE]",
+        "a PEFT adapter's folder or hub id, at scale 1 unless given; repeat for more",
+        repeats=True,
     )
     device: str | None = option(
         _device, "DEVICE", "cpu, cuda or cuda:N (default: a GPU if there is one)"

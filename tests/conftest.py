@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -10,6 +11,9 @@ from tests.checkpoints import REAL_VOCABULARY, read_data, tiny_manifest, write_c
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Where a test imports PEFT or diffusers itself, bitsandbytes would download a kernel with this.
+sys.modules["kernels"] = None
 
 # A shell starts a background job with Ctrl-C ignored, and our own processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)

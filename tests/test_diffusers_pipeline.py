@@ -1,3 +1,5 @@
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -194,3 +196,11 @@ def test_a_mask_image_in_each_form_that_diffusers_takes(pipe):
     assert not changed(first, expected).any() and not changed(second, source)[array > 0].any()
     with pytest.raises(InputError, match="mask_image has 2 items, and 1 are needed"):
         pipe("a", source, mask_image=pair, **options)
+
+
+def test_importing_it_downloads_no_kernel(monkeypatch):
+    """bitsandbytes asks for one on import, on a CPU with AVX-512's bfloat16."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # so that an attempt is refused, with a warning
+    script = "from emu_gen import EmuPipeline"
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0 and "kernels-community" not in done.stderr, done.stderr

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from tqdm import tqdm
 
-from emu_gen.checkpoint import convert_target, layout, vq
+from emu_gen.checkpoint import convert_target, layout, merging, vq
 from emu_gen.checkpoint.headers import INDEX
 from emu_gen.checkpoint.identify import FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
@@ -21,7 +21,7 @@ from emu_gen.checkpoint.reader import read_fused
 from emu_gen.checkpoint.settings import SETTINGS_FILE
 from emu_gen.checkpoint.source import Source
 from emu_gen.checkpoint.weights import read_tensor
-from emu_gen.errors import CheckpointError, EmuError
+from emu_gen.errors import CheckpointError, EmuError, OptionError
 from emu_gen.io.files import writing
 from emu_gen.model.linear import quantize
 from emu_gen.model.lowbit.formats import relative_error
@@ -52,6 +52,12 @@ def convert(
 
     A folder that is already quantised is copied, and refused if `scheme` is another one.
     """
+    if checkpoint.scheme and checkpoint.adapters:
+        raise OptionError(
+            "lora",
+            f"{checkpoint.source.where()} is already quantised, so no adapter can be merged into "
+            "it. Convert the released weights with the adapter.",
+        )
     scheme = scheme or checkpoint.scheme
     convert_target.check_empty(target)
     for source in (checkpoint.source, checkpoint.vq_source):
@@ -68,12 +74,10 @@ def convert(
             folder = checkpoint.fetch()
             tensors: Tensors = ((n, read_tensor(folder, checkpoint.entries[n])) for n in sizes)
         else:
-            tensors = _converted(read_fused(checkpoint), scheme, device, errors)
-        others = _other_files(checkpoint)
+            fused = read_fused(checkpoint, merging.merge_hook(checkpoint.adapters))
+            tensors = _converted(fused, scheme, device, errors)
         with writing(target):
-            (made / "vq").mkdir()
-            for name, path in others.items():
-                shutil.copyfile(path, made / name)
+            copy_other_files(checkpoint, made)
             written = _write_shards(tensors, shard_of, sum(sizes.values()), made)
             (made / INDEX).write_bytes(
                 _json({"metadata": {"total_size": written}, "weight_map": shard_of})
@@ -158,6 +162,17 @@ def _other_bytes(checkpoint: Checkpoint) -> int:
     codec = checkpoint.vq_source
     vocabulary = checkpoint.vocabulary_file.stat().st_size
     return sum(map(codec.size, vq.weight_files(codec))) + vocabulary + _SLACK
+
+
+def copy_other_files(checkpoint: Checkpoint, folder: Path) -> None:
+    """All that a model's folder holds beside its weights and its config."""
+    (folder / "vq").mkdir(exist_ok=True)
+    for name, path in _other_files(checkpoint).items():
+        shutil.copyfile(path, folder / name)
+    if words := list(checkpoint.settings.words):  # adapters and training may have added some
+        stored = checkpoint.source.read_json(SETTINGS_FILE)
+        if words != stored.get("words"):
+            (folder / SETTINGS_FILE).write_bytes(_json(stored | {"words": words}))
 
 
 def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:

@@ -44,6 +44,7 @@ class Fitter:
     config: ModelConfig
     vq_config: VQConfig
     scheme: str | None = None
+    adapter_weights: int = 0  # those that run beside quantised matrices
 
     def settle(self, placement: Placement, demand: Demand, room: int, may_offload: bool) -> Verdict:
         """The fastest way that fits, or else the smallest."""
@@ -52,6 +53,8 @@ class Fitter:
             for offload in offloads:
                 tried = replace(placement, offload=offload)
                 need = estimate(self.config, self.vq_config, tried, demand, low_memory=low_memory)
+                extra = self.adapter_weights * tried.dtype.itemsize
+                need = need._replace(weights=need.weights + extra, total=need.total + extra)
                 verdict = Verdict(tried, need, room, low_memory, {})
                 # Offloading costs little, so it is worth having if the cache could not double
                 # without it, as it must for an edit or for a second picture.

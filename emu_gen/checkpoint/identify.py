@@ -74,7 +74,7 @@ def _without_config(source: Source) -> str:
     if "model_index.json" in files:
         return f"is a diffusers pipeline, not Emu3.5. {_USE_OURS}"
     if "adapter_config.json" in files:
-        return "is an adapter (LoRA), not a whole model. Merge it into the model first."
+        return "is an adapter (LoRA), not a whole model. Give it as --lora."
     for pattern in ("*/", "snapshots/*/"):
         if inner := sorted(source.folder.glob(pattern + CONFIG_FILE)):
             folders = [str(path.parent) for path in inner if path.parent.name != "vq"]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from tqdm import tqdm
 
-from emu_gen.checkpoint import layout, vq
+from emu_gen.checkpoint import layout, merging, vq
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.reader import TensorReader
 from emu_gen.model import linear
@@ -27,7 +27,9 @@ def load_model(
 
     Each tensor reaches its device and precision before the one after the next is read.
     """
-    reader = TensorReader(checkpoint, placement.rank, placement.ranks)
+    hook = merging.merge_hook(checkpoint.adapters)
+    dtype = placement.dtype if hook and not placement.quantize else None
+    reader = TensorReader(checkpoint, placement.rank, placement.ranks, hook, dtype)
     model = Transformer(shard_config(checkpoint.config, placement.ranks))
     sizes = {name: math.prod(recipe.shape) for name, recipe in reader.recipes.items()}
     with tqdm(
@@ -45,6 +47,8 @@ def load_model(
             del ready
             parts.clear()
             progress.update(sizes[name])
+    if checkpoint.scheme is not None:
+        merging.attach(checkpoint.adapters, model, reader, placement)
     if hollow := [name for name, tensor in model.named_buffers() if tensor.is_meta]:
         raise AssertionError(f"the layout has no place for {hollow}")
     torch.cuda.empty_cache()

@@ -50,7 +50,7 @@ def is_hub_id(name: str) -> bool:
 
 
 def open_source(name: str, option: str, options: ModelOptions) -> Source:
-    """`name` is the value of `option`: model, vq or tokenizer. Only the model has a revision."""
+    """`name` is the value of `option`: model, vq, tokenizer or lora. A revision is the model's."""
     revision = options.revision if option == "model" else None
     if known := known_model(name):
         name = known.hub_id

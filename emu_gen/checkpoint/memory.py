@@ -3,9 +3,11 @@
 import logging
 
 import vq_decoder
+from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.capacity import available
 from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, Verdict
 from emu_gen.checkpoint.footprint import Demand, Estimate, estimate, idle_vq_bytes
+from emu_gen.checkpoint.merging import attached_weights
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.families import Family, emu35
 from emu_gen.families.catalog import default_model, known_model
@@ -39,7 +41,9 @@ def _share(placement: Placement) -> int:
 
 
 def fitter_for(checkpoint: Checkpoint) -> Fitter:
-    return Fitter(checkpoint.name, checkpoint.config, checkpoint.vq_config, checkpoint.scheme)
+    c = checkpoint
+    beside = attached_weights(c.adapters, layout.recipes(c.config)) if c.scheme else 0
+    return Fitter(c.name, c.config, c.vq_config, c.scheme, beside)
 
 
 def judge(

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from emu_gen.checkpoint import identify, layout, locate, vq
+from emu_gen.checkpoint.adapter import Adapter, check_adapter, read_adapter
+from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
 from emu_gen.checkpoint.source import Source
@@ -38,6 +40,7 @@ class Checkpoint:
     vocabulary_file: Path
     raw_config: Mapping[str, Any] = field(repr=False)  # config.json as it is
     entries: Mapping[str, StoredTensor] = field(repr=False)
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def is_converted(self) -> bool:
@@ -59,7 +62,9 @@ class Checkpoint:
     def download_bytes(self) -> int:
         """What is still to be fetched."""
         vq_files = self.vq_source.absent(vq.weight_files(self.vq_source))
-        return sum(self.source.absent(self.shards).values()) + sum(vq_files.values())
+        adapters = [adapter.source.absent([WEIGHTS_FILE]) for adapter in self.adapters]
+        absent = [self.source.absent(self.shards), vq_files, *adapters]
+        return sum(size for files in absent for size in files.values())
 
     def download_folder(self) -> Path:
         return (self.source if self.source.absent(self.shards) else self.vq_source).download_folder
@@ -75,6 +80,8 @@ class Checkpoint:
         self.check_disk()
         if self.download_bytes():
             self.fetch_vq()
+        for adapter in self.adapters:
+            adapter.source.fetch([WEIGHTS_FILE])
         return self.source.fetch(self.shards)
 
     def fetch_vq(self) -> Path:
@@ -127,6 +134,10 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
             vq_source = locate.vq_source(options, source)
             vq_config = vq.read_config(vq_source)
             problems += vq.find_problems(vq_source, vq_config)
+    adapters = []
+    for name, scale in options.lora or ():
+        with _gathering(problems):
+            adapters.append(read_adapter(locate.open_source(name, "lora", options), scale))
     if source is None or raw is None or family is None:
         raise Faulty(*problems)
 
@@ -152,10 +163,19 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     if problems:
         raise Faulty(*problems)
     assert tokenizer and path and vocabulary and vq_source and vq_config
+    config = _config(raw, family, contents, vq_config.codebook_size)
+    for adapter in adapters:
+        with _gathering(problems):
+            check_adapter(adapter, source.name, config, scheme)
+    if problems:
+        raise Faulty(*problems)
+    if settings.words:
+        learnt = [word for adapter in adapters for word in adapter.words]
+        settings = replace(settings, words=tuple(dict.fromkeys([*settings.words, *learnt])))
     return Checkpoint(
         name=source.name,
         family=family,
-        config=_config(raw, family, contents, vq_config.codebook_size),
+        config=config,
         tokenizer=tokenizer,
         vocabulary=vocabulary,
         vq_config=vq_config,
@@ -166,6 +186,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         vocabulary_file=path,
         raw_config=raw,
         entries=contents.entries,
+        adapters=tuple(adapters),
     )
 
 

@@ -19,7 +19,7 @@ from emu_gen.model.parallel import SPLIT_BY_INPUTS, shard_config
 Hook = Callable[[str, Tensor, slice, slice], None]
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
     """Part of a released tensor."""
 
     source: str
@@ -33,8 +33,15 @@ class TensorReader:
     """Gives the transformer's tensors by name, on the CPU and in the stored precision."""
 
     def __init__(
-        self, checkpoint: Checkpoint, rank: int = 0, ranks: int = 1, hook: Hook | None = None
+        self,
+        checkpoint: Checkpoint,
+        rank: int = 0,
+        ranks: int = 1,
+        hook: Hook | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
+        """`dtype` replaces the stored precision, for a hook whose changes that would round."""
+        self._dtype = dtype
         self._checkpoint, self._rank, self._ranks, self._hook = checkpoint, rank, ranks, hook
         self._folder, self._entries = checkpoint.fetch(), checkpoint.entries
         self.recipes = layout.recipes(checkpoint.config)
@@ -52,13 +59,13 @@ class TensorReader:
         parts = [part for part in self._entries if part.startswith(f"{linear}.")]
         return {part.rpartition(".")[2]: self._read_quantised(name, part) for part in parts}
 
-    def _own_shape(self, name: str) -> layout.Shape:
+    def own_shape(self, name: str) -> layout.Shape:
         shape = self._own[name].shape
         return (shape[0], shape[1] // self._ranks) if name == "embedding" else shape
 
-    def _blocks(self, name: str) -> Iterator[_Block]:
+    def blocks(self, name: str) -> Iterator[Block]:
         """A rank has a share of each piece, so that q, k, v and gate, up stay fused in order."""
-        recipe, shape = self.recipes[name], (*self._own_shape(name), 1)
+        recipe, shape = self.recipes[name], (*self.own_shape(name), 1)
         by_inputs = is_split_by_inputs(name)
         by_outputs = not by_inputs and layout.linear_name(name, recipe.shape) is not None
         width = shape[1] // (len(recipe.pieces) if recipe.side_by_side else 1)
@@ -70,7 +77,7 @@ class TensorReader:
                 count = shape[0] if layout.is_head(name) else count // self._ranks
             top = self._rank * count * by_outputs
             if share := rows[top : top + count]:
-                yield _Block(
+                yield Block(
                     source,
                     slice(share.start, share.stop),
                     slice(left, left + width),
@@ -85,9 +92,9 @@ class TensorReader:
     def _read_values(self, name: str) -> Tensor:
         converted, pieces = self._checkpoint.is_converted, self.recipes[name].pieces
         entries = {source: self._entries[name if converted else source] for source, _ in pieces}
-        dtype = reduce(torch.promote_types, (entry.dtype for entry in entries.values()))
-        values, filled = torch.empty(self._own_shape(name), dtype=dtype, device="cpu"), 0
-        for source, rows, columns, fused, (row, column) in self._blocks(name):
+        dtype = self._dtype or reduce(torch.promote_types, (one.dtype for one in entries.values()))
+        values, filled = torch.empty(self.own_shape(name), dtype=dtype, device="cpu"), 0
+        for source, rows, columns, fused, (row, column) in self.blocks(name):
             filled = row + rows.stop - rows.start
             block = values[row:filled]
             if values.ndim == 2:
@@ -112,7 +119,7 @@ class TensorReader:
         if kind == "column_scale":
             return read_tensor(self._folder, entry)
         share = torch.zeros(self._own[name].shape[0], entry.shape[1], dtype=entry.dtype)
-        for _, rows, _, (fused_row, _), (row, column) in self._blocks(name):
+        for _, rows, _, (fused_row, _), (row, column) in self.blocks(name):
             if column == 0:  # pieces that lie side by side share their rows
                 read_block(share[row:][: rows.stop - rows.start], self._folder, entry, fused_row)
         return share

@@ -18,7 +18,8 @@ def _add(group: Any, owner: type, names: Collection[str]) -> None:
     for name, one in declared(owner).items():
         if name in names:
             switch = {"action": argparse.BooleanOptionalAction}
-            kind = {"metavar": one.metavar} if one.metavar else switch
+            action = "append" if one.repeats else "store"
+            kind = {"metavar": one.metavar, "action": action} if one.metavar else switch
             group.add_argument(f"--{name.replace('_', '-')}", help=one.help, **kind)
 
 

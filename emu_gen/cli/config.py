@@ -9,6 +9,7 @@ from emu_gen.errors import InputError, OptionError
 from emu_gen.io import files, scripts, values
 from emu_gen.io.option_names import SIDES
 from emu_gen.io.yaml_text import parse_yaml
+from emu_gen.options import ModelOptions
 
 _TEXT = ("prompt", "negative_prompt")
 _PATHS = ("from", "file", "mask")
@@ -80,4 +81,9 @@ def _locate(options: dict[str, Any], folder: Path) -> dict[str, Any]:
         value = options.get(name)
         if isinstance(value, str) and value not in ("", "demo") and beside(value).exists():
             options[name] = str(beside(value).absolute())
+    if "lora" in options:
+        options["lora"] = [
+            (beside(name).absolute() if beside(name).exists() else name, scale)
+            for name, scale in ModelOptions(lora=options["lora"]).lora or ()
+        ]
     return options

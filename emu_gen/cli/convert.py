@@ -20,7 +20,7 @@ log = logging.getLogger("emu_gen")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", help="a new or empty folder")
     arguments.add_model_arguments(
-        parser, ("model", "revision", "vq", "tokenizer", "device", "quantize")
+        parser, ("model", "revision", "vq", "tokenizer", "lora", "device", "quantize")
     )
     arguments.add_common_arguments(parser)
 
@@ -40,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from vq_decoder.memory import is_out_of_memory
 
     began, device, checkpoint = time.perf_counter(), choose_device(options.device), inspect(options)
-    if options.quantize is None and checkpoint.scheme is None:
+    if options.quantize is None and checkpoint.scheme is None and not options.lora:
         log.warning("Without --quantize, the copy is as large as the source.")
     try:
         done = convert(checkpoint, target, options.quantize, device)

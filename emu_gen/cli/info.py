@@ -40,17 +40,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _table(report: dict[str, Any]) -> str:
+    from emu_gen.media.settings import describe_adapters
+
     codes = {
         "usable": "stored, and an edit uses them",
         "stale": "stored, but the picture was altered, so an edit encodes it afresh",
         "none": "not stored",
     }
     request = dict(report["request"])
+    model = report["model"] | {"lora": describe_adapters(report["model"]) or None}
     if isinstance(request.get("size"), list):
         request["size"] = "x".join(map(str, request["size"]))  # as --size takes it
     rows = [
         *request.items(),
-        *(("model" if key == "name" else key, value) for key, value in report["model"].items()),
+        *(("model" if key == "name" else key, value) for key, value in model.items()),
         ("grid", f"{report['grid']} (rows*columns)"),
         ("picture", f"{report['index'] + 1} of its answer" if report["index"] else None),
         ("references", ", ".join(str(one["grid"]) for one in report["references"]) or None),

@@ -10,7 +10,7 @@ from emu_gen.errors import InputError
 from emu_gen.families.catalog import DEMO, DEMOS, known_model
 from emu_gen.media.metadata import is_unaltered, read_settings
 from emu_gen.media.pictures import read_file
-from emu_gen.media.settings import Settings
+from emu_gen.media.settings import Settings, describe_adapters
 from emu_gen.request import OPTIONS, Encoded, overlay
 
 log = logging.getLogger("emu_gen")
@@ -51,6 +51,13 @@ def stored_options(
                 "picture may not choose what is downloaded or opened. Give --model."
             )
         log.info("%s was made with the model %s.", path, name[:200])
+    if adapters := describe_adapters(model):
+        if loads_model and "lora" not in given and "model" not in given:
+            raise InputError(
+                f"{path} was made with the adapters {adapters}. A picture may not choose what is "
+                "downloaded or opened. Give them with --lora, or give --model to do without."
+            )
+        log.info("%s was made with the adapters %s.", path, adapters)
     return options
 
 

@@ -14,11 +14,20 @@ class Declaration(NamedTuple):
     metavar: str | None  # None makes the flag a switch, with a --no- form
     help: str
     pictures_only: bool  # an answer in text alone has no use for it
+    repeats: bool  # the flag may be given several times, which makes a list
 
 
-def option(read: Reader, metavar: str | None, help: str, *, pictures_only: bool = False) -> Any:
+def option(
+    read: Reader,
+    metavar: str | None,
+    help: str,
+    *,
+    pictures_only: bool = False,
+    repeats: bool = False,
+) -> Any:
     """A field that defaults to None. Any other default would change stored batches' digests."""
-    return field(default=None, metadata={"option": Declaration(read, metavar, help, pictures_only)})
+    declaration = Declaration(read, metavar, help, pictures_only, repeats)
+    return field(default=None, metadata={"option": declaration})
 
 
 def declared(owner: Any) -> dict[str, Declaration]:

@@ -19,7 +19,7 @@ _CODE_BYTES = 3  # so that three references at 1024² fit the 64 KiB of a JPEG's
 @dataclass(frozen=True)
 class Settings:
     request: dict[str, Any]  # Request.options(), with the defaults filled in
-    model: dict[str, Any]  # name, vq (the fingerprint), dtype, quantize, kv_cache
+    model: dict[str, Any]  # name, vq (the fingerprint), dtype, quantize, kv_cache; lora, if any
     grid: Grid
     codes: tuple[int, ...]  # empty when read from a JPEG, a WebP or a masked edit
     references: tuple[ImageSegment, ...] = ()
@@ -75,6 +75,14 @@ def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
         return settings, record.get("sha256")
     except (ValueError, TypeError, LookupError, RecursionError):
         raise InputError(f"{name} holds damaged settings.") from None
+
+
+def describe_adapters(model: dict[str, Any]) -> str:
+    """`NAME:SCALE (DIGEST)` for each adapter in `Settings.model`, which may be a stranger's."""
+    records = model["lora"] if isinstance(model.get("lora"), list) else []
+    named = (one for one in records if isinstance(one, dict))
+    text = ", ".join(f"{one.get('name')}:{one.get('scale')} ({one.get('digest')})" for one in named)
+    return text[:1000]
 
 
 def to_parameters(settings: Settings, size: tuple[int, int]) -> str:

@@ -61,7 +61,8 @@ def _inspect_everywhere(group: Group, checkpoint: Checkpoint, options: ModelOpti
 
 
 def _identity(checkpoint: Checkpoint) -> object:
-    return checkpoint.config, checkpoint.scheme, dict(checkpoint.entries)
+    adapters = [adapter.record["digest"] for adapter in checkpoint.adapters]
+    return checkpoint.config, checkpoint.scheme, dict(checkpoint.entries), adapters
 
 
 def _inspect(rank: Rank, options: ModelOptions, identity: object) -> None:
@@ -69,8 +70,8 @@ def _inspect(rank: Rank, options: ModelOptions, identity: object) -> None:
         rank.checkpoint = inspect(options)
         if _identity(rank.checkpoint) != identity:
             raise CheckpointError(
-                f"{rank.checkpoint.source.where()} differs from rank 0's in its config or its "
-                "tensors. Give every node the same files."
+                f"{rank.checkpoint.source.where()} differs from rank 0's in its config, its "
+                "tensors or its adapters. Give every node the same files."
             )
 
 

@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from typing import Any
 
 import torch
 from PIL.Image import Image
@@ -63,13 +64,15 @@ class Pipeline:
             if self._group is not None:
                 self._group.close()
             raise
-        self._model = {
+        self._model: dict[str, Any] = {
             "name": checkpoint.name,
             "vq": self.codec.network.fingerprint,
             "dtype": str(placement.dtype).removeprefix("torch."),
             "quantize": placement.quantize,
             "kv_cache": placement.kv_cache,
         }
+        if checkpoint.adapters:
+            self._model["lora"] = [adapter.record for adapter in checkpoint.adapters]
         # The plan of the first request given to `load`, for the commands to submit. References
         # that carry their own codes could not be checked against the VQ network until now.
         self.first_plan: Plan | None = sizing.first_plan

@@ -47,7 +47,10 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
         value = getattr(options, name)
         if value not in (None, "demo") and os.path.lexists(value):
             options = replace(options, **{name: values.path(value).absolute()})  # type: ignore[arg-type]
-    return options
+    lora = [
+        (values.path(n).absolute() if os.path.lexists(n) else n, s) for n, s in options.lora or ()
+    ]
+    return replace(options, lora=lora)  # type: ignore[arg-type]
 
 
 @contextlib.contextmanager

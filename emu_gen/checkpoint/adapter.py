@@ -1,0 +1,150 @@
+"""A PEFT adapter, checked against the model from its config and its header."""
+
+import logging
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from emu_gen.checkpoint import layout
+from emu_gen.checkpoint.adapter_config import (
+    WEIGHTS_FILE,
+    AdapterConfig,
+    read_adapter_config,
+    record_adapter,
+)
+from emu_gen.checkpoint.headers import StoredTensor, read_header
+from emu_gen.checkpoint.settings import read_settings
+from emu_gen.checkpoint.source import Source, some
+from emu_gen.errors import CheckpointError
+from emu_gen.families.catalog import KNOWN_MODELS
+from emu_gen.model.config import ModelConfig
+
+log = logging.getLogger("emu_gen")
+
+_KEY = re.compile(
+    r"(?:base_model\.model\.)?(?P<module>.+?)\."
+    r"(?:lora_(?P<half>[AB])\.weight|lora_embedding_(?P<table_half>[AB])|(?:base_layer\.)?weight)"
+)
+
+
+class LowRankUpdate(NamedTuple):
+    """Adds `scaling * B @ A` to a matrix, or its transpose to an embedding table."""
+
+    a: StoredTensor  # [rank, inputs]
+    b: StoredTensor  # [outputs, rank]
+    scaling: float  # PEFT's own, before the user's scale
+    is_transposed: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    source: Source
+    scale: float
+    base_model: str  # as its config names it, if it does
+    # Both are keyed by the name of the model's tensor.
+    updates: Mapping[str, LowRankUpdate]
+    replacements: Mapping[str, StoredTensor]  # whole tensors, from `modules_to_save`
+    words: tuple[str, ...]  # what it teaches a model that knows only a list of words
+
+    @cached_property
+    def folder(self) -> Path:
+        """Downloads the weights if need be."""
+        return self.source.fetch([WEIGHTS_FILE])
+
+    @cached_property
+    def record(self) -> dict[str, Any]:
+        return record_adapter(self.source, self.scale)
+
+
+def read_adapter(source: Source, scale: float) -> Adapter:
+    config = read_adapter_config(source)
+    if WEIGHTS_FILE not in source.files and "adapter_model.bin" in source.files:
+        raise CheckpointError(
+            f"{source.where()} has its weights as a pickle, and only safetensors are loaded. Save "
+            "the adapter again with a current PEFT."
+        )
+    halves: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
+    replacements, unsupported = {}, []
+    for key, entry in read_header(source, WEIGHTS_FILE).items():
+        found = _KEY.fullmatch(key)
+        if found is None or ".lora_" in found["module"] or entry.dtype not in layout.FLOATS:
+            unsupported.append(key)
+        elif half := found["half"] or found["table_half"]:
+            halves.setdefault((found["module"], found["half"] is None), {})[half] = entry
+        else:
+            replacements[f"{found['module']}.weight"] = entry
+    if unsupported:
+        raise CheckpointError(
+            f"{source.where()} holds tensors that cannot be applied: {some(unsupported, 2)}. Merge "
+            "the adapter into its model with PEFT, and give the result as --model."
+        )
+    if not halves and not replacements:
+        raise CheckpointError(f"{source.where(WEIGHTS_FILE)} holds no tensors. Save it again.")
+    updates = {
+        f"{module}.weight": _update(source, config, module, pair, is_transposed)
+        for (module, is_transposed), pair in halves.items()
+    }
+    words = read_settings(source).words
+    return Adapter(source, scale, config.base_model, updates, replacements, words)
+
+
+def _update(
+    source: Source,
+    config: AdapterConfig,
+    module: str,
+    pair: Mapping[str, StoredTensor],
+    is_transposed: bool,
+) -> LowRankUpdate:
+    if len(pair) == 1:
+        raise CheckpointError(
+            f"{source.where()}: {module} has only one of lora_A and lora_B. Save the adapter again."
+        )
+    a, b, rank = pair["A"], pair["B"], config.rank_of(module)
+    if not (len(a.shape) == len(b.shape) == 2 and a.shape[0] == b.shape[1] == rank):
+        raise CheckpointError(
+            f"{source.where()}: the config gives {module} rank {rank}, and its matrices are "
+            f"{list(a.shape)} and {list(b.shape)}. Take the config and the weights from one run."
+        )
+    return LowRankUpdate(a, b, config.scaling_of(module), is_transposed)
+
+
+def check_adapter(adapter: Adapter, model: str, config: ModelConfig, scheme: str | None) -> None:
+    """Raises unless all of it can be applied to the model, which is stored in `scheme`."""
+    _check_shapes(adapter, config)
+    quantised = [
+        source
+        for name, recipe in layout.recipes(config).items()
+        for source, _ in recipe.pieces
+        if scheme and layout.linear_name(name, recipe.shape) and source in adapter.replacements
+    ]
+    if quantised:
+        raise CheckpointError(
+            f"{adapter.source.where()} replaces {some(list(dict.fromkeys(quantised)))}, which "
+            f"{model} stores in {scheme}. Give the released weights as --model."
+        )
+    released = [known.hub_id for known in KNOWN_MODELS]
+    if adapter.base_model in released and model in released and adapter.base_model != model:
+        log.warning("%s was trained on %s, not %s.", adapter.source.name, adapter.base_model, model)
+
+
+def _check_shapes(adapter: Adapter, config: ModelConfig) -> None:
+    shapes = {name: shape for name, (shape, _) in layout.released_tensors(config).items()}
+    made = [(name, entry.shape) for name, entry in adapter.replacements.items()]
+    for name, (a, b, _, is_transposed) in adapter.updates.items():
+        made.append((name, (b.shape[0], a.shape[1])[:: -1 if is_transposed else 1]))
+    misfits = [
+        f"{name} is {list(shape)} in the adapter and {list(shapes[name])} in the model"
+        if name in shapes
+        else f"the model has no {name}"
+        for name, shape in made
+        if shapes.get(name) != shape
+    ]
+    if misfits:
+        base = f" ({adapter.base_model})" if adapter.base_model else ""
+        raise CheckpointError(
+            f"{adapter.source.where()} is an adapter for another model: {some(misfits, 1)}. Give "
+            f"--model the one that it was trained on{base}."
+        )

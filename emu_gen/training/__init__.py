@@ -1,0 +1,1 @@
+"""Fine-tuning, on the Qwen3 of transformers and on PEFT. `run.train` is the way in."""
