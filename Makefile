@@ -16,11 +16,17 @@ test: .venv/has-dev
 test-cuda: .venv-cuda/has-cuda
 	OMP_NUM_THREADS=1 .venv-cuda/bin/python -m pytest tests/cuda/test_cards.py
 
-lint: .venv/has-dev
+lint: .venv/has-dev node_modules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+	npm run --silent lint
+
+# The web page's type checker and linter. They need Node.js; the page itself does not.
+node_modules: package-lock.json
+	scripts/setup.sh page
+	touch $@
 
 .venv/has-%: pyproject.toml
 	scripts/setup.sh $*

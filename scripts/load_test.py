@@ -31,7 +31,7 @@ from PIL import Image, ImageDraw
 PATIENCE = 600  # seconds, for the start and for any one reply
 # The demo samples so fast beside its VQ network that it would never earn a preview.
 SLOWED = ("--window", "1", "--quantize", "fp8")
-GENERATE, EDIT = "/v1/images/generations", "/v1/images/edits"
+GENERATE, EDIT, ANSWER = "/v1/images/generations", "/v1/images/edits", "/v1/answers"
 PROMPTS = ["a red circle", "a blue square", "a yellow square above a purple triangle"]
 MALFORMED = [
     (GENERATE, b'{"prompt": "cut'),
@@ -207,15 +207,16 @@ def throughput(server: Server, args: argparse.Namespace) -> list[bool]:
 
 
 def previews(server: Server, args: argparse.Namespace) -> list[bool]:
+    def options(seed: int) -> dict[str, Any]:
+        return {"prompt": PROMPTS[0], "size": args.size, "seed": seed, "guidance_scale": 2}
+
     def from_api(seed: int) -> None:
-        body = {"prompt": PROMPTS[0], "size": args.size, "seed": seed, "guidance_scale": 2}
-        assert server.call(GENERATE, body)[0] == 200
+        assert server.call(GENERATE, options(seed))[0] == 200
 
     def from_page(seed: int) -> None:
         """What the page sends for Start, and the frames that it then reads."""
-        data = ["t2i", [], [], PROMPTS[0], args.size, str(seed), 2, "", ""]
-        server.call("/gradio_api/queue/join", {"fn_index": 0, "session_hash": "a", "data": data})
-        assert "Done in" in server.call("/gradio_api/queue/data?session_hash=a")[1]
+        body = options(seed) | {"task": "t2i", "previews": True}
+        assert "answer.completed" in server.call(ANSWER, body)[1]
 
     def seconds(make: Any, seed: int) -> tuple[float, float]:
         before = server.metrics()

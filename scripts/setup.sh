@@ -1,16 +1,30 @@
 #!/bin/sh
 # Sets up .venv with the package and one of its extras ("core" for none), or finds a browser.
-# "cuda" sets up .venv-cuda for `make test-cuda` instead.
+# "cuda" sets up .venv-cuda for `make test-cuda` instead, and "page" the web page's checkers.
 set -eu
 cd "$(dirname "$0")/.."
 if [ "$1" = cuda ]; then venv=.venv-cuda; else venv=.venv; fi
 pip="$venv/bin/python -m pip install --quiet --disable-pip-version-check"
 
+is_debian_root() {
+    [ "$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! grep -qi ubuntu /etc/os-release
+}
+apt_install() { apt-get update -qq && apt-get install -y -qq --no-install-recommends "$@"; }
+
+if [ "$1" = page ]; then
+    if ! command -v npm >/dev/null; then
+        is_debian_root || { echo "make lint needs Node.js 18 or later, with npm." >&2; exit 1; }
+        apt_install npm
+    fi
+    exec npm ci --no-audit --no-fund
+fi
+
 if [ "$1" = browser ]; then
     if command -v chromium || command -v chromium-browser || command -v google-chrome; then
         exit 0
-    elif [ "$(id -u)" = 0 ] && [ -f /etc/debian_version ] && ! grep -qi ubuntu /etc/os-release; then
-        apt-get update -qq && exec apt-get install -y -qq --no-install-recommends chromium
+    elif is_debian_root; then
+        apt_install chromium
+        exit
     fi
     exec .venv/bin/playwright install chromium
 fi

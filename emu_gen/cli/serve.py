@@ -9,7 +9,6 @@ from contextlib import closing
 from emu_gen.cli import arguments
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
-from emu_gen.options import BATCH_SIZE
 from emu_gen.request import Request
 from emu_gen.server.access import KEY_VARIABLE, AccessPolicy
 from emu_gen.server.address import bind, url_of
@@ -62,19 +61,17 @@ def run(args: argparse.Namespace) -> int:
     )
     options, defaults = arguments.model_options(given), arguments.request_options(given)
     Request("any", task="story", **defaults)  # A story takes every option, so this checks them all.
-    for package in (*_PACKAGES, "gradio") if page else _PACKAGES:
+    for package in _PACKAGES:
         if importlib.util.find_spec(package) is None:
             raise InputError(f"serve needs {package}: pip install 'emu-gen[serve]'")
 
     with bind(host, port) as bound:
-        from emu_gen.pipeline import Pipeline
         from emu_gen.server.app import create_app
         from emu_gen.server.engine_loop import EngineLoop
-        from emu_gen.server.planning import sizing_requests
+        from emu_gen.server.planning import load_pipeline
         from emu_gen.server.process import listening, stopping_on_signals
 
-        requests = sizing_requests(defaults, options.batch_size or BATCH_SIZE)
-        with closing(Pipeline.load(options, requests)) as pipeline:
+        with closing(load_pipeline(options, defaults)) as pipeline:
             engine = EngineLoop(pipeline, max_queue)
             app = create_app(engine, access, defaults, page, metadata)
             with stopping_on_signals(engine), listening(app, bound, engine):

@@ -85,6 +85,8 @@ class RemoteAnswer:
         if event is None:
             return None
         canvas = open_picture(base64.b64decode(event["b64_json"]))
+        if "diagonals" in event:  # as locally: the whole picture, grey where it is not drawn
+            return canvas
         return canvas.crop((0, 0, canvas.width, canvas.height * event["rows"] // self._grid.rows))
 
     def _note(self, note: str) -> None:

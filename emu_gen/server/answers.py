@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from emu_gen.pipeline import Diagonals, Done, Passage, Picture, Rows, Text
+from emu_gen.pipeline import Done, Passage, Picture, Progress, Rows, Text
 from emu_gen.server.images import ApiCall
 from emu_gen.server.planning import usage
 from emu_gen.server.previews import PartialImage
@@ -22,6 +22,11 @@ async def streamed(call: ApiCall) -> Events:
             yield {"type": f"answer.{kind}", "answer": answer_number(update)} | content
 
 
+def _extent(at: Progress) -> dict[str, Any]:
+    diagonals = {} if at.diagonals is None else {"diagonals": at.diagonals}
+    return {"index": at.index, "rows": at.rows} | diagonals
+
+
 async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
     match update:
         case AnswerStarted():
@@ -33,18 +38,15 @@ async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
             return "text.delta", {"kind": kind, "text": text}
         case Passage(kind=kind, text=text):
             return "text.done", {"kind": kind, "text": text}
-        case Rows(index=index, grid=grid, rows=rows) | Diagonals(index=index, grid=grid, rows=rows):
-            content = {"index": index, "rows": rows, "grid": list(grid)}
-            if update.diagonals is not None:  # out of rows + columns - 1
-                content["diagonals"] = update.diagonals
-            return "image.rows" if isinstance(update, Rows) else "image.diagonals", content
+        case Progress():
+            name = "image.rows" if isinstance(update, Rows) else "image.diagonals"
+            whole = {"grid": list(update.grid), "progress": update.done / update.total}
+            return name, _extent(update) | whole
         case PartialImage(at=at):
             options = call.options
             if options.previews:
                 options = replace(options, format="jpeg", compression=PREVIEW_QUALITY)
-            return "image.partial", {
-                "index": at.index,
-                "rows": at.rows,
+            return "image.partial", _extent(at) | {
                 "output_format": options.format,
                 "b64_json": await encoded(update.on_canvas(), options),
             }

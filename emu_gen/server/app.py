@@ -30,6 +30,7 @@ from emu_gen.server.replies import (
     send_events,
     while_connected,
 )
+from emu_gen.server.static import add_page
 from emu_gen.server.submission import Subscription
 from emu_gen.server.uploads import UploadBudget
 
@@ -92,9 +93,7 @@ def create_app(
         return Response(generate_latest(engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     if page:
-        from emu_gen.server.page import add_page
-
-        add_page(app, engine, planner, NO_TELEMETRY)
+        add_page(app)
     return app
 
 

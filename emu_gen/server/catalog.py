@@ -7,7 +7,6 @@ from PIL import Image
 
 from emu_gen.pipeline import Pipeline
 from emu_gen.server.planning import RequestPlanner, make_request
-from emu_gen.tasks import TASKS
 
 # For a model that brings no examples of its own.
 _EXAMPLES = {
@@ -32,13 +31,14 @@ _EXAMPLES = {
 
 def describe_model(planner: RequestPlanner) -> dict[str, Any]:
     """OpenAI's model object, and our own `options` and `tasks`."""
+    tasks = planner.pipeline.checkpoint.family.tasks
     return {
         "id": planner.pipeline.checkpoint.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "emu-gen",
         "options": _describe_options(planner.pipeline),
-        "tasks": {task: _describe_task(planner, task) for task in TASKS},
+        "tasks": {task: _describe_task(planner, task) for task in tasks},
     }
 
 

@@ -74,7 +74,7 @@ async def streamed(call: ApiCall) -> Events:
             yield event("partial_image", canvas, index) | {
                 "b64_json": await encoded(canvas, call.options),
                 "partial_image_index": sent[index],
-                "finished_height": update.image.height,
+                "finished_height": canvas.height * update.at.rows // update.at.grid.rows,
             }
             sent[index] += 1
         elif isinstance(update, Done):

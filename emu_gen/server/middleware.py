@@ -17,10 +17,10 @@ log = logging.getLogger("emu_gen")
 CLIENT_CLOSED = 499  # nginx's status for a caller who hung up. It appears only in the metrics.
 COUNTED = ("/v1/images/generations", "/v1/images/edits", "/v1/answers")
 _HEADERS = [
-    # This makes the browser load nothing from other hosts. Gradio needs inline code and eval.
+    # The page loads nothing from other hosts, and runs no inline code.
     (
         b"content-security-policy",
-        b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:; frame-ancestors 'none'",
+        b"default-src 'self'; img-src 'self' data: blob:; base-uri 'none'; frame-ancestors 'none'",
     ),
     (b"x-content-type-options", b"nosniff"),
 ]

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from emu_gen.errors import InputError
+from emu_gen.errors import InputError, OptionError
 from emu_gen.media.pictures import open_picture, opened
+from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import Pipeline, Plan, Result
 from emu_gen.request import Encoded, Request, overlay
 from emu_gen.server.errors import ApiError, with_field_names
@@ -44,11 +45,16 @@ def make_request(
     return Request(**overlay(usual, options), images=tuple(images))
 
 
-def sizing_requests(defaults: Mapping[str, Any], batch_size: int) -> list[Request]:
-    """Requests that make `Pipeline.load` reserve memory for a full batch and for an edit."""
-    picture = make_request(defaults, {"prompt": "a picture"})
+def load_pipeline(options: ModelOptions, defaults: Mapping[str, Any]) -> Pipeline:
+    """Reserves memory for a full batch of pictures, and for an edit if the model can edit."""
+    batch = [make_request(defaults, {"prompt": "a picture"})] * (options.batch_size or BATCH_SIZE)
     edit = make_request(defaults, {"prompt": "a picture"}, [Image.new("RGB", (64, 64))])
-    return [picture] * batch_size + [edit]
+    try:
+        return Pipeline.load(options, [*batch, edit])
+    except OptionError as error:  # It is raised before any weight is read.
+        if error.option != "task":
+            raise
+    return Pipeline.load(options, batch)
 
 
 class RequestPlanner:

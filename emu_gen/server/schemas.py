@@ -6,6 +6,7 @@ Schema = dict[str, Any]
 
 TEXT: Schema = {"type": "string"}
 _WHOLE: Schema = {"type": "integer"}
+_NUMBER: Schema = {"type": "number"}
 _MAP: Schema = {"type": "object"}
 _BASE64: Schema = {"type": "string", "contentEncoding": "base64"}
 
@@ -49,6 +50,7 @@ _SUMMARY = {"model": TEXT, "notes": _list(TEXT)}
 _RESULT = {"seed": _WHOLE, "text": _list(TEXT)}
 _USAGE = {"usage": named("Usage")}
 _PASSAGE = {"kind": _one_of("text", "global_cot", "image_cot"), "text": TEXT}
+_PROGRESS = {"index": _WHOLE, "rows": _WHOLE, "grid": _list(_WHOLE), "progress": _NUMBER}
 _TOKENS = _object({"image_tokens": _WHOLE, "text_tokens": _WHOLE})
 _ERROR = {"error": _object({"message": TEXT, "type": TEXT, "param": _or_null(TEXT), "code": TEXT})}
 _ERROR_EVENT = _object({"type": _one_of("error")} | _ERROR)
@@ -88,10 +90,12 @@ REPLIES: dict[str, Schema] = {
             _answer_event("tokens", {"ids": _list(_WHOLE)}),
             _answer_event("text.delta", _PASSAGE),
             _answer_event("text.done", _PASSAGE),
-            _answer_event("image.rows", {"index": _WHOLE, "rows": _WHOLE, "grid": _list(_WHOLE)}),
+            _answer_event("image.rows", _PROGRESS, diagonals=_WHOLE),
+            _answer_event("image.diagonals", _PROGRESS | {"diagonals": _WHOLE}),
             _answer_event(
                 "image.partial",
                 {"index": _WHOLE, "rows": _WHOLE, "output_format": _FORMAT, "b64_json": _BASE64},
+                diagonals=_WHOLE,
             ),
             _answer_event(
                 "image.done",

@@ -51,10 +51,9 @@ class Submission:
     _enqueue: Callable[["Submission", Sequence[Plan]], None]
     subscription: Subscription = field(default_factory=Subscription)
     preview_unread: bool = False  # No new preview is made while the last one is still being sent.
-    stopped: bool = False
     _unfinished: int = 0
     _loop: asyncio.AbstractEventLoop = field(default_factory=asyncio.get_running_loop)
-    _updates: "asyncio.Queue[Update | None]" = field(default_factory=asyncio.Queue)
+    _updates: "asyncio.Queue[Update]" = field(default_factory=asyncio.Queue)
 
     def reserve(self, count: int) -> None:
         """Takes places in the queue for `count` answers, or raises if there are none."""
@@ -64,22 +63,18 @@ class Submission:
         self.subscription, self._unfinished = subscription, len(plans)
         self._enqueue(self, plans)
 
-    def post(self, update: Update | None) -> None:
+    def post(self, update: Update) -> None:
         """Safe on any thread."""
         with contextlib.suppress(RuntimeError):  # The event loop has already closed.
             self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
-
-    def stop(self) -> None:
-        """Ends `updates` early."""
-        self.stopped = True
-        self.post(None)
 
     async def updates(self, idle: float | None = None) -> AsyncIterator[Update | None]:
         """Yields updates until all answers are done, and None after `idle` seconds without one.
 
         Raises the first failure.
         """
-        while self._unfinished and not self.stopped:
+        update: Update | None
+        while self._unfinished:
             try:
                 async with asyncio.timeout(idle):
                     update = await self._updates.get()

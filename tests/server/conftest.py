@@ -19,6 +19,11 @@ def pipeline(tiny):
     return Pipeline.load(ModelOptions(model=str(tiny), device="cpu", batch_size=2))
 
 
+@pytest.fixture(scope="session")
+def flash_pipeline(tiny_flash):
+    return Pipeline.load(ModelOptions(model=str(tiny_flash), device="cpu", batch_size=2))
+
+
 @pytest.fixture
 def server(pipeline):
     """A server in this process that a test can pause. Two answers run, and one may wait."""

@@ -171,11 +171,11 @@ class InProcessServer(ServerClient):
 
 
 @contextmanager
-def running(pipeline, page=False, metadata=True, max_queue=1):
+def running(pipeline, page=False, metadata=True, max_queue=1, port=0):
     server = InProcessServer(pipeline, max_queue)
     server.thread = threading.Thread(target=server.work)
     app = create_app(server.engine_loop, AccessPolicy(), DEFAULTS, page, metadata)
-    with bind("127.0.0.1", 0) as bound, listening(app, bound, server.engine_loop):
+    with bind("127.0.0.1", port) as bound, listening(app, bound, server.engine_loop):
         server.url = url_of(bound)
         server.thread.start()
         try:

@@ -63,12 +63,12 @@ def test_a_port_in_use_shows_before_the_model_loads(capsys):
     assert "--port: cannot listen" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("path", ["/", "/config", "/metrics", "/v1/models", "/page/pictures/a"])
+@pytest.mark.parametrize("path", ["/", "/page/main.js", "/metrics", "/v1/models", "/openapi.json"])
 def test_the_key_guards_all_but_health(served, path):
     basic = base64.b64encode(f"anyone:{KEY}".encode()).decode()
     for wrong in ("", "Bearer other", "Bearer é", "Basic é", f"Digest {basic}"):
         assert served.call(path, Authorization=wrong).status == 401
-    assert served.call(path, Authorization=f"Basic {basic}").status in (200, 404)
+    assert served.call(path, Authorization=f"Basic {basic}").status == 200
     assert served.call("/health", Authorization="").json["status"] == "ok"
 
 

@@ -1,178 +1,334 @@
-"""The page in Chromium, and the routes of Gradio that are shut."""
+"""The page in Chromium."""
 
-import os
+import base64
 import re
-import shutil
+import threading
 import time
-from contextlib import contextmanager
 from functools import partial
-from urllib.parse import quote
+from urllib.parse import urlsplit
 
 import pytest
 from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from emu_gen.media.metadata import read_settings
-from emu_gen.pipeline import Passage
-from emu_gen.server.page.scene import Scene
-from tests.server.servers import KEY, file_of, library_result, running, wait_until
+from emu_gen.server import app, previews
+from tests.server.browser import (
+    PHONE,
+    cards,
+    choose_files,
+    chromium,
+    downloaded,
+    drop,
+    field,
+    make,
+    new_tab,
+    paste,
+    press,
+    set_size,
+    start,
+    visiting,
+)
+from tests.server.servers import ServerProcess, file_of, library_result, running, wait_until
 
-PROMPT = "<img src=x onerror=alert(1)> **b** ${1+1} {{value}} <|image end|> 狐狸"
-QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-QUIET += ["--disable-background-networking", "--disable-component-update"]
-
-expect.set_options(timeout=60_000)
+PROMPT = "<img src=x onerror=x> **b** ${1+1} {{value}} <|image end|> 狐狸"
+RED, BLUE = (file_of(Image.new("RGB", (50, 50), colour), "TIFF") for colour in ("red", "blue"))
 
 
 @pytest.fixture(scope="module")
 def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
-        places = (*names, playwright.chromium.executable_path)
-        if not (program := next(filter(None, map(shutil.which, places)), None)):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
-        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
+    with chromium() as browser:
         yield browser
-        browser.close()
 
 
-@contextmanager
-def visiting(browser, server):
-    """Whatever a test does, the page asks no other host, and nothing that it asks for fails."""
-    login = {"username": "anyone", "password": KEY} if server.key else None
-    with browser.new_context(http_credentials=login) as context:
-        asked, faults = [], []
-        context.set_default_timeout(60_000)
-        context.on("request", lambda request: asked.append(request.url))
-        page = context.new_page()
-        page.on("pageerror", faults.append)
-        page.on("dialog", faults.append)
-        page.on("console", lambda said: "Security Policy" in said.text and faults.append(said))
-        page.on("response", lambda got: got.status in (403, 404, 500) and faults.append(got.url))
-        page.goto(server.url)
+@pytest.fixture
+def server(pipeline):
+    with running(pipeline, page=True) as server:
+        yield server
+
+
+@pytest.fixture
+def page(browser, server):
+    with visiting(browser, server) as page:
         yield page
-        assert [url for url in asked if not url.startswith((server.url + "/", "data:"))] == []
-        assert asked
-        assert faults == []
 
 
-def start(page, prompt):
-    page.get_by_label("Prompt", exact=True).fill(prompt)
-    page.get_by_role("button", name="Start").click()
+def references(page):
+    return page.locator("#reference-list img:not(.mask)")
 
 
-def downloaded(page):
-    with page.expect_download() as download:
-        page.locator("#stage").get_by_role("link", name="Download").click()
-    return download.value.suggested_filename, download.value.path()
+def expect_references(page, *names):
+    expect(references(page)).to_have_count(len(names))
+    for index, name in enumerate(names):
+        expect(references(page).nth(index)).to_have_attribute("alt", name)
 
 
-def test_generate_then_edit_then_a_story(browser, served, pipeline):
+def test_generate_then_edit_and_compare_behind_a_key(browser, served, pipeline):
     with visiting(browser, served) as page:
-        stage, status = page.locator("#stage"), page.locator("#status")
-        cards, references = page.locator("#gallery figure"), page.locator("#references")
         page.locator("#examples button", has_text="fox").click()
-        expect(page.get_by_label("Prompt", exact=True)).to_have_value(re.compile("^A red fox"))
-        page.get_by_label("Seed").fill("soon")
-        start(page, PROMPT)
-        expect(status).to_contain_text("seed: must be a whole number")
-
-        seed = 2**64 - 1
-        page.get_by_label("Seed").fill(str(seed))
-        page.get_by_label("Shape or size").click()
-        page.get_by_role("option", name="16:9").click()
-        page.get_by_label("number input for Guidance").fill("2")
-        start(page, PROMPT)
-        expect(status).to_contain_text(f"with seed {seed}")
-        expect(stage.locator("h3")).to_have_text(PROMPT)
-        expect(cards.locator("figcaption")).to_have_text(f"{PROMPT} · seed {seed}")
+        expect(field(page, "Prompt")).to_have_value(re.compile("^A red fox"))
+        field(page, "Seed").fill(str(seed := 2**64 - 1))
+        field(page, "Shape").select_option("16:9")
+        page.get_by_text("More settings").click()
+        field(page, "Guidance").fill("2")
+        make(page, PROMPT)
+        expect(page.locator("#stage-title")).to_have_text(PROMPT)
+        expect(cards(page)).to_have_text(f"{PROMPT}Seed {seed}")
         name, first = downloaded(page)
         expected = library_result(pipeline, PROMPT, seed=seed, aspect="16:9", guidance=2)
-        assert name == f"emu-gen-{seed}.png"
+        assert re.fullmatch(rf"img-src-x-[\w-]+-{seed}\.png", name)
         assert Image.open(first).tobytes() == expected.images[0].tobytes()
         assert read_settings(first).request == expected.request.options()
 
-        stage.get_by_role("button", name="Edit this").click()
-        expect(references.locator("img")).to_be_visible()
-        expect(page.get_by_label("number input for Guidance")).to_have_value("3")
-        tiff = file_of(Image.new("RGB", (50, 50), "blue"), "TIFF")
-        files = {"<b>.png": b"no picture", "a.tif": tiff, "b.tif": tiff, "c.tif": tiff}
-        references.locator("input").set_input_files(
-            [{"name": n, "mimeType": "image/png", "buffer": data} for n, data in files.items()]
-        )
-        expect(references).to_contain_text("c.tif is left out: the limit is 3")
-        expect(references).to_contain_text("<b>.png: the picture is damaged, or is no picture")
-        references.get_by_label("Remove reference 3").click()
-        expect(references.locator("img")).to_have_count(2)
-        start(page, "brighter")
-        expect(cards).to_have_count(2)
-        expect(status).to_contain_text("Done")
+        press(page, "Edit this")
+        expect(field(page, "Guidance")).to_have_attribute("placeholder", "3")
+        make(page, "brighter")
         edited = read_settings(downloaded(page)[1])
-        assert (edited.request["task"], len(edited.references)) == ("x2i", 2)
         assert edited.references[0].codes == read_settings(first).codes
-
-        cards.first.get_by_role("button", name="Add as reference").click()
-        expect(references.locator("img")).to_have_count(3)
-        page.get_by_label("Story").click()
-        page.get_by_label("Pictures").fill("2")
-        start(page, "a boat")
-        expect(status).to_contain_text("It reached the number of pictures")
-        expect(stage.locator("figure")).to_have_count(2)
-        page.reload()
-        expect(cards).to_have_count(4)
+        press(page, "Compare")
+        page.get_by_label("How much of the source is shown").fill("25")
+        expect(page.get_by_alt_text("The source")).to_have_css("clip-path", re.compile("75%"))
 
 
-def test_rows_fill_in_until_stop_or_the_tab_closes(browser, pipeline):
-    with running(pipeline, page=True) as server, visiting(browser, server) as page:
-        # As slow beside its VQ network as a large model is.
-        server.before_pass = lambda: time.sleep(0.15)
-        cancelled = partial(server.metric, "emu_gen_answers_total", outcome="cancelled")
-        page.get_by_label("Shape or size").fill("32x4096")
-        page.keyboard.press("Enter")
-        start(page, "a tower")
-        expect(page.locator("#status")).to_contain_text(
-            re.compile(r"Row \d+ of 256, about .* left")
-        )
-        rows = page.get_by_alt_text("The rows so far")
-        expect(rows).to_be_attached()
-        first = wait_until(lambda: rows.evaluate("image => image.naturalHeight"))
-        wait_until(lambda: rows.evaluate("image => image.naturalHeight") > first)
-        page.get_by_role("button", name="Stop").click()
-        expect(page.locator("#status")).to_have_text("Stopped.")
-        wait_until(lambda: cancelled() == 1)
-        assert not pipeline.engine.busy
-        expect(page.locator("#gallery figure")).to_have_count(0)
-
-        start(page, "another tower")
-        expect(page.locator("#status")).to_contain_text("Row")
-        page.close()
-        wait_until(lambda: not server.answers_held())
-        wait_until(lambda: cancelled() == 2, seconds=5)
+def test_several_seeds_at_once(page, pipeline):
+    field(page, "Seed").fill("5")
+    field(page, "Pictures").select_option("3")
+    make(page, "a")
+    expect(cards(page)).to_have_text(["aSeed 5", "aSeed 6", "aSeed 7"])
+    cards(page).first.click()
+    page.keyboard.press("ArrowRight")
+    expected = library_result(pipeline, "a", seed=6).images[0]
+    assert Image.open(downloaded(page, place="#viewer")[1]).tobytes() == expected.tobytes()
 
 
-def test_the_models_words_stay_text():
-    scene = Scene("a", open_ended=True)
-    for kind in ("text", "image_cot"):
-        scene.take(Passage(0, kind, "<script>&"))
-    assert scene.stage().count("&lt;script&gt;&amp;") == 2
+def test_references_are_dropped_pasted_and_reordered(page, pipeline):
+    drop(page, "Use as a reference", "red.tif", RED)
+    expect(field(page, "Edit")).to_be_checked()
+    paste(page, "blue.tif", BLUE)
+    expect_references(page, "red.tif", "blue.tif")
+    choose_files(page, {"<b>.png": b"no picture", "fourth.tif": RED})
+    expect(page.locator("#composer [role=alert]")).to_contain_text(
+        ["<b>.png is left out. The picture is damaged", "fourth.tif is left out: the limit is 3"]
+    )
+    page.locator("#reference-list li").first.drag_to(page.locator("#reference-list li").last)
+    expect_references(page, "blue.tif", "red.tif")
+    paste(page, "third.tif", BLUE)
+    expect(references(page)).to_have_count(3)
+    press(page, "Move reference 3 earlier")
+    expect_references(page, "blue.tif", "third.tif", "red.tif")
+    press(page, "Remove reference 2")
+    field(page, "Seed").fill("1")
+    make(page, "both")
+    expected = library_result(pipeline, "both", images=[BLUE, RED], seed=1).images[0]
+    assert Image.open(downloaded(page)[1]).tobytes() == expected.tobytes()
 
 
-def test_gradio_opens_no_path_and_fetches_no_url(served, unused_url, tmp_path):
-    (path := tmp_path / "a.txt").write_text("private")
-    routes = [
-        f"{kind}{name}" for kind in ("file=", "file/", "proxy=") for name in (unused_url, path)
-    ]
-    shut = [f"/gradio_api/{route}" for route in (*routes, "info", "deep_link?session_hash=a")]
-    for route in [*shut, "/monitoring", "/assets/" + quote(f"../../../../..{path}", safe="")]:
-        assert served.call(route).error["code"] == "not_found"
-    for route in ("upload", "call/_make", "run/_make", "component_server", "process_recording"):
-        assert served.call(f"/gradio_api/{route}", {}).error["code"] == "not_found"
-    for name in (unused_url, str(path)):
-        file = {"path": name, "meta": {"_type": "gradio.FileData"}}
-        event = {"fn_index": 0, "session_hash": "a", "data": ["x2i", [file], [], file, *[""] * 5]}
-        reply = served.call("/gradio_api/queue/join", event)
-        assert (reply.status, reply.error["code"]) == (400, "unsupported_value")
+def test_start_waits_for_an_upload(page, monkeypatch):
+    inspect, go_on = app.inspect_picture, threading.Event()
+    monkeypatch.setattr(app, "inspect_picture", lambda data: go_on.wait(60) and inspect(data))
+    paste(page, "red.tif", RED)
+    start(page, "a")
+    expect(page.locator("#status")).to_have_text("Sending…")
+    go_on.set()
+    assert len(read_settings(downloaded(page)[1]).references) == 1
 
 
-def test_analytics_are_off(served):
-    assert served.call("/config").json["analytics_enabled"] is False
+def test_a_question_and_a_story_that_is_downloaded_whole(page, pipeline):
+    field(page, "Story").check()
+    field(page, "Length").fill("2")
+    field(page, "Seed").fill("4")
+    page.get_by_text("More settings").click()
+    field(page, "Text limit").fill("6")
+    make(page, PROMPT)
+    options = {"seed": 4, "max_text_tokens": 6}
+    story = library_result(pipeline, PROMPT, task="story", max_images=2, **options)
+    shown = page.locator("#stage .parts > .passage")
+    assert shown.all_text_contents() == [text.strip() for text in story.text] != []
+    name, path = downloaded(page, "Download the story")
+    html = path.read_text(encoding="utf-8")
+    pictures = [base64.b64decode(one) for one in re.findall(r'base64,([^"]+)', html)]
+    assert [read_settings(one).codes for one in pictures] == [one.codes for one in story.settings]
+    assert name.endswith("-4.html")
+    assert "&lt;img src=x onerror=x&gt;" in html
+
+    field(page, "Ask").check()
+    paste(page, "red.tif", RED)
+    make(page, "what")
+    answer = library_result(pipeline, "what", task="ask", images=[RED], **options)
+    assert shown.all_text_contents() == [text.strip() for text in answer.text] != []
+
+
+def shape_of(locator, part=None):
+    return locator.evaluate("(one, part) => getComputedStyle(one, part).clipPath", part)
+
+
+def expect_filling_in(page, shape):
+    """Both the shading and the decoded part grow, in this CSS shape."""
+    preview, frame = page.get_by_alt_text("The picture so far"), page.locator(".drawing")
+    expect(preview).to_have_css("clip-path", re.compile(shape))
+    decoded, shaded = shape_of(preview), shape_of(frame, "::before")
+    assert re.match(shape, shaded)
+    wait_until(lambda: shape_of(preview) != decoded and shape_of(frame, "::before") != shaded)
+    expect(page.locator("#time-left")).to_have_text(re.compile(r"\d+%, about \d+ (s|min) left"))
+
+
+def slow_down(server, monkeypatch):
+    monkeypatch.setattr(previews, "SHARE", 1)
+    server.before_pass = lambda: time.sleep(0.15)
+
+
+def test_rows_fill_in_until_stop_or_the_tab_closes(page, server, pipeline, monkeypatch):
+    slow_down(server, monkeypatch)
+    cancelled = partial(server.metric, "emu_gen_answers_total", outcome="cancelled")
+    set_size(page, "32x4096")
+    start(page, "a tower")
+    expect_filling_in(page, r"inset\(0px 0px [\d.]+%\)")
+    press(page, "Stop")
+    expect(page.locator("#status")).to_have_text("Stopped.")
+    wait_until(lambda: cancelled() == 1)
+    assert not pipeline.engine.busy
+    expect(cards(page)).to_have_count(0)
+
+    start(page, "another tower")
+    expect(page.locator("#status")).to_have_text("Drawing…")
+    page.close()
+    wait_until(lambda: cancelled() == 2)
+
+
+def test_a_diagonal_model_fills_in_from_a_corner(browser, flash_pipeline, monkeypatch):
+    with running(flash_pipeline, page=True) as server, visiting(browser, server) as page:
+        expect(page.locator("#composer .segments label:visible")).to_have_text(["Generate", "Edit"])
+        slow_down(server, monkeypatch)
+        set_size(page, "4096x32")  # so wide that no row is finished while the test looks
+        start(page, "a wall")
+        expect_filling_in(page, r"polygon\(0px 0px, [\d.]+% 0px, 0px [\d.]+%\)")
+
+
+def test_tabs_share_the_gallery_and_keep_their_own_form(page, server):
+    other = new_tab(page.context, server)
+    make(page, "first")
+    make(other, "second")
+    paste(page, "red.tif", RED)
+    expect_references(page, "red.tif")
+    field(page, "Prompt").fill("not yet sent")
+    field(other, "Prompt").fill("another")
+    page.reload()
+    expect(field(page, "Prompt")).to_have_value("not yet sent")
+    expect_references(page, "red.tif")
+    for tab in (page, other):
+        expect(cards(tab)).to_contain_text(["second", "first"])
+
+    cards(other).last.click()
+    press(other, "Delete")
+    expect(cards(page)).to_have_text([re.compile("^second")])
+    press(other, "Undo")
+    expect(cards(page)).to_contain_text(["second", "first"])
+
+
+def test_a_large_gallery_loses_nothing(page):
+    make(page, "oldest")
+    page.evaluate("""async () => {
+        const { loadWorks, newId, saveWork } = await import("./page/storage.js");
+        const [work] = await loadWorks();
+        const draft = { ...work.draft, fields: { prompt: "newer" } };
+        for (let n = 0; n < 70; n++) await saveWork({ ...work, draft, id: newId() });
+    }""")
+    page.reload()
+    press(page, "Show more")
+    expect(cards(page)).to_have_count(71)
+    expect(cards(page).last).to_contain_text("oldest")
+
+
+def test_a_browser_with_no_room_says_so(page):
+    page.evaluate("IDBObjectStore.prototype.put = () => { throw new Error('quota'); }; null")
+    make(page, "a")
+    expect(page.locator("#failure")).to_contain_text("Download it now")
+    assert read_settings(downloaded(page)[1]).request["prompt"] == "a"
+
+
+def test_settings_are_reused_from_the_gallery_and_from_a_picture(page):
+    field(page, "Shape").select_option("3:2")
+    page.get_by_text("More settings").click()
+    field(page, "Top-k").fill("7")
+    make(page, PROMPT)
+    first = downloaded(page)[1].read_bytes()
+
+    def from_the_gallery():
+        cards(page).last.click()
+        press(page.locator("#viewer"), "Reuse settings")
+
+    for reuse in (from_the_gallery, partial(drop, page, "Reuse its settings", "a.png", first)):
+        press(page, "Reset")
+        field(page, "Shape").select_option("")
+        for label in ("Prompt", "Seed"):
+            field(page, label).fill("1")
+        reuse()
+        expect(field(page, "Prompt")).to_have_value(PROMPT)
+        make(page, PROMPT)
+        assert downloaded(page)[1].read_bytes() == first
+    drop(page, "Reuse its settings", "red.tif", RED)
+    expect(page.locator("#toast")).to_contain_text("red.tif holds no settings")
+
+
+def test_a_lost_connection_says_so_and_a_restart_loses_nothing(browser, tiny, pipeline, tmp_path):
+    with ServerProcess(tiny, tmp_path / "log") as first, visiting(browser, first) as page:
+        make(page, "before")
+        set_size(page, "256x4096")
+        start(page, "cut off")
+        expect(page.locator("#status")).to_have_text("Drawing…")
+        first.process.kill()
+        expect(page.locator("#failure")).to_contain_text("The connection to the server was lost")
+        expect(page.locator("#model")).to_have_text("Offline")
+        first.process.wait()
+        with running(pipeline, page=True, port=urlsplit(first.url).port):
+            set_size(page, "32x32")
+            make(page, "after")
+            expect(page.locator("#failure")).to_be_hidden()
+            page.reload()
+            expect(cards(page)).to_contain_text(["after", "before"])
+
+
+def test_on_a_phone_errors_and_results_come_into_view(browser, server):
+    with visiting(browser, server, **PHONE) as page:
+        page.get_by_text("More settings").click()
+        field(page, "Seed").fill("soon")
+        start(page, "a")
+        expect(alert := page.locator("#composer [role=alert]")).to_be_in_viewport(ratio=1)
+        expect(alert).to_contain_text("Seed must be a whole number")
+        expect(field(page, "Seed")).to_be_focused()
+        field(page, "Seed").fill("1")
+        make(page, "a" * 200)
+        expect(page.locator("#stage .frame img")).to_be_in_viewport(ratio=1)
+        assert page.evaluate("document.documentElement.scrollWidth") == 390
+
+        server.engine_loop.capacity = 0
+        server.unpaused.clear()
+        other = server.send("/v1/images/generations", {"prompt": "a"})
+        wait_until(server.answers_held)
+        start(page, "a")
+        expect(page.locator("#failure")).to_be_in_viewport(ratio=1)
+        expect(page.locator("#failure")).to_contain_text("The server is busy")
+        other.connection.close()
+
+
+def tab_to(page, target):
+    for _ in range(40):
+        page.keyboard.press("Tab")
+        if target.evaluate("(one) => one === document.activeElement"):
+            return
+    pytest.fail(f"Tab never reaches {target}")
+
+
+def test_it_works_by_keyboard(page):
+    tab_to(page, field(page, "Prompt"))
+    page.keyboard.type("typed")
+    page.keyboard.press("Control+Enter")
+    expect(cards(page)).to_contain_text("typed")
+    tab_to(page, cards(page))
+    page.keyboard.press("Enter")
+    tab_to(page, page.locator("#viewer").get_by_role("button", name="Edit this"))
+    page.keyboard.press("Enter")
+    expect(field(page, "Prompt")).to_be_focused()
+    page.keyboard.type("changed")
+    page.keyboard.press("Control+Enter")
+    expect(cards(page).first).to_contain_text("changedEdit")

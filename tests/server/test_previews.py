@@ -1,7 +1,6 @@
 import pytest
 
 from emu_gen.pipeline import Rows
-from emu_gen.server.page.shelf import Item, Shelf
 from emu_gen.server.previews import PreviewBudget, is_due
 from emu_gen.sizes import Grid
 
@@ -28,11 +27,3 @@ def test_partial_pictures_are_evenly_spaced():
         if is_due(Rows(0, 0, Grid(64, 64), rows), len(sent), 3):
             sent.append(rows)
     assert sent == [16, 32, 48]
-
-
-def test_the_shelf_forgets_what_was_used_longest_ago():
-    shelf = Shelf(limit=25)
-    first, second = (shelf.add(Item(bytes(8), bytes(2))) for _ in range(2))
-    shelf.get(first)
-    third = shelf.add(Item(bytes(8), bytes(2)))
-    assert [shelf.get(name) is not None for name in (first, second, third)] == [True, False, True]

@@ -1,0 +1,115 @@
+"""Chromium on the page, and the steps that its tests share."""
+
+import base64
+import os
+import re
+import shutil
+from contextlib import contextmanager
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.server.servers import KEY
+
+QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+QUIET += ["--disable-background-networking", "--disable-component-update"]
+PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
+
+expect.set_options(timeout=60_000)
+
+
+@contextmanager
+def chromium():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    with sync_playwright() as playwright:
+        places = (*names, playwright.chromium.executable_path)
+        if not (program := next(filter(None, map(shutil.which, places)), None)):
+            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
+        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
+        yield browser
+        browser.close()
+
+
+@contextmanager
+def visiting(browser, server, **options):
+    """Whatever a test does, the page asks no other host, raises nothing, and lacks no file."""
+    login = {"username": "anyone", "password": KEY} if server.key else None
+    usual = {"http_credentials": login, "reduced_motion": "reduce"}
+    with browser.new_context(**usual | options) as context:
+        asked, faults = [], []
+        context.set_default_timeout(60_000)
+        context.on("request", lambda request: asked.append(request.url.removeprefix("blob:")))
+        context.on("weberror", lambda raised: faults.append(raised.error))
+        context.on("console", lambda said: "Security Policy" in said.text and faults.append(said))
+        context.on("response", lambda got: got.status in (403, 404, 500) and faults.append(got.url))
+        yield new_tab(context, server)
+        assert [url for url in asked if not url.startswith((server.url + "/", "data:"))] == []
+        assert faults == []
+
+
+def new_tab(context, server):
+    page = context.new_page()
+    page.goto(server.url)
+    expect(page.locator("#model")).to_have_attribute("data-state", "online")
+    return page
+
+
+def field(page, label):
+    return page.locator("#composer").get_by_label(label, exact=True)
+
+
+def press(place, name):
+    place.get_by_role("button", name=name, exact=True).click()
+
+
+def cards(page):
+    return page.locator("#gallery-list button")
+
+
+def set_size(page, size):
+    field(page, "Shape").select_option("size")
+    field(page, "Size").fill(size)
+
+
+def start(page, prompt):
+    field(page, "Prompt").fill(prompt)
+    press(page, "Start")
+
+
+def make(page, prompt):
+    start(page, prompt)
+    expect(page.locator("#status")).to_have_text(re.compile("^Done in"))
+
+
+def downloaded(page, name="Download", place="#stage"):
+    """The name that the page suggests, and the file."""
+    with page.expect_download() as download:
+        press(page.locator(place), name)
+    return download.value.suggested_filename, download.value.path()
+
+
+def choose_files(page, files):
+    page.locator("#reference-files").set_input_files(
+        [{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files.items()]
+    )
+
+
+def _transfer(page, name, data):
+    script = """([name, text]) => {
+        const transfer = new DataTransfer();
+        transfer.items.add(new File([Uint8Array.from(atob(text), (c) => c.charCodeAt(0))], name));
+        return transfer;
+    }"""
+    return page.evaluate_handle(script, [name, base64.b64encode(data).decode()])
+
+
+def drop(page, zone, name, data):
+    transfer = {"dataTransfer": _transfer(page, name, data)}
+    page.dispatch_event("body", "dragover", transfer)
+    expect(target := page.get_by_text(zone)).to_be_visible()
+    target.dispatch_event("drop", transfer)
+
+
+def paste(page, name, data):
+    script = "(data) => document.dispatchEvent(new ClipboardEvent('paste', {clipboardData: data}))"
+    page.evaluate(script, _transfer(page, name, data))
