@@ -11,6 +11,7 @@ from emu_gen.batch import identity
 from emu_gen.batch.folder import BatchFolder, Record
 from emu_gen.batch.layouts import MANIFEST, REPLACED, SHEET, BatchItem
 from emu_gen.batch.rows import PromptRow
+from emu_gen.batch.seeds import with_stored_offsets
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
 
@@ -24,10 +25,16 @@ class Batch:
     model: Record
     seed: int
     seed_is_given: bool
+    limit: int | None  # only the rows before this one are made. The others still belong to it
 
     @classmethod
     def inspect(
-        cls, rows: list[PromptRow], folder: BatchFolder, model: Record, seed: int | None
+        cls,
+        rows: list[PromptRow],
+        folder: BatchFolder,
+        model: Record,
+        seed: int | None,
+        limit: int | None,
     ) -> "Batch":
         """Reads the folder and changes nothing. Raises if this batch cannot go there."""
         # Look for these first: another shard writes its header before it writes them.
@@ -37,7 +44,9 @@ class Batch:
             raise InputError(f"{pages[0]} is not from this batch. Choose another folder.")
         known = seed if seed is not None or header is None else header["seed"]
         drawn = secrets.randbelow(2**32) if known is None else known
-        batch = cls(rows, folder, model, drawn, seed is not None)
+        if header is not None:
+            rows = with_stored_offsets(rows, folder, drawn)
+        batch = cls(rows, folder, model, drawn, seed is not None, limit)
         if header is not None:
             batch._check_model(header["model"])
         for item in batch.items():
@@ -105,12 +114,17 @@ class Batch:
         for name in left if folder.layout.is_scored else ():
             folder.forget(name)
 
-    def items(self, shard: BatchShard = ALL_ROWS) -> Iterator[BatchItem]:
-        return self.folder.layout.items(shard.of(self.rows), self.seed)
+    @property
+    def selected_rows(self) -> list[PromptRow]:
+        return [row for row in self.rows if self.limit is None or row.index < self.limit]
+
+    def items(self) -> Iterator[BatchItem]:
+        return self.folder.layout.items(self.rows, self.seed)
 
     def unfinished(self, shard: BatchShard = ALL_ROWS) -> Iterator[BatchItem]:
         """Lazy, so that an item that another process has made in the meantime is skipped."""
-        return (item for item in self.items(shard) if not self.folder.is_done(item))
+        items = self.folder.layout.items(shard.of(self.selected_rows), self.seed)
+        return (item for item in items if not self.folder.is_done(item))
 
     def count(self) -> Counter[str]:
         """Items by status."""

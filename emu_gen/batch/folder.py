@@ -19,7 +19,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 from emu_gen.batch.layouts import FAILED, REPLACED, BatchItem, OutputLayout
-from emu_gen.errors import InputError
+from emu_gen.errors import EmuError, InputError
 from emu_gen.io import files
 
 VERSION = 1  # raised only where an older release would misread the folder; new keys are ignored
@@ -83,12 +83,20 @@ class BatchFolder:
         return self.read_header() or self.write_header(seed, model)
 
     def write_header(self, seed: int, model: Record) -> Record:
-        self.write(self.header_file, [data := self._header(seed, model)])
+        files.write_whole(self.header_file, data := self._header(seed, model))
         return dict(json.loads(data))
 
     def _header(self, seed: int, model: Record) -> bytes:
         header = {"format": "emu-gen batch", "version": VERSION, "layout": self.layout.name}
         return json.dumps(header | {"seed": seed, "model": model}, indent=2).encode() + b"\n"
+
+    def check_present(self) -> None:
+        """Without this, writing would create a removed folder again, with a part of the batch."""
+        if not os.path.lexists(self.header_file):
+            raise EmuError(
+                f"{self.home} is gone: it was removed or moved while the batch ran. If it was "
+                "moved, give its new place as -o to resume."
+            )
 
     def check_writable(self) -> None:
         for folder in (self.output, self.home / STATE_FOLDER):
@@ -162,18 +170,24 @@ class BatchFolder:
             return
         record = {"status": "failed", "error": cause}
         if tokens:
-            record["tokens_file"] = f"{FAILED}/{self._record_file(item.name).name}"
-            self.write(self.home / record["tokens_file"], [json.dumps(tokens).encode()])
-        if self.record(item.name) != {
-            "digest": item.digest,
-            "status": "begun",
-        }:  # keep a part story
-            self.set_aside(item.name)
+            record["tokens_file"] = self.save_tokens(item, tokens)
+        stored = self.record(item.name) or {}
+        if (stored.get("digest"), stored.get("status")) != (item.digest, "begun"):
+            self.set_aside(item.name)  # an earlier result. The beginning of this story stays
         self.write_record(item, record)
+
+    def save_tokens(self, item: BatchItem, tokens: list[int]) -> str:
+        """For an item that failed or was stopped. Returns the file's path from the manifest."""
+        name = f"{FAILED}/{self._record_file(item.name).name}"
+        self.write(self.home / name, [json.dumps(tokens).encode()])
+        return name
 
     def write_record(self, item: BatchItem, record: Record) -> None:
         path = self._record_file(item.name)
-        self.write(path, [json.dumps({"digest": item.digest} | record).encode(), b"\n"])
+        head: Record = {"digest": item.digest}
+        if item.row.id and item.row.request.seed is None:
+            head["offset"] = item.row.offset  # see `batch.seeds`
+        self.write(path, [json.dumps(head | record).encode(), b"\n"])
         if record["status"] == "done":
             with contextlib.suppress(OSError):
                 (self.home / FAILED / path.name).unlink()
@@ -214,6 +228,7 @@ class BatchFolder:
     def write(self, path: Path, parts: Iterable[bytes]) -> None:
         """Writes atomically, through a partial file in the hidden folder. A file that already
         has this content is left untouched."""
+        self.check_present()
         draft = self.home / STATE_FOLDER / files.PARTIAL_FILES.replace("*", secrets.token_hex(8))
         with files.writing(path):
             try:

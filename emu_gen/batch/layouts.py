@@ -14,6 +14,7 @@ from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
 LAYOUTS = ("plain", "geneval", "dpg")
 MANIFEST, SHEET, REPLACED, FAILED = "manifest.json", "index.html", "replaced", "failed"
 BENCHMARK_SAMPLES = 4
+_MAX_NAME_BYTES = 240  # disks allow 255, and a record's name is a little longer
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class OutputLayout:
 
     def row_options(self, given: RowOptions) -> RowOptions:
         """`given`, with the benchmark's defaults."""
+        if self.is_scored and given.axes:
+            raise OptionError("vary", f"the {self.name} scorer takes one setting for each folder")
         if self.name == "dpg":
             if given.count not in (None, BENCHMARK_SAMPLES):
                 raise OptionError("n", "a DPG-Bench grid has 4 pictures. Leave the option out.")
@@ -73,7 +76,7 @@ class OutputLayout:
 
     def items(self, rows: Iterable[PromptRow], seed: int) -> Iterator[BatchItem]:
         for row in rows:
-            stem = row.id or f"{row.index:05d}"
+            stem = row.stem
             if self.name == "dpg":
                 yield BatchItem(row, 0, f"{stem}.png", seed, BENCHMARK_SAMPLES)
                 continue
@@ -100,9 +103,11 @@ class OutputLayout:
                 errors.add(row.place, "n: a DPG-Bench grid has 4 pictures")
             if self.name == "dpg" and "." in (row.id or ""):
                 errors.add(row.place, "id: the DPG-Bench scorer cuts a name at its first dot")
-        if any(row.id for row in rows):
+        if any(row.id or row.varied for row in rows):
             taken = {MANIFEST, SHEET, REPLACED, FAILED}
             for item in self.items(rows, 0):
                 if (name := item.name.casefold()) in taken:  # some disks ignore case
                     errors.add(item.row.place, f"id: the name {item.name} is taken. Use another.")
+                elif len(item.name.encode()) > _MAX_NAME_BYTES:
+                    errors.add(item.row.place, "the id and --vary make too long a file name")
                 taken.add(name)

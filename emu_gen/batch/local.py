@@ -10,6 +10,7 @@ from emu_gen.batch.progress import BatchProgress
 from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.shards import BatchShard
 from emu_gen.batch.worker import BatchWorker
+from emu_gen.io.signals import deferring_interrupts
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
@@ -34,7 +35,7 @@ def check(
     Decoding a reference is slow, so rows with references are checked only by their own shard.
     """
     own = {item.row.index for item in batch.unfinished(shard) if item.row.request.images}
-    rows = (row for row in batch.rows if not row.request.images or row.index in own)
+    rows = (row for row in batch.selected_rows if not row.request.images or row.index in own)
     return check_rows(options, rows, batch.folder.layout, errors).largest_requests()
 
 
@@ -49,6 +50,11 @@ def run(
     requests = first_requests(batch.unfinished(shard), options) + largest
     with Pipeline.load(options, requests) as pipeline, progress.showing():
         worker, items = BatchWorker(pipeline, batch.folder, metadata), batch.unfinished(shard)
-        while worker.fill(items):
-            for outcome in worker.step():
-                progress.add(*outcome)
+        try:
+            while worker.fill(items):
+                with deferring_interrupts():  # so that no finished picture is lost unsaved
+                    for outcome in worker.step():
+                        progress.add(*outcome)
+        finally:
+            with deferring_interrupts():
+                worker.stop()

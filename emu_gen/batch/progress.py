@@ -11,6 +11,7 @@ from tqdm import tqdm
 from emu_gen.batch.batch import Batch
 from emu_gen.batch.report import write_report
 from emu_gen.errors import EmuError
+from emu_gen.io.signals import deferring_interrupts
 
 log = logging.getLogger("emu_gen")
 
@@ -40,7 +41,8 @@ class BatchProgress:
         try:
             yield
         except BaseException:
-            with contextlib.suppress(EmuError):  # the cause of the stop matters more
+            # The cause of the stop matters more than an error here.
+            with contextlib.suppress(EmuError), deferring_interrupts():
                 write_report(self._batch, final=False)
             raise
         finally:

@@ -7,13 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from emu_gen.batch import sheet
+from emu_gen.batch import sheet, thumbnails
 from emu_gen.batch.batch import Batch
 from emu_gen.batch.folder import VERSION, Record
 from emu_gen.batch.layouts import MANIFEST, SHEET
 from emu_gen.batch.rows import NOT_IN_DIGEST
 
 STATUSES = ("done", "failed", "missing")
+_ONLY_FOR_RESUMING = ("digest", "bytes", "offset")
 _TRIES = 3
 
 
@@ -70,7 +71,9 @@ def _entries(batch: Batch) -> Iterator[Record]:
             "seed": item.first_seed,
             "options": {key: value for key, value in options.items() if key not in NOT_IN_DIGEST},
             "references": [Path(str(one)).name for one in row.request.images],
+            "thumbnails": thumbnails.existing(batch.folder, row),
+            "varied": dict(row.varied),
             "data": row.data,
         }
-        entry |= {key: value for key, value in state.items() if key not in ("digest", "bytes")}
+        entry |= {key: value for key, value in state.items() if key not in _ONLY_FOR_RESUMING}
         yield {key: value for key, value in entry.items() if value not in (None, [], {})}

@@ -13,7 +13,7 @@ _SHOWN_PLACES, _SHOWN_CAUSES = 8, 100
 
 @dataclass
 class RowErrors:
-    source: Path
+    source: Path | str  # as messages name it
     places: dict[str, list[Place]] = field(default_factory=dict)  # by cause
 
     def __bool__(self) -> bool:

@@ -17,7 +17,8 @@ from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.progress import BatchProgress
 from emu_gen.batch.report import write_report
 from emu_gen.batch.row_errors import RowErrors
-from emu_gen.batch.rows import RowOptions, read_rows
+from emu_gen.batch.row_parser import read_rows
+from emu_gen.batch.rows import RowOptions
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
 from emu_gen.families.catalog import default_model
@@ -31,11 +32,12 @@ _CLOCK_SKEW = 3600  # seconds. Another node may still be writing a partial file 
 
 @dataclass(frozen=True)
 class BatchOptions:
-    source: Path
+    source: Path | None  # with none, the flags give the only row
     folder: BatchFolder
     rows: RowOptions
     model: ModelOptions
     seed: int | None = None
+    limit: int | None = None
     metadata: bool = True
     dry_run: bool = False
     shard: BatchShard = ALL_ROWS
@@ -53,7 +55,7 @@ class BatchSummary:
 def run_batch(options: BatchOptions) -> BatchSummary:
     began = time.time()
     with _naming_the_node(options.shard):
-        errors = RowErrors(options.source)
+        errors = RowErrors(options.source or "the command line")
         rows = read_rows(options.source, options.rows, errors)
         options.folder.layout.check(rows, errors)
         # On Ray the workers run the other checks. Do not start them for a file with errors.
@@ -62,14 +64,21 @@ def run_batch(options: BatchOptions) -> BatchSummary:
         tasks = (row.request.task for row in rows if row.request.task not in SINGLE_IMAGE)
         model = options.model.model or default_model(next(tasks, "t2i"))
         options = replace(options, model=replace(options.model, model=model))
-        batch = Batch.inspect(rows, options.folder, identity.describe(options.model), options.seed)
+        described = identity.describe(options.model)
+        batch = Batch.inspect(rows, options.folder, described, options.seed, options.limit)
 
-        if not errors and next(batch.unfinished(options.shard), None) is None:
-            batch, progress = _open(batch, options)
-        elif options.ray:
-            batch, progress = _run_on_ray(batch, options, options.ray)
-        else:
-            batch, progress = _run_locally(batch, options, errors)
+        try:
+            if not errors and next(batch.unfinished(options.shard), None) is None:
+                batch, progress = _open(batch, options)
+            elif options.ray:
+                batch, progress = _run_on_ray(batch, options, options.ray, errors.source)
+            else:
+                batch, progress = _run_locally(batch, options, errors)
+        except KeyboardInterrupt:
+            counts = batch.count()
+            note = "%s of %s are done. The same command resumes the batch."
+            log.warning(note, f"{counts['done']:,}", f"{counts.total():,}")
+            raise
         if options.dry_run:
             return BatchSummary(batch, progress, batch.count())
         options.folder.sweep(began - (_CLOCK_SKEW if options.shard.count > 1 else 0))
@@ -113,18 +122,20 @@ def _run_locally(
     return batch, progress
 
 
-def _run_on_ray(batch: Batch, options: BatchOptions, address: str) -> tuple[Batch, BatchProgress]:
+def _run_on_ray(
+    batch: Batch, options: BatchOptions, address: str, source: Path | str
+) -> tuple[Batch, BatchProgress]:
     model = connection.with_absolute_paths(options.model)
     # Ray reports lost workers on standard output, which is reserved for the result.
     with redirect_stdout(sys.stderr), connection.connected(address, model, options.workers):
         from emu_gen.batch.cluster.driver import RayDriver
 
         batch, progress = _open(batch, options)
-        with closing(
-            RayDriver(batch, progress, model, options.metadata, options.workers)
-        ) as driver:
-            requests = driver.check(options.source)
+        driver = RayDriver(batch, progress, model, options.metadata, options.workers)
+        with closing(driver):
+            requests = driver.check(source)
             if progress.total and not options.dry_run:
-                with progress.showing():
-                    driver.run(options.source, requests)
+                # After a stop, close first: the report then has what the workers finished last.
+                with progress.showing(), closing(driver):
+                    driver.run(source, requests)
     return batch, progress

@@ -11,6 +11,8 @@ from emu_gen.io import torchrun
 
 T = TypeVar("T")
 
+_NO_STEP = 0xFFFFFFF0  # Slurm's step ids from here up stand for the script or the shell itself
+
 
 @dataclass(frozen=True)
 class BatchShard:
@@ -61,6 +63,18 @@ def _from_launcher(tensor_parallel: int) -> BatchShard:
     elif "SLURM_PROCID" in environment:
         tasks = number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", default=1)
         process = BatchShard(number("SLURM_PROCID"), tasks, number("SLURM_LOCALID", default=0))
+        # A job's script, and salloc's shell, look like task 0 too. Only srun starts the others.
+        in_step = number("SLURM_STEP_ID", "SLURM_STEPID", default=_NO_STEP) < _NO_STEP
+        if (
+            process.index == 0
+            and tasks > 1
+            and not (in_step or number("SLURM_STEP_NUM_TASKS", default=0))
+        ):
+            raise OptionError(
+                "shard",
+                f"this job has {tasks} tasks, but the command was not started by srun, so it "
+                f"would make 1/{tasks} of the rows. Put srun before it, or leave --shard out.",
+            )
     if "SLURM_ARRAY_TASK_ID" in environment:
         count, first = number("SLURM_ARRAY_TASK_COUNT"), number("SLURM_ARRAY_TASK_MIN", default=0)
         step = max(number("SLURM_ARRAY_TASK_STEP", default=1), 1)

@@ -1,11 +1,13 @@
-"""The contact sheet: one page with no script, which shows the pictures themselves as they scroll
-into view, so that no thumbnail is needed."""
+"""The contact sheet: one page with no script, which loads pictures as they scroll into view."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from html import escape
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import quote
+
+Entry: TypeAlias = dict[str, Any]  # an item of the manifest
 
 _STYLE = """
 :root { color-scheme: light dark; --fault: light-dark(#b3261e, #ff9a90); }
@@ -22,9 +24,23 @@ figure { margin: 0; content-visibility: auto; contain-intrinsic-size: auto 13rem
 p { white-space: pre-wrap; overflow-wrap: anywhere; }
 figcaption p { margin: .375rem 0 0; max-height: 5.6em; overflow: auto; }
 small { opacity: .7; overflow-wrap: anywhere; }
-.failed .tile { color: var(--fault); border: 1px solid; }
-.missing .tile { background: none; border: 1px dashed #888; }
-body:has(#open:checked) .done { display: none; }
+.failed .result { color: var(--fault); border: 1px solid; }
+.missing .result { background: none; border: 1px dashed #888; }
+body:has(#open:checked) main > .done { display: none; }
+.pair { display: grid; grid-template-columns: 1fr 1fr; gap: .25rem; }
+.sources { display: grid; grid-template-columns: 1fr; gap: .25rem; align-content: start; }
+.sources:has(.tile + .tile) { grid-template-columns: 1fr 1fr; }
+@media (min-width: 32rem) { figure:has(.pair) { grid-column: span 2; } }
+section { grid-column: 1 / -1; min-width: 0; }
+section > p { margin: 0; font-weight: 600; }
+.sweep { display: flex; gap: 1rem; align-items: start; overflow-x: auto; }
+.sweep td .tile, .sweep .sources { width: 11rem; flex: none; }
+.sweep td { padding: 0; }
+.sweep > div > p { margin: .375rem 0; text-align: center; }
+.sweep table { border-spacing: .25rem; }
+.sweep th { font-weight: 500; padding: .125rem .25rem; max-width: 10.5rem; }
+.sweep th p { margin: 0; overflow-wrap: break-word; }
+.sweep th[scope=row] { text-align: right; min-width: 6rem; }
 """
 
 
@@ -33,9 +49,9 @@ def render(
     summary: dict[str, Any],
     counts: Counter[str],
     pictures: str,
-    entries: Iterable[dict[str, Any]],
+    entries: Iterable[Entry],
 ) -> Iterator[str]:
-    """`entries` are the manifest's, and `pictures` leads from the page to their folder."""
+    """`pictures` leads from the page to the folder of the results."""
     facts = [f"{counts['done']:,} of {counts.total():,} done"]
     facts += [f"{counts[status]:,} {status}" for status in ("failed", "missing") if counts[status]]
     facts += [f"model {summary['model']}", f"seed {summary['seed']}"]
@@ -47,34 +63,91 @@ def render(
         f"<header><h1>{escape(title)}</h1><p>{escape(' · '.join(facts))}</p>"
         f"{switch if counts['done'] < counts.total() else ''}</header>\n<main>\n"
     )
-    for entry in entries:
-        details = [entry["path"], f"seed {entry['seed']}"]
-        if entry["task"] != "t2i":
-            details.append(" of ".join(filter(None, [entry["task"], _references(entry)])))
-        yield (
-            f'<figure class="{entry["status"]}">{_tile(entry, pictures)}<figcaption>'
-            f"{_text(entry['prompt'])}<small>{escape(' · '.join(details))}</small>"
-            "</figcaption></figure>\n"
-        )
+    for _, group in itertools.groupby(entries, lambda entry: entry["row"]):
+        row = list(group)
+        if "varied" in row[0]:
+            yield _sweep(row, pictures)
+        else:
+            yield from (_figure(entry, pictures) for entry in row)
     yield "</main>\n"
 
 
-def _references(entry: dict[str, Any]) -> str:
-    return ", ".join(entry.get("references", []))
+def _figure(entry: Entry, pictures: str) -> str:
+    tiles = _result(entry, pictures)
+    if "thumbnails" in entry:
+        tiles = f'<div class="pair">{_sources(entry)}{tiles}</div>'
+    return (
+        f'<figure class="{entry["status"]}">{tiles}<figcaption>{_text(entry["prompt"])}'
+        f"{_details(entry, entry['path'], 'seed {seed}'.format_map(entry))}</figcaption></figure>\n"
+    )
+
+
+def _sweep(entries: list[Entry], pictures: str) -> str:
+    """One prompt row as a table. The last varied option runs across, and the others down."""
+    first = entries[0]
+    *down, across = first["varied"]
+    has_samples = any(entry["sample"] for entry in entries)
+    lines: dict[tuple[str, ...], list[Entry]] = {}
+    for entry in entries:
+        labels = [_label(entry, option) for option in down]
+        labels += [f"answer {entry['sample'] + 1}"] if has_samples else []
+        lines.setdefault(tuple(labels), []).append(entry)
+    has_side = bool(down or has_samples)
+    top = "".join(_heading("col", [_label(one, across)]) for one in next(iter(lines.values())))
+    table = [f"<tr>{'<td></td>' if has_side else ''}{top}</tr>"]
+    for side, line in lines.items():
+        cells = "".join(
+            f'<td class="{one["status"]}">{_result(one, pictures)}</td>' for one in line
+        )
+        table.append(f"<tr>{_heading('row', side) if has_side else ''}{cells}</tr>")
+    facts = [first.get("id", f"row {first['row']}")]
+    facts += [] if "seed" in first["varied"] else [f"seed {first['seed']}"]
+    status = "done" if all(entry["status"] == "done" for entry in entries) else "open"
+    prompt = "" if "prompt" in first["varied"] else _text(first["prompt"])
+    sources = f"<div>{_text('source')}{_sources(first)}</div>" if "thumbnails" in first else ""
+    rows = "\n".join(table)
+    return (
+        f'<section class="{status}">{prompt}{_details(first, *facts)}'
+        f'<div class="sweep">{sources}<table>\n{rows}\n</table></div></section>\n'
+    )
+
+
+def _label(entry: Entry, option: str) -> str:
+    return f"{option} = {entry['varied'][option] or '(empty)'}"
+
+
+def _heading(scope: str, labels: Iterable[str]) -> str:
+    return f'<th scope="{scope}">{"".join(map(_text, labels))}</th>'
+
+
+def _details(entry: Entry, *facts: str) -> str:
+    if entry["task"] != "t2i":
+        references = ", ".join(entry.get("references", []))
+        facts += (" of ".join(filter(None, [entry["task"], references])),)
+    return f"<small>{escape(' · '.join(facts))}</small>"
 
 
 def _text(text: str) -> str:
     return f'<p dir="auto">{escape(text)}</p>'
 
 
-def _tile(entry: dict[str, Any], pictures: str) -> str:
+def _image(address: str, description: str) -> str:
+    return f'<img src="{address}" loading="lazy" alt="{escape(description)}">'
+
+
+def _sources(entry: Entry) -> str:
+    tiles = (f'<div class="tile">{_image(one, "source")}</div>' for one in entry["thumbnails"])
+    return f'<div class="sources">{"".join(tiles)}</div>'
+
+
+def _result(entry: Entry, pictures: str) -> str:
     if entry["status"] != "done":
         words = f"Failed: {entry['error']}" if "error" in entry else "Not made yet."
-        return f'<div class="tile">{_text(words)}</div>'
+        return f'<div class="tile result">{_text(words)}</div>'
     link = shown = quote(f"{pictures}/{entry['path']}".removeprefix("./"), errors="surrogateescape")
     if "files" in entry:  # a story: its first picture leads to its page
         link, shown = f"{link}/{entry['files'][-1]}", f"{link}/{entry['files'][0]}"
     inside = _text("".join(entry.get("text", []))[:500])
     if "size" in entry:
-        inside = f'<img src="{shown}" loading="lazy" alt="{escape(entry["path"])}">'
-    return f'<a class="tile" href="{link}">{inside}</a>'
+        inside = _image(shown, entry["path"])
+    return f'<a class="tile result" href="{link}">{inside}</a>'

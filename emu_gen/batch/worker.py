@@ -9,6 +9,7 @@ from typing import cast
 
 from PIL import Image
 
+from emu_gen.batch import thumbnails
 from emu_gen.batch.folder import BatchFolder, Record
 from emu_gen.batch.identity import PRECISION
 from emu_gen.batch.layouts import BatchItem
@@ -60,6 +61,23 @@ class BatchWorker:
         outcomes, self._outcomes = self._outcomes, []
         return outcomes
 
+    def stop(self) -> None:
+        """Cancels the items in progress. Their tokens are saved, and stories are marked."""
+        while self._active:
+            _, work = self._active.popitem()
+            tokens = self._cancel(work)
+            with contextlib.suppress(EmuError):  # the cause of the stop matters more
+                self._folder.check_present()
+                if tokens:
+                    self._folder.save_tokens(work.item, tokens)
+                if work.story:
+                    work.story.finish("interrupted")
+
+    def _cancel(self, work: _ActiveItem) -> list[int]:
+        """The tokens of the item's first request that has any."""
+        running = [self.pipeline.cancel((work.item.name, part)) for part in range(work.item.parts)]
+        return next(filter(None, [*(one.tokens for one in work.results.values()), *running]), [])
+
     @contextlib.contextmanager
     def _failing(self, name: str) -> Iterator[None]:
         """An error fails this item, and the others go on."""
@@ -70,6 +88,7 @@ class BatchWorker:
 
     def _submit(self, work: _ActiveItem, part: int, request: Request) -> None:
         self.pipeline.submit(request, (work.item.name, part))
+        thumbnails.write(self._folder, work.item.row)
         if request.task in INTERLEAVED:
             self._folder.begin(work.item)
             references = cast(tuple[Path, ...], request.images)
@@ -77,6 +96,8 @@ class BatchWorker:
             work.story = StoryFolder(path, request.prompt, references, request.seed)
 
     def _handle(self, work: _ActiveItem, part: int, event: Event) -> None:
+        if isinstance(event, Passage | Picture) and work.story:
+            self._folder.check_present()
         if isinstance(event, Passage) and work.story:
             work.story.add_text(event.kind, event.text)
         elif isinstance(event, Picture) and work.story:
@@ -93,6 +114,7 @@ class BatchWorker:
     def _save(self, work: _ActiveItem) -> None:
         item, results = work.item, [work.results[part] for part in range(work.item.parts)]
         first, facts = results[0], _facts(results)
+        self._folder.check_present()
         if work.story:
             work.story.finish(first.ended)
             names = [*(path.name for path in work.story.pictures), SEGMENTS, PAGE]
@@ -113,12 +135,11 @@ class BatchWorker:
         """If the failure cannot be recorded either, the error stops the run."""
         if (work := self._active.pop(name, None)) is None:
             raise error
-        for part in range(work.item.parts):
-            self.pipeline.cancel((name, part))
+        own = self._cancel(work)
+        self._folder.fail(work.item, str(error), tokens or own)
         if work.story:
             with contextlib.suppress(EmuError):
                 work.story.finish("failed")
-        self._folder.fail(work.item, str(error), tokens)
         self._outcomes.append((name, str(error)))
 
 

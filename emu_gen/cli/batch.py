@@ -6,12 +6,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from emu_gen.batch.cluster import connection
+from emu_gen.batch.columns import ColumnOptions, read_renamed
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.layouts import LAYOUTS, MANIFEST, SHEET, OutputLayout
 from emu_gen.batch.report import STATUSES
 from emu_gen.batch.rows import RowOptions, read_count
 from emu_gen.batch.run import BatchOptions, BatchSummary, run_batch
 from emu_gen.batch.shards import ALL_ROWS, read_shard
+from emu_gen.batch.sweeps import read_axes
 from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import torchrun, values
@@ -24,12 +26,30 @@ log = logging.getLogger("emu_gen")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
     parser.add_argument(
-        "file", metavar="FILE", help="prompts as text, CSV, JSON, JSON Lines or YAML, or a folder"
+        "file",
+        nargs="?",
+        metavar="FILE",
+        help="prompts as text, CSV, Excel, JSON, JSON Lines or YAML; or a folder of .txt files; "
+        "or with --prompt, a folder of pictures",
     )
     parser.add_argument("-o", "--output", metavar="DIR", help="the same command resumes it")
     parser.add_argument("-n", metavar="N", help="answers for each row (default: 1; benchmarks: 4)")
+    parser.add_argument("--prompt", metavar="TEXT", help="for each picture, or row without one")
+    parser.add_argument(
+        "--vary",
+        action="append",
+        metavar="OPTION=VALUES",
+        help="make every row with each value, as in guidance=1,3,5 or seed=1..4; repeat for a grid",
+    )
+    parser.add_argument("--limit", metavar="N", help="make the first N rows only (default: all)")
     parser.add_argument("--layout", metavar="NAME", help="plain (default), geneval or dpg")
     parser.add_argument("--format", metavar="NAME", help="png (default), jpg or webp")
+    parser.add_argument(
+        "--column",
+        action="append",
+        metavar="OURS=THEIRS",
+        help="say which of the file's columns is which, as in prompt=prompt_en",
+    )
     parser.add_argument(
         "--keep", action="append", metavar="COLUMN", help="carry it into the manifest as data"
     )
@@ -58,14 +78,14 @@ def run(args: argparse.Namespace) -> int:
     if options.dry_run:
         log.info("All checks passed. %d of %d are to be made.", progress.total, counts.total())
     else:
-        log.info("%s", _in_words(summary))
+        log.info("%s", _in_words(summary, options))
     if as_json:
         report = {
             "output": str(options.folder.output),
             "manifest": None if options.dry_run else str(home / MANIFEST),
             "sheet": None if options.dry_run else str(home / SHEET),
             "seed": options.seed if options.dry_run else summary.batch.seed,
-            "rows": len(summary.batch.rows),
+            "rows": summary.batch.rows[-1].index + 1,
             "made": progress.made,
         }
         print(json_line(report | {status: counts[status] for status in STATUSES}))
@@ -76,38 +96,48 @@ def run(args: argparse.Namespace) -> int:
             f"{progress.failed} of {progress.total} failed. {home / MANIFEST} has the causes, "
             "and the same command tries them again."
         )
+    if gone := 0 if options.dry_run else sum(1 for _ in summary.batch.unfinished(options.shard)):
+        raise EmuError(
+            f"{gone:,} outputs are gone from {options.folder.output}: they were removed while the "
+            "batch ran. The same command makes them again."
+        )
     return 0
 
 
-def _in_words(summary: BatchSummary) -> str:
+def _in_words(summary: BatchSummary, options: BatchOptions) -> str:
     counts = summary.counts
     words = f"Made {summary.progress.made:,}. {counts['done']:,} of {counts.total():,} are done"
-    if others := counts.total() - counts["done"] - summary.progress.failed:
-        words += f", and {others:,} are left to other shards"
+    reasons = ["left to other shards"] if options.shard.count > 1 else []
+    reasons += ["beyond --limit"] if options.limit else []
+    if reasons and (others := counts.total() - counts["done"] - summary.progress.failed):
+        words += f", and {others:,} are {' or '.join(reasons)}"
     return f"{words}."
 
 
 def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
+    example = "as in: emu-gen batch prompts.txt -o outputs/first"
     if "output" not in given:
-        raise InputError("no folder. Give one, as in: emu-gen batch prompts.txt -o outputs/first")
+        raise InputError(f"no folder. Give one, {example}")
     layout = OutputLayout(
         arguments.read(given, "layout", values.one_of(LAYOUTS), "plain"),
         arguments.read(given, "format", _format, "png"),
     )
-    defaults = {k: v for k, v in arguments.request_options(given).items() if k != "seed"}
-    if "image" in defaults:  # a Ray worker has another working directory
-        defaults["image"] = [path.absolute() for path in arguments.read(given, "image", _paths)]
-    count = arguments.read(given, "n", read_count)
-    keep = tuple(arguments.read(given, "keep", _columns, []))
-    encoding = arguments.read(given, "encoding", values.encoding)
+    rows = layout.row_options(_row_options(given))
+    source = arguments.read(given, "file", values.named_path)
+    output = arguments.read(given, "output", values.named_path)
+    if source is None and not rows.has_prompt:
+        raise InputError(f"no prompts. Give --prompt or a prompt file, {example}")
+    if source and rows.has_prompt and source.is_dir() and source.resolve() == output.resolve():
+        raise OptionError("output", "the next run would edit the results too. Give another folder.")
     model = arguments.model_options(given)
     ranks = model.tensor_parallel or 1
     options = BatchOptions(
-        arguments.read(given, "file", values.named_path),
-        BatchFolder(arguments.read(given, "output", values.named_path), layout),
-        layout.row_options(RowOptions(defaults, count, keep, encoding=encoding)),
+        source,
+        BatchFolder(output, layout),
+        rows,
         model,
         seed=arguments.read(given, "seed", values.whole(0, SEEDS - 1)),
+        limit=arguments.read(given, "limit", values.whole(1)),
         metadata=arguments.read(given, "metadata", values.switch, True),
         dry_run=arguments.read(given, "dry_run", values.switch, False),
         shard=read_shard(given["shard"], ranks) if "shard" in given else ALL_ROWS,
@@ -124,6 +154,22 @@ def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
     if launch and launch.replica(ranks)[1] > 1 and "shard" not in given:
         raise OptionError("shard", "under torchrun, all would make every row. Add --shard auto.")
     return options
+
+
+def _row_options(given: Mapping[str, Any]) -> RowOptions:
+    defaults = {k: v for k, v in arguments.request_options(given).items() if k != "seed"}
+    if "image" in defaults:  # a Ray worker has another working directory
+        defaults["image"] = [path.absolute() for path in arguments.read(given, "image", _paths)]
+    if "prompt" in defaults and not arguments.read(given, "prompt", values.text).strip():
+        raise OptionError("prompt", "is empty. Say what you want to see.")
+    renamed = arguments.read(given, "column", read_renamed, ())
+    return RowOptions(
+        defaults,
+        arguments.read(given, "n", read_count),
+        ColumnOptions(renamed, tuple(arguments.read(given, "keep", _columns, []))),
+        arguments.read(given, "vary", read_axes, ()),
+        encoding=arguments.read(given, "encoding", values.encoding),
+    )
 
 
 def _format(value: Any) -> str:

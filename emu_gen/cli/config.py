@@ -12,6 +12,7 @@ from emu_gen.io.yaml_text import parse_yaml
 from emu_gen.options import ModelOptions
 
 _TEXT = ("prompt", "negative_prompt")
+_LITERAL = (*_TEXT, "vary")  # these may hold prompts
 _PATHS = ("from", "file", "mask")
 _SOURCES = ("model", "vq", "tokenizer")
 _SHORT_NAMES = {"images": "image", "o": "output"}
@@ -50,7 +51,7 @@ def _by_name(loaded: dict[Any, Any], known: Collection[str]) -> dict[str, Any]:
 
 def _interpolate(options: dict[str, Any]) -> dict[str, Any]:
     """OmegaConf's `${seed}` and `${oc.env:HOME}`. In a prompt they are just text."""
-    settings = {name: value for name, value in options.items() if name not in _TEXT}
+    settings = {name: value for name, value in options.items() if name not in _LITERAL}
     if "${" not in repr(settings):
         return options
     # Each value can repeat another several times, so the counts multiply.

@@ -1,16 +1,20 @@
 import codecs
 import csv
+import datetime
 import io
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from emu_gen.batch.columns import ColumnOptions, read_renamed
 from emu_gen.batch.readers.tables import find_header, read_table
 from emu_gen.batch.row_errors import RowErrors
-from emu_gen.batch.rows import RowOptions, read_rows
+from emu_gen.batch.row_parser import read_rows
+from emu_gen.batch.rows import RowOptions
 from emu_gen.errors import InputError
 from tests.batch.folders import write, write_picture, write_rows
 
@@ -18,6 +22,7 @@ ODD = 'a "fox", <|image end|> {x} ${x} [red] <b>; 一只猫 # 1: yes'
 CLEAN = [(ODD, 7), ("no", None)]
 QUOTED = '"' + ODD.replace('"', '""') + '"'
 IN_JSON = json.dumps(ODD, ensure_ascii=False)
+EDITS = '{"7": {"id": "shapes/one.png", "prompt": "make it green", "edit_type": "adjust"}}'
 ROW = f'{{"prompt": {IN_JSON}, "seed": 7}}'
 
 
@@ -76,10 +81,18 @@ def test_every_form_gives_the_same_rows_however_it_is_saved(name):
 
 @pytest.mark.parametrize("save", SAVINGS.values(), ids=SAVINGS)
 def test_each_line_of_a_text_file_is_a_prompt_as_typed(save):
-    lines = ["a quick, prompt, polite waiter", ODD, "# 1 fan", '"OPEN" sign', "a\u2028b", ODD]
+    lines = [
+        "a quick, prompt, polite waiter",
+        ODD,
+        "# 1 fan",
+        '"OPEN" sign',
+        "import taxes",
+        "a\u2028b",
+        ODD,
+    ]
     rows = read(write("p.txt", save("\n\n".join(lines))))
     assert [row.request.prompt for row in rows] == lines
-    assert [row.index for row in rows] == list(range(6))
+    assert [row.index for row in rows] == list(range(7))
 
 
 def test_commas_and_quotes_in_a_lone_column_belong_to_the_prompt():
@@ -94,7 +107,7 @@ def test_whatever_a_csv_library_writes_is_read_back(prompts, delimiter):
     rows = [("seed", "prompt"), *enumerate(prompts)]
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(rows)
     lines, errors = out.getvalue().split("\n"), RowErrors(Path("p.csv"))
-    entries = list(read_table(lines, find_header(lines), errors))
+    entries = list(read_table(lines, find_header(lines, RowOptions({})), errors))
     assert [entry.value.get("prompt", "") for entry in entries] == [one.strip() for one in prompts]
     assert not errors
 
@@ -142,6 +155,25 @@ def test_a_fault_names_the_line_where_its_row_begins(name, content, lines):
         ("p.yaml", "- a sign: OPEN\n", "put that in quotes"),
         ("p.yaml", "a fox\na cat\n", "holds no list"),
         ("p.xlsx", b"PK\3\4\0", "Export the table as CSV"),
+        ("p.ods", b"PK\3\4\0", "Export the table as CSV"),
+        ("p.csv", "prompt,a,b\nx,1,\ny,,2\n", "lines 2, 3: unknown columns 'a', 'b'"),
+        ("p.csv", "prompt,a,b\nx,1,2\n", "add --keep a,b."),
+        ("p.csv", "prompt,source\nx,a.JPG\n", "add --column image=source."),
+        ("p.csv", "category,id,prompt_en\na,0,b\n", "add --column prompt=prompt_en."),
+        ("p.jsonl", '{"caption": "a"}', "add --column prompt=caption."),
+        ("p.json", EDITS, "add --column image=id."),
+        ("p.py", "x = 1", "is a script or source file"),
+        ("p.txt", "#!/bin/sh\nls\n", "is a script or source file"),
+        ("p.txt", 'import os\ntask_type = "t2i"\n', "from-baai.md"),
+        ("p.md", "# Ideas\n- a fox\n", "Markdown"),
+        ("p.png", "", "is a picture"),
+        ("p.yaml", "- &a {prompt: a, seed: *a}", "aliases repeat more than the limit"),
+        ("p.csv", "prompt,n\n" + "a,10000\n" * 1000, "limit of 1,000,000 outputs"),
+        ("p.txt", "a\n" * 1_000_001, "limit of 1,000,000 outputs"),
+        *(
+            ("p.jsonl", json.dumps({"prompt": "a", "id": f"a{mark}b"}), "names the row's files")
+            for mark in "\n\x1b\x7f\x9b\u061c\u200f\u2028\u202e\u2067\ud800"
+        ),
     ],
     ids=lambda value: repr(value)[:30],
 )
@@ -157,7 +189,7 @@ def test_a_fault_of_every_row_takes_one_line():
 
 def test_kept_columns_are_data_even_with_an_options_name():
     path = write("p.csv", "prompt,Category,size\na,Animals,large\n")
-    (row,) = read(path, keep=("category", "size"))
+    (row,) = read(path, columns=ColumnOptions(keep=("category", "size")))
     assert (row.data, row.request.size) == ({"Category": "Animals", "size": "large"}, None)
 
 
@@ -201,3 +233,95 @@ def test_a_folder_has_a_prompt_a_file_in_counting_order():
     rows = read("dpg")
     assert [row.id for row in rows] == ["2", "10", "partiprompts3"]
     assert rows[0].request.prompt == "first of 2.txt\nsecond line"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", "Title\nPrompt EN;prompt;Nr\na fox;一只狐狸;7\n"),
+        ("p.txt", "prompt_en,prompt,nr\na fox,一只狐狸,7\n"),
+        ("p.json", '{"prompt_en": "a fox", "prompt": "一只狐狸", "nr": 7}'),
+        ("p.yaml", "- {promptEn: a fox, prompt: 一只狐狸, nr: 7}"),
+    ],
+)
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["prompt=prompt_en", "seed=nr"],
+        "prompt=prompt_en,seed=nr",
+        {"prompt": "prompt_en", "seed": "nr"},
+    ],
+)
+def test_a_column_can_stand_for_one_of_ours_which_is_then_data(name, content, given):
+    (row,) = read(write(name, content), columns=ColumnOptions(read_renamed(given)))
+    assert (row.request.prompt, row.request.seed, row.data) == ("a fox", 7, {"prompt": "一只狐狸"})
+
+
+def test_edits_whose_id_is_the_picture(caplog):
+    path, picture = write("edits.json", EDITS), write_picture("shapes/one.png")
+    (row,) = read(path, columns=ColumnOptions(read_renamed("image=id"), ("edit_type",)))
+    assert (row.id, row.request.images) == ("7", (picture.absolute(),))
+    assert not caplog.records
+    read(path, columns=ColumnOptions(keep=("id", "edit_type")))
+    assert "To edit those pictures, add --column image=id." in caplog.text
+
+
+def test_a_named_column_must_be_there():
+    columns = ColumnOptions(read_renamed("image=source"))
+    assert "no row has a value under source" in refusal("p.txt", "a fox", columns=columns)
+
+
+def test_baais_names_are_columns_too():
+    path = write("p.csv", "prompt,image_top_k,target_height,target_width\na,5,2,4\n")
+    (row,) = read(path)
+    assert (row.request.top_k, row.request.size) == (5, (64, 32))
+
+
+def test_prompts_that_a_yaml_comment_cuts_get_a_note(caplog):
+    read(write("p.yaml", "- a sign that says #1 Dad\n- 'a #2'\n- prompt: a circle in #ff0000\n"))
+    assert "p.yaml, lines 1, 3: YAML drops" in caplog.text
+
+
+def test_yaml_rows_can_share_options():
+    rows = read(write("p.yaml", "- &base {prompt: a, seed: 7}\n- {<<: *base, prompt: b}"))
+    assert [(row.request.prompt, row.request.seed) for row in rows] == [("a", 7), ("b", 7)]
+
+
+def test_an_id_may_hold_the_joiners_of_persian():
+    assert read(write_rows({"prompt": "a", "id": "می\u200cروم"}))[0].id == "می\u200cروم"
+
+
+def write_workbook(**sheets):
+    book = openpyxl.Workbook()  # its first sheet stays empty
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save("p.xlsx")
+    return "p.xlsx"
+
+
+def test_a_workbook_is_read_as_its_table(caplog):
+    table = [["My pictures"], [], [None, "Prompt", "Seed", "aspect"]]
+    table += [[None, f"{ODD}\n2", 7.0, datetime.time(16, 9)], [], [None, 1984]]
+    rows = read(write_workbook(notes=[["hello"]], first=table, second=[["prompt"], ["b"]]))
+    assert [(r.place, r.request.prompt, r.request.seed, r.request.aspect) for r in rows] == [
+        (4, f"{ODD}\n2", 7, 16 / 9),
+        (6, "1984", None, None),
+    ]
+    assert "Only 'first' is read" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ([["caption"], ["a"]], "add --column prompt=caption"),
+        ([["prompt", "seed"], ["a", "=1+1"]], "line 2: a formula"),
+        ([["prompt"], ["#REF!"]], "line 2: a formula"),
+        ([["prompt", "seed"], ["a", 1.23456789012346e18]], "line 2: seed: must be a whole"),
+        ([["prompt", "aspect"], ["a", datetime.date(2026, 9, 16)]], "line 2: aspect: must be"),
+    ],
+)
+def test_what_a_workbook_has_lost_is_refused(rows, words):
+    with pytest.raises(InputError, match=words):
+        read(write_workbook(rows=rows))

@@ -1,6 +1,8 @@
 """On a real Ray cluster on this machine, which all these tests share."""
 
+import contextlib
 import ipaddress
+import json
 import os
 import shutil
 import signal
@@ -28,7 +30,9 @@ ON_RAY = ("--ray", "local", "--workers", 2, "--device", "cpu", "--batch-size", 2
 
 @pytest.fixture(scope="module")
 def _cluster():
+    handler = signal.getsignal(signal.SIGTERM)
     with connected("local", ModelOptions(device="cpu"), 2):
+        assert signal.getsignal(signal.SIGTERM) == handler
         yield
 
 
@@ -38,7 +42,7 @@ def watch(_cluster, monkeypatch, tmp_path):
     folder = tmp_path / "log"
     folder.mkdir()
 
-    def install(odd_one=None, kill_at=None):
+    def install(odd_one=None, kill_at=None, stop=None):
         class Watched(BatchActor):
             def __init__(self, *arguments):
                 super().__init__(*arguments)
@@ -53,7 +57,11 @@ def watch(_cluster, monkeypatch, tmp_path):
                 reply = super().call(method, *arguments)
                 names = [name for name, _ in reply.value] if method == "advance" else [method]
                 with self.log.open("a") as file:
-                    print(*names, file=file)
+                    print(*names, os.environ.get("HF_TEST_MARK", ""), file=file)
+                if stop and method == "advance" and (folder / "first").exists():
+                    with contextlib.suppress(FileNotFoundError):
+                        (folder / "first").unlink()
+                        os.kill(stop, signal.SIGTERM)
                 if kill_at in names:  # with pictures saved but not reported, and more assigned
                     os.kill(os.getpid(), signal.SIGKILL)
                 return reply
@@ -76,8 +84,9 @@ def pictures(log):
     return [name for name in log if name.endswith(".png")]
 
 
-def test_two_workers_make_the_folder_of_one_process(batch, watch):
+def test_two_workers_make_the_folder_of_one_process(batch, watch, monkeypatch):
     logs = watch()
+    monkeypatch.setenv("HF_TEST_MARK", "from-the-driver")  # after the cluster has started
     write_picture("fox.png")
     edit = {"prompt": "edit", "image": "fox.png", "area": 1024}
     story = {"prompt": "tell", "task": "story", "max_images": 2}
@@ -85,6 +94,7 @@ def test_two_workers_make_the_folder_of_one_process(batch, watch):
     batch(rows, "-o", "a/out", "--seed", 5, "--device", "cpu", "--shard", "0/10")
     assert batch(rows, "-o", "a/out", *ON_RAY).report["made"] == 9
     assert [bool(pictures(log)) for log in logs()] == [True, True]
+    assert all("from-the-driver" in log for log in logs())
     batch(rows, "-o", "b/out", "--seed", 5, "--device", "cpu")
     assert contents("a/out") == contents("b/out")
 
@@ -98,6 +108,16 @@ def test_a_worker_killed_halfway_loses_and_repeats_nothing(batch, watch):
     assert made == [f"{row:05d}.png" for row in range(14)]
     batch(rows, "-o", "b/out", "--seed", 5, "--device", "cpu")
     assert contents("a/out") == contents("b/out")
+
+
+def test_sigterm_lets_the_workers_save_what_they_have(batch, watch):
+    watch(stop=os.getpid())
+    rows = write_rows({"prompt": "tell", "task": "story", "max_images": 500})
+    options = ("--ray", "local", "--device", "cpu", "--window", 1)
+    Path("log/other.loaded").touch()  # the only worker waits for no other
+    assert "0 of 1 are done" in batch(rows, "-o", "out", *options, status=143).err
+    assert json.loads(Path("out/00000/segments.json").read_text())["ended"] == "interrupted"
+    assert json.loads(Path("out/failed/00000.json").read_text())
 
 
 def test_a_worker_without_the_vq_stops_the_job_before_any_loads(batch, watch, tiny):
@@ -150,7 +170,7 @@ def test_an_address_where_nothing_answers_is_refused_at_once(batch, monkeypatch)
 
 def test_a_worker_confirms_the_folder_and_every_reference():
     folder = BatchFolder(Path("out"), OutputLayout())
-    actor = BatchActor(folder, ModelOptions(), True)
+    actor = BatchActor(folder, ModelOptions(), True, {})
     with pytest.raises(InputError, match="shared disk"):
         actor.check(Path("rows.txt"), [], [])
     folder.create(0, {"name": "demo", "weights": None})

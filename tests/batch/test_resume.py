@@ -1,3 +1,4 @@
+import errno
 import itertools
 import json
 import shutil
@@ -8,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
+from emu_gen.cli.main import main
 from emu_gen.media.story import StoryFolder
+from emu_gen.pipeline import Pipeline
 from tests.batch.folders import (
     contents,
     manifest,
@@ -21,6 +24,7 @@ from tests.batch.folders import (
 )
 
 VERSION_1 = Path(__file__).parent / "version-1"
+RELEASED = Path(__file__).parent / "released"
 
 # The process kills itself just before it would rename the fourth picture into place.
 KILLED = """
@@ -125,13 +129,25 @@ def test_a_removed_rows_picture_stays_and_a_retouched_one_is_left_alone(batch, f
     assert (stamps("out"), len(manifest("out")["items"])) == (before, 1)
 
 
-def test_an_unfinished_story_is_begun_again(batch, monkeypatch):
-    rows = write_rows({"prompt": "a", "task": "story", "max_images": 2})
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_stopped_batch_keeps_what_it_has_and_begins_a_story_again(batch, monkeypatch, number):
+    story = {"prompt": "a", "task": "story", "max_images": 2, "window": 1}
+    rows = write_rows(story, {"prompt": "b", "size": "16x16"})
+    add_picture = StoryFolder.add_picture
+
+    def stopping(*arguments):
+        signal.raise_signal(number)
+        return add_picture(*arguments)
+
     with monkeypatch.context() as patch:
-        patch.setattr(StoryFolder, "finish", lambda *_: signal.raise_signal(signal.SIGINT))
-        batch(rows, "-o", "a/out", "--seed", 1, status=130)
-    assert Path("a/out/00000/image-002.png").exists()
-    assert manifest("a/out")["missing"] == 1
+        patch.setattr(StoryFolder, "add_picture", stopping)
+        run = batch(rows, "-o", "a/out", "--seed", 1, status=128 + number)
+    assert "1 of 2 are done. The same command resumes" in run.err
+    assert Path("a/out/00000/image-001.png").exists()
+    assert json.loads(Path("a/out/00000/segments.json").read_text())["ended"] == "interrupted"
+    assert len(json.loads(Path("a/out/failed/00000.json").read_text())) >= 4
+    assert (manifest("a/out")["done"], manifest("a/out")["missing"]) == (1, 1)
+    assert not list(Path("a").rglob("*.part"))
     assert batch(rows, "-o", "a/out").report["made"] == 1
     batch(rows, "-o", "b/out", "--seed", 1)
     assert contents("a/out") == contents("b/out")
@@ -164,6 +180,81 @@ def test_a_folder_of_version_1_resumes_after_a_move(batch):
     assert (report["seed"], report["made"], report["done"]) == (41, 1, 4)
     assert seed_of("moved/out/00001.png") == 42
     assert before.items() < contents("moved/out").items()
+
+
+@pytest.mark.parametrize("removed", [None, "first", "own seed"])
+def test_a_finished_folder_of_the_first_release_has_nothing_made_again(forbid_loading, removed):
+    """The folder is as commit eae43b6 left it, less its page. Never write it again."""
+    forbid_loading()
+    shutil.copytree(RELEASED, "set")
+    lines = Path("set/rows.csv").read_text().splitlines()
+    write("set/rows.csv", "\n".join(line for line in lines if line.split(",")[0] != removed))
+    before, items = stamps("set/out"), manifest("set/out")["items"]
+    options = "--model demo --area 256 --guidance 2 --max-text-tokens 0 --keep note --no-metadata"
+    for _ in range(2):  # the second run finds the manifest that the first has written
+        assert main(["batch", "set/rows.csv", "-o", "set/out", *options.split()]) == 0
+        assert [
+            (one["path"], one["seed"], one["status"]) for one in manifest("set/out")["items"]
+        ] == [(one["path"], one["seed"], "done") for one in items if one["id"] != removed]
+    assert stamps("set/out") == before
+
+
+def test_a_finished_id_keeps_its_seed_until_the_batchs_seed_or_its_row_changes(batch):
+    def run(ids, *options, **prompts):
+        rows = write_rows(*({"id": one, "prompt": prompts.get(one, one)} for one in ids))
+        made = batch(rows, "-o", "out", *options).report["made"]
+        return made, [item["seed"] for item in manifest("out")["items"]]
+
+    assert run("abcd", "--seed", 10) == (4, [10, 11, 12, 13])
+    Path("out/manifest.json").unlink()
+    assert run("acd", "--seed", 10) == (0, [10, 12, 13])
+    assert run("dxbc") == (1, [13, 11, 11, 12])
+    assert run("d", "-n", 2) == (1, [13, 14])
+    assert run("dc", d="changed") == (1, [10, 12])
+    assert run("dc", "--seed", 20) == (2, [20, 21])
+
+
+def test_a_new_row_does_not_take_the_seed_that_an_identical_row_has_kept(batch):
+    for ids in ("abc", "bcd"):
+        rows = write_rows(*({"id": one, "prompt": "the same"} for one in ids))
+        made = batch(rows, "-o", "out", "--seed", 0).report["made"]
+    assert (made, [seed_of(f"out/{one}.png") for one in "bcd"]) == (1, [1, 2, 3])
+    assert batch(rows, "-o", "out").report["made"] == 0
+
+
+@pytest.mark.parametrize("task", ["t2i", "story"])
+def test_a_folder_that_is_removed_during_the_run_is_said_to_be_gone(batch, monkeypatch, task):
+    step = Pipeline.step
+    monkeypatch.setattr(
+        Pipeline, "step", lambda self: shutil.rmtree("out", ignore_errors=True) or step(self)
+    )
+    run = batch(write_prompts(3), "-o", "out", "--task", task, "--max-images", 1, status=1)
+    assert "out is gone" in run.err
+    assert not Path("out").exists()
+
+
+def test_pictures_that_are_removed_during_the_run_are_not_left_to_other_shards(batch, monkeypatch):
+    step = Pipeline.step
+    monkeypatch.setattr(
+        Pipeline, "step", lambda self: Path("out/00000.png").unlink(missing_ok=True) or step(self)
+    )
+    error = batch(write_prompts(2), "-o", "out", "--batch-size", 1, status=1).err
+    assert "1 outputs are gone" in error
+    assert "shards" not in error
+
+
+def test_the_tokens_are_kept_when_a_picture_cannot_be_saved(batch, monkeypatch):
+    replace = Path.replace
+
+    def full_disk(draft, path):
+        if path.suffix == ".png":
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return replace(draft, path)
+
+    monkeypatch.setattr(Path, "replace", full_disk)
+    assert "the disk is full" in batch(write_prompts(1), "-o", "out", status=1).err
+    [item] = manifest("out")["items"]
+    assert len(json.loads(Path("out", item["tokens_file"]).read_text())) >= 4
 
 
 @pytest.mark.parametrize(

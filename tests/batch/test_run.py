@@ -77,7 +77,7 @@ def test_every_task_in_one_file(batch):
     assert Path("out/00003.txt").read_bytes().decode() == "".join(answer["text"]) + "\n"
     page = Path("out/index.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;a&lt;/b&gt; &amp; 猫" in page
-    sources = ["a%20%231.jpg", "00001.jpg", "00002/image-001.png"]
+    sources = ["a%20%231.jpg", *edit["thumbnails"], "00001.jpg", "00002/image-001.png"]
     assert re.findall('<img src="(.*?)"', page) == sources
 
 

@@ -19,6 +19,7 @@ from tests.batch.folders import contents, manifest, stamps, write_prompts, write
 
 TORCHRUN = "TORCHELASTIC_RUN_ID=x RANK=6 WORLD_SIZE=8 LOCAL_RANK=2 LOCAL_WORLD_SIZE=4"
 SRUN = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1"
+SCRIPT = "SLURM_PROCID=0 SLURM_NTASKS=4"
 ARRAY = "SLURM_ARRAY_TASK_ID=2 SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_COUNT=3"
 
 
@@ -39,6 +40,9 @@ def launched(monkeypatch):
         ("RANK=1 WORLD_SIZE=2", 1, BatchShard(1, 2, 0)),
         (SRUN, 2, BatchShard(5, 8, 1)),
         (f"{SRUN} SLURM_STEP_NUM_TASKS=6", 1, BatchShard(5, 6, 1)),
+        (f"{SCRIPT} SLURM_STEP_NUM_TASKS=4", 1, BatchShard(0, 4, 0)),
+        (f"{SCRIPT} SLURM_STEP_ID=0", 1, BatchShard(0, 4, 0)),
+        (f"{ARRAY} {SCRIPT} SLURM_NTASKS=1", 1, BatchShard(1, 3, 0)),
         (ARRAY, 1, BatchShard(1, 3)),
         (f"{ARRAY} {SRUN}", 1, BatchShard(13, 24, 1)),
         (f"{ARRAY} SLURM_ARRAY_TASK_ID=9 SLURM_ARRAY_TASK_STEP=4", 1, BatchShard(2, 3)),
@@ -57,6 +61,9 @@ def test_auto(launched, variables, ranks, shard):
         ("1", "", "I/N"),
         ("auto", "", "neither Slurm's"),
         ("auto", f"{ARRAY} SLURM_ARRAY_TASK_MAX=9", "no gaps"),
+        ("auto", SCRIPT, "Put srun before it"),
+        ("auto", f"{ARRAY} {SCRIPT}", "Put srun before it"),
+        ("auto", f"{SCRIPT} SLURM_STEP_ID=4294967290", "Put srun before it"),
         ("auto", "RANK=x WORLD_SIZE=2", "a number in RANK"),
         ("auto", "RANK=2 WORLD_SIZE=2", "2/2, which is no shard"),
     ],

@@ -9,7 +9,8 @@ from emu_gen.batch.cluster.work_queue import WorkQueue
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.layouts import OutputLayout
 from emu_gen.batch.row_errors import RowErrors
-from emu_gen.batch.rows import RowOptions, read_rows
+from emu_gen.batch.row_parser import read_rows
+from emu_gen.batch.rows import RowOptions
 from emu_gen.errors import OptionError
 from emu_gen.options import ModelOptions
 from tests.batch.folders import write_prompts

@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
+import os
 import socket
 import sys
+import time
 from collections import deque
 from collections.abc import Sequence
 from logging.handlers import BufferingHandler
@@ -15,10 +17,12 @@ from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.layouts import BatchItem
 from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.rows import PromptRow
-from emu_gen.errors import EmuError, InputError
+from emu_gen.errors import EmuError, InputError, naming_flags
 from emu_gen.io import files
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
+
+_REPLY_SECONDS = 1
 
 
 class ActorReply(NamedTuple):
@@ -29,7 +33,15 @@ class ActorReply(NamedTuple):
 
 
 class BatchActor:
-    def __init__(self, folder: BatchFolder, options: ModelOptions, metadata: bool) -> None:
+    def __init__(
+        self,
+        folder: BatchFolder,
+        options: ModelOptions,
+        metadata: bool,
+        environment: dict[str, str],
+    ) -> None:
+        """`environment` has the driver's variables for the hub. A node's own settings win."""
+        os.environ.update(environment | dict(os.environ))
         self.folder, self.options, self.metadata = folder, options, metadata
         self._items: deque[BatchItem] = deque()
 
@@ -40,13 +52,14 @@ class BatchActor:
             log.handlers = [handler]
             log.setLevel(logging.INFO)
         try:
-            value, failure = getattr(self, method)(*arguments), None
+            with naming_flags():
+                value, failure = getattr(self, method)(*arguments), None
         except EmuError as error:
             value, failure = None, error
         notes = [(record.levelno, record.getMessage()) for record in handler.buffer]
         return ActorReply(socket.gethostname(), value, failure, notes)
 
-    def check(self, source: Path, references: list[Path], rows: list[PromptRow]) -> Any:
+    def check(self, source: Path | str, references: list[Path], rows: list[PromptRow]) -> Any:
         """Every worker must be able to open every reference. Each checks a share of the rows."""
         if self.folder.read_header() is None:
             raise InputError(
@@ -70,13 +83,16 @@ class BatchActor:
         return pipeline.batch_size
 
     def advance(self, items: list[BatchItem]) -> list[tuple[str, str | None]]:
-        """Queues the items, and works until some item is finished."""
+        """Queues the items, and works until one is finished. It also returns every second, so
+        that the driver can stop the batch."""
         self._items += items
         queued = iter(lambda: self._items.popleft() if self._items else None, None)
+        deadline = time.monotonic() + _REPLY_SECONDS
         while self._worker.fill(queued):
-            if outcomes := self._worker.step():
+            if (outcomes := self._worker.step()) or time.monotonic() > deadline:
                 return outcomes
         return []
 
     def close(self) -> None:
+        self._worker.stop()
         self._worker.pipeline.close()

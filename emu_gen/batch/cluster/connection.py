@@ -5,7 +5,9 @@ import logging
 import math
 import os
 import re
+import signal
 import socket
+import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
@@ -37,6 +39,8 @@ def check_options(address: str, options: ModelOptions) -> None:
         raise OptionError("ray", "needs Ray: pip install 'emu-gen[ray]'")
     if address not in ("local", "auto") and not re.fullmatch(r"(ray://)?[^\s/]+:\d{1,5}", address):
         raise OptionError("ray", f"must be local, auto, or the head's HOST:PORT, not {address!r}")
+    if address.startswith("ray://") and find_spec("grpc") is None:
+        raise OptionError("ray", "a ray:// address needs Ray's client: pip install 'emu-gen[ray]'")
     if options.device not in (None, "cpu", "cuda"):
         raise OptionError("device", "Ray gives each worker its GPUs. Use cpu or cuda.")
 
@@ -53,6 +57,11 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
     return replace(options, lora=lora)  # type: ignore[arg-type]
 
 
+def hub_environment() -> dict[str, str]:
+    """Such as HF_TOKEN. Not sent as Ray's runtime_env, which its dashboard and logs show."""
+    return {name: value for name, value in os.environ.items() if name.startswith("HF_")}
+
+
 @contextlib.contextmanager
 def connected(address: str, options: ModelOptions, workers: int | None) -> Iterator[None]:
     import ray
@@ -60,6 +69,7 @@ def connected(address: str, options: ModelOptions, workers: int | None) -> Itera
     if ray.is_initialized():  # the caller's own connection, which stays open
         yield
         return
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with contextlib.ExitStack() as stack:
         if address == "local":
             _keep_to_this_machine(stack)
@@ -68,6 +78,8 @@ def connected(address: str, options: ModelOptions, workers: int | None) -> Itera
         else:
             _join(address)
             stack.callback(ray.shutdown)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, on_sigterm)  # Ray puts its own handler in place of ours
         yield
 
 

@@ -13,7 +13,7 @@ import ray
 from emu_gen.batch.batch import Batch
 from emu_gen.batch.checks import CheckedRows, first_requests
 from emu_gen.batch.cluster.actor import ActorReply, BatchActor
-from emu_gen.batch.cluster.connection import plan_workers
+from emu_gen.batch.cluster.connection import hub_environment, plan_workers
 from emu_gen.batch.cluster.work_queue import ATTEMPTS, WorkQueue
 from emu_gen.batch.layouts import BatchItem
 from emu_gen.batch.progress import BatchProgress
@@ -24,7 +24,8 @@ from emu_gen.request import Request
 log = logging.getLogger("emu_gen")
 
 START_SECONDS = 600  # for Ray to place a worker, and for its checks
-_GRACE_SECONDS = 3  # to wait for the other workers after an error, and at the end
+_GRACE_SECONDS = 3  # to wait for the other workers after an error
+_CLOSE_SECONDS = 15  # Slurm kills a job 30 s after its SIGTERM
 
 
 @dataclass(eq=False)
@@ -51,8 +52,8 @@ class RayDriver:
         self._options = replace(options, device="cuda" if resources.gpus else "cpu")
         self._actor_class = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(BatchActor)
         folder = replace(batch.folder, output=batch.folder.output.absolute())
-        self._actor_arguments = folder, self._options, metadata
-        references = {Path(str(one)) for row in batch.rows for one in row.request.images}
+        self._actor_arguments = folder, self._options, metadata, hub_environment()
+        references = {Path(str(one)) for row in batch.selected_rows for one in row.request.images}
         self._references = ray.put(sorted(references))
         self._calls: dict[Any, _RemoteWorker] = {}
         self._workers: list[_RemoteWorker] = []
@@ -82,12 +83,13 @@ class RayDriver:
             log.log(level, "%s", note)
         return worker, reply
 
-    def check(self, source: Path) -> list[Request]:
+    def check(self, source: Path | str) -> list[Request]:
         """Runs the checks on every worker. Returns the requests to load the model for."""
         count = len(self._workers)
         log.info("Checking on %d worker%s.", count, "" if count == 1 else "s")
+        rows = self._batch.selected_rows
         for number, worker in enumerate(self._workers):
-            self._call(worker, "check", source, self._references, self._batch.rows[number::count])
+            self._call(worker, "check", source, self._references, rows[number::count])
         replies: list[ActorReply] = []
         deadline = time.monotonic() + START_SECONDS
         while self._calls and (answer := self._next_reply(deadline - time.monotonic())):
@@ -106,7 +108,7 @@ class RayDriver:
             checked.merge(reply.value)
         return first_requests(self._batch.unfinished(), self._options) + checked.largest_requests()
 
-    def run(self, source: Path, requests: list[Request]) -> None:
+    def run(self, source: Path | str, requests: list[Request]) -> None:
         workers, progress = self._workers, self._progress
         queue = WorkQueue(self._batch.unfinished(), self._batch.folder, progress.add)
         # With few items, the first worker to load must not take them all.
@@ -123,6 +125,7 @@ class RayDriver:
             worker, reply = answer
             method, worker.running = worker.running, None
             if reply.error is not None:
+                self._batch.folder.check_present()
                 losses += 1
                 self._drop(worker, reply, queue)
                 has_worked = worker.capacity and not isinstance(reply.error, InputError)
@@ -155,13 +158,13 @@ class RayDriver:
         queue.requeue(worker.assigned, str(reply.error))
 
     def close(self) -> None:
-        """Idle workers get a moment to shut down their tensor-parallel ranks."""
+        """Workers get a moment to save their tokens and end their tensor-parallel ranks."""
         with contextlib.suppress(ray.exceptions.RayError):
-            idle = [worker for worker in self._workers if worker.capacity and not worker.running]
-            if calls := [worker.actor.call.remote("close") for worker in idle]:
-                ray.wait(calls, num_returns=len(calls), timeout=_GRACE_SECONDS)
-            for worker in self._workers:
-                ray.kill(worker.actor)
+            loaded = [worker for worker in self._workers if worker.capacity]
+            if calls := [worker.actor.call.remote("close") for worker in loaded]:
+                ray.wait(calls, num_returns=len(calls), timeout=_CLOSE_SECONDS)
+            while self._workers:
+                ray.kill(self._workers.pop().actor)
 
 
 def _cause_of_loss(error: Exception) -> str:

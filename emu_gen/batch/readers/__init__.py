@@ -1,4 +1,4 @@
-"""Prompt files of each kind, read as raw rows. `batch.rows` then validates the values."""
+"""Prompt files of each kind, read as raw rows. `batch.row_parser` then validates the values."""
 
 from typing import Any, NamedTuple
 

@@ -3,6 +3,7 @@
 A document is a list of rows, that list under `prompts`, a mapping from ids to rows, or one row.
 """
 
+import functools
 import json
 import re
 from collections import Counter
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from emu_gen.batch.columns import column_name
+from emu_gen.batch.columns import ColumnOptions, column_name
 from emu_gen.batch.readers import RawRow
 from emu_gen.batch.row_errors import RowErrors
 from emu_gen.errors import InputError
@@ -32,8 +33,10 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
-def read_json(text: str, errors: RowErrors) -> Iterator[RawRow]:
-    """People mix up .json and .jsonl, so the content decides which it is."""
+def read_json(
+    text: str, named_as_lines: bool, columns: ColumnOptions, errors: RowErrors
+) -> Iterator[RawRow]:
+    """People mix up .json and .jsonl, so the name decides only where the content does not."""
     first, _, others = text.strip().partition("\n")
     # A value that spans several lines is complete on neither its first line nor its last.
     if others and (_is_json(first) or _is_json(others.rpartition("\n")[2])):
@@ -44,9 +47,10 @@ def read_json(text: str, errors: RowErrors) -> Iterator[RawRow]:
     except (ValueError, RecursionError) as error:
         errors.add(getattr(error, "lineno", 1), _cause(error))
         return
-    if len(found) == 1 and not _is_row(found[0][2]):
-        [(_, start, document)] = found
-        yield from _rows(document, lambda key: _json_member_lines(text, start, key), errors.source)
+    _, start, document = found[0] if len(found) == 1 else (0, 0, "")
+    if not (_is_row(document, columns) or (named_as_lines and _is_flat(document))):
+        lines = functools.partial(_json_member_lines, text, start)
+        yield from _rows(document, lines, errors.source, columns)
     else:  # one row, or rows of several lines each, as jq prints them
         is_one_line = len(found) == 1 and not others
         own_text = first.removesuffix(",") if is_one_line else None
@@ -97,27 +101,36 @@ def _json_member_lines(text: str, start: int, key: str | None) -> list[int]:
     return lines[::2] if text[start] == "{" else lines
 
 
-def read_yaml(text: str, path: Path) -> Iterator[RawRow]:
+def read_yaml(text: str, path: Path, columns: ColumnOptions) -> Iterator[RawRow]:
     document, root = parse_yaml(text, path)
 
     def lines(key: str | None) -> list[int]:
         members = (root if key is None else root.value[-1][1]).value
         return [(one[0] if isinstance(one, tuple) else one).start_mark.line + 1 for one in members]
 
-    return iter(()) if document is None else _rows(document, lines, path)
+    return iter(()) if document is None else _rows(document, lines, path, columns)
 
 
-def _is_row(document: Any) -> bool:
+def _is_row(document: Any, columns: ColumnOptions) -> bool:
     return isinstance(document, str) or (
         isinstance(document, dict)
-        and any(column_name(k) == "prompt" and isinstance(v, str) for k, v in document.items())
+        and any("prompt" in columns.options(k) and isinstance(v, str) for k, v in document.items())
     )
 
 
-def _rows(document: Any, lines: _MemberLines, path: Path) -> Iterator[RawRow]:
+def _is_flat(document: Any) -> bool:
+    """Such as {"caption": "a fox"}, which can be one row or a mapping from ids to prompts."""
+    return isinstance(document, dict) and not any(
+        isinstance(value, dict | list) for value in document.values()
+    )
+
+
+def _rows(
+    document: Any, lines: _MemberLines, path: Path | str, columns: ColumnOptions
+) -> Iterator[RawRow]:
     if not isinstance(document, list | dict):
         raise InputError(f"{path} holds no list. For one prompt a line, name the file .txt.")
-    if _is_row(document):
+    if _is_row(document, columns):
         yield RawRow(1, document)
         return
     key = None

@@ -3,39 +3,56 @@
 import csv
 import logging
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from emu_gen.batch.columns import COLUMNS, column_name
+from emu_gen.batch.columns import prompt_advice
 from emu_gen.batch.readers import RawRow
 from emu_gen.batch.row_errors import RowErrors
+from emu_gen.batch.rows import RowOptions
 
 log = logging.getLogger("emu_gen")
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas belong to the prompts
-_TITLE_LINES = 50
+TITLE_LINES = 50
 
 
 @dataclass(frozen=True)
 class TableHeader:
     index: int  # of its line
-    delimiter: str
+    delimiter: str  # empty in a workbook
     names: list[str]
 
 
-def find_header(lines: list[str]) -> TableHeader | None:
-    """Among the lines with a `prompt` cell, the one with the most known columns."""
-    found = []
-    for index, line in enumerate(lines[:_TITLE_LINES]):
+def find_header(lines: list[str], options: RowOptions) -> TableHeader | None:
+    candidates = []
+    for index, line in enumerate(lines[:TITLE_LINES]):
         for delimiter in _DELIMITERS:
             names = _split(line[:10_000], delimiter)
-            if "prompt" in (columns := [column_name(name) for name in names]):
-                is_exact = "prompt" in map(str.lower, names)
-                score = sum(name in COLUMNS for name in columns), is_exact, -index, len(names)
-                used = delimiter if len(names) > 1 else _NO_DELIMITER
-                found.append((score, TableHeader(index, used, names)))
-    return max(found, key=lambda pair: pair[0])[1] if found else None
+            used = delimiter if len(names) > 1 else _NO_DELIMITER
+            candidates.append(TableHeader(index, used, names))
+    return best_header(candidates, options)
+
+
+def best_header(candidates: Iterable[TableHeader], options: RowOptions) -> TableHeader | None:
+    """The one with the most known columns. It must have `prompt`, unless the command gives one."""
+    scored = []
+    for header in candidates:
+        known = [option for name in header.names for option in options.columns.options(name)]
+        if "prompt" in known or (known and options.has_prompt):
+            is_exact = "prompt" in map(str.lower, header.names)
+            scored.append(((len(known), is_exact, -header.index, len(header.names)), header))
+    return max(scored, key=lambda pair: pair[0])[1] if scored else None
+
+
+def no_header(source: object, first_cells: list[str], options: RowOptions) -> str:
+    wanted = dict(options.columns.renamed).get("prompt", "prompt")
+    return (
+        f"{source} has no column named {wanted}: it begins with {', '.join(first_cells)[:100]!r}. "
+        f"{prompt_advice(first_cells)} Otherwise add a header."
+    )
 
 
 def read_table(lines: list[str], header: TableHeader, errors: RowErrors) -> Iterator[RawRow]:
@@ -45,22 +62,27 @@ def read_table(lines: list[str], header: TableHeader, errors: RowErrors) -> Iter
             "%s: the header is on line %d, and what is above it (%r) is taken as a title.",
             *(errors.source, header.index + 1, titles[0].strip(f'{_DELIMITERS} "')[:40]),
         )
+    return rows_under(header, _records(lines, header, errors), errors)
+
+
+def rows_under(
+    header: TableHeader, records: Iterable[tuple[int, list[str]]], errors: RowErrors
+) -> Iterator[RawRow]:
+    """`records` are each row's line number and cells."""
     names = header.names
     named = [name for name in names if name]
-    for name in sorted({name for name in named if named.count(name) > 1}):
+    for name in sorted(name for name, count in Counter(named).items() if count > 1):
         errors.add(header.index + 1, f"the column {name!r} is given twice")
+    quoting = f", or put text that holds {header.delimiter!r} in double quotes"
+    remedy = f"Name its column{quoting if header.delimiter else ''}."
     numbered = False
-    for line, cells in _records(lines, header, errors):
+    for line, cells in records:
         if not any(cells) or [cell for cell in cells if cell] == named:  # files joined with `cat`
             continue
         if not names[0] and cells[0].isdecimal():  # the index that pandas and R write
             cells[0], numbered = "", True
         if any(cell and (at >= len(names) or not names[at]) for at, cell in enumerate(cells)):
-            errors.add(
-                line,
-                "a value is under no column name. Name its column, or put text that holds "
-                f"{header.delimiter!r} in double quotes.",
-            )
+            errors.add(line, f"a value is under no column name. {remedy}")
         else:
             pairs = zip(names, cells, strict=False)
             yield RawRow(line, {name: cell for name, cell in pairs if cell})

@@ -1,0 +1,204 @@
+"""Validates the raw rows of a prompt file, and turns each into a `Request`."""
+
+import hashlib
+import itertools
+import json
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from emu_gen.batch import columns, names, sweeps
+from emu_gen.batch.readers import RawRow
+from emu_gen.batch.readers.source import read_source
+from emu_gen.batch.row_errors import Place, RowErrors
+from emu_gen.batch.rows import MAX_OUTPUTS, NOT_IN_DIGEST, PromptRow, RowOptions, read_count
+from emu_gen.errors import InputError, OptionError
+from emu_gen.io import files, values
+from emu_gen.io.option_names import normalise
+from emu_gen.request import Request, overlay
+from emu_gen.tasks import INTERLEAVED
+
+log = logging.getLogger("emu_gen")
+
+
+def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list[PromptRow]:
+    """Returns the valid rows. The errors of the others go to `errors`."""
+    raws = list(itertools.islice(read_source(path, options, errors), MAX_OUTPUTS + 1))
+    combinations = list(sweeps.combinations(options.axes))
+    too_many = InputError(
+        f"{errors.source} gives more than the limit of {MAX_OUTPUTS:,} outputs, counting -n and "
+        "--vary. Split it into several batches."
+    )
+    if len(raws) * len(combinations) > MAX_OUTPUTS:
+        raise too_many
+    parser, rows, outputs = _RowParser(path, options), [], 0
+    for index, raw in enumerate(raws):
+        try:
+            rows += parser.parse(index, raw, combinations)
+        except InputError as error:
+            errors.add(raw.place, error)
+        else:
+            if (outputs := outputs + rows[-1].count * len(combinations)) > MAX_OUTPUTS:
+                raise too_many
+    if not raws and not errors:
+        raise InputError(f"{path} holds no prompts")
+    parser.report_columns(errors)
+    return rows
+
+
+class _RowParser:
+    def __init__(self, path: Path | None, options: RowOptions) -> None:
+        self._options = options
+        self._folder = path.parent if path and path.is_file() else Path()  # a pipe has no folder
+        self._hashes: dict[Path, str] = {}
+        self._next_offset: dict[bytes, int] = {}
+        self._meanings: dict[str, tuple[list[str], bool]] = {}  # by column: options, and is data
+        self._unknown: dict[str, Any] = {}  # a value from each unknown column
+        self._unknown_at: list[Place] = []
+        self._unused_pictures: dict[str, None] = {}  # columns that name pictures, in rows with none
+        self._uses_prompt_flag = False
+
+    def parse(
+        self, index: int, raw: RawRow, combinations: list[sweeps.Combination]
+    ) -> list[PromptRow]:
+        own, data = self._sort_columns(raw)
+        count = values.read_value("n", own.pop("n", self._options.count or 1), read_count)
+        name = names.read_id(own.pop("id", raw.name))
+        self._uses_prompt_flag |= "prompt" not in own
+        if "prompt" not in own and not self._options.has_prompt:
+            keys = [*data, *itertools.islice(self._unknown, 100)]
+            remedy = columns.prompt_advice(keys) if keys else "Give one, or remove the row."
+            raise InputError(f"there is no prompt. {remedy}")
+        own = values.join_sides(own)
+        rows: list[PromptRow] = []
+        for varied in combinations:
+            request = self._request(overlay(own, dict(varied)))
+            references = tuple(self._hash(Path(str(one))) for one in request.images)
+            digest = _digest(request, references)
+            # A row's combinations share its seed, so that only the varied options differ.
+            offset = rows[0].offset if rows else self._offset(index, request, digest, count)
+            text = _as_json(raw, data, request) if self._options.verbatim else None
+            fields = (offset, count, name, digest, references, data or None, text, varied)
+            rows.append(PromptRow(index, raw.place, request, *fields))
+        return rows
+
+    def _offset(self, index: int, request: Request, digest: bytes, count: int) -> int:
+        if request.seed is not None or (count == 1 and digest not in self._next_offset):
+            return index
+        # The seeds of neighbouring rows overlap, so identical rows would repeat pictures.
+        offset = max(index, self._next_offset.get(digest, 0))
+        self._next_offset[digest] = offset + count
+        return offset
+
+    def _sort_columns(self, raw: RawRow) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Splits a row into its options and its data."""
+        if isinstance(raw.value, str):
+            return {"prompt": raw.value.strip()} if raw.value else {}, {}
+        if not isinstance(raw.value, dict):
+            raise InputError("a row must be a prompt, or `option: value` pairs with a prompt")
+        own: dict[str, Any] = {}
+        data, pictures = {}, []
+        for key, value in zip(map(str, raw.value), raw.value.values(), strict=True):
+            if key not in self._meanings:
+                known = self._options.columns
+                self._meanings[key] = known.options(key), known.is_data(key)
+            options, is_data = self._meanings[key]
+            if not options and not is_data:
+                self._unknown.setdefault(key, value)
+                self._unknown_at.append(raw.place)
+            if is_data or (not options and self._options.verbatim):
+                data[key] = value
+            if (is_data or options == ["id"]) and names.is_picture(value):
+                pictures.append(key)
+            for name in options:
+                self._set(own, name, value)
+        if "image" not in own and "image" not in self._options.defaults:
+            self._unused_pictures |= dict.fromkeys(pictures)
+        try:
+            json.dumps(data, ensure_ascii=False).encode()
+        except (TypeError, ValueError):
+            raise InputError("a kept column holds something other than text and numbers") from None
+        return own, data
+
+    def _set(self, own: dict[str, Any], name: str, value: Any) -> None:
+        if value is None or (value == "" and name != "negative_prompt"):
+            return
+        if name == "image":
+            own["image"] = own.get("image", []) + self._references(value)
+        elif name in own:
+            raise InputError(f"{name} is given twice")
+        else:
+            own[name] = value.strip() if isinstance(value, str) else value
+
+    def _request(self, own: dict[str, Any]) -> Request:
+        flags = dict(self._options.defaults)
+        # In a file of mixed tasks, a flag applies only to the rows whose task accepts it.
+        task = str(own.get("task") or flags.get("task")).lower()
+        unfit = Request.IMAGE_ONLY if task == "ask" else ("max_images",)
+        for name in () if task in INTERLEAVED else unfit:
+            flags.pop(name, None)
+        return Request.from_options(overlay(flags, own))
+
+    def _references(self, value: Any) -> list[Path]:
+        if isinstance(value, str):
+            whole = os.path.lexists(self._locate(value))
+            value = [value] if whole else re.split(r"[|;\n]", value)
+        if not isinstance(value, list) or not all(isinstance(one, str) for one in value):
+            raise OptionError("image", "must be a path, or a list of paths")
+        return [self._locate(one) for one in value if one.strip()]
+
+    def _locate(self, name: str) -> Path:
+        """Also accepts backslashes, and the quotes that Windows' `Copy as path` adds."""
+        spellings = [name.strip(), name.strip().strip('"').replace("\\", "/")]
+        paths = [(self._folder / values.path(one)).absolute() for one in spellings]
+        return next((path for path in paths if os.path.lexists(path)), paths[0])
+
+    def _hash(self, path: Path) -> str:
+        """Of the bytes, so that moving a picture changes nothing and editing it does."""
+        if path not in self._hashes:
+            data = files.read_bytes(path, 2048 * files.MIB)
+            self._hashes[path] = hashlib.sha256(data).hexdigest()
+        return self._hashes[path]
+
+    def report_columns(self, errors: RowErrors) -> None:
+        """What shows only once every row has been read."""
+        given, seen = self._options.columns, {normalise(key) for key in self._meanings}
+        if absent := [theirs for _, theirs in given.renamed if normalise(theirs) not in seen]:
+            listed = ", ".join(itertools.islice(self._meanings, 20)) or "none"
+            cause = f"no row has a value under {', '.join(absent)}. The file's columns: {listed}."
+            raise OptionError("column", cause)
+        seen |= {columns.column_name(key) for key in self._meanings}
+        if unused := [name for name in given.keep if normalise(name) not in seen]:
+            log.warning("--keep: no row has a value under %s.", ", ".join(unused))
+        if self._unknown and self._options.verbatim:
+            log.info("Kept as data, with no effect on the pictures: %s.", ", ".join(self._unknown))
+        elif self._unknown:
+            cause = columns.describe_unknown(self._unknown)
+            for place in self._unknown_at:
+                errors.add(place, cause)
+        if errors:
+            return
+        if "prompt" in self._options.defaults and not self._uses_prompt_flag:
+            log.warning("--prompt has no effect, because every row has a prompt of its own.")
+        for key in self._unused_pictures:
+            log.warning(
+                "The column %s names pictures, but the rows have no reference and are drawn from "
+                "text alone. To edit those pictures, add %s.",
+                *(key, columns.column_flag("image", key)),
+            )
+
+
+def _digest(request: Request, references: tuple[str, ...]) -> bytes:
+    """Part of the stored format: if it changed, every earlier batch would be made again."""
+    options = {name: one for name, one in request.options().items() if name not in NOT_IN_DIGEST}
+    options["images"] = references
+    return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).digest()[:16]
+
+
+def _as_json(raw: RawRow, data: dict[str, Any], request: Request) -> str:
+    """The row's own line if it has one with `prompt` spelled just so, as a scorer expects."""
+    if raw.text and isinstance(raw.value, dict) and "prompt" in raw.value.keys() - data.keys():
+        return raw.text
+    return json.dumps({**data, "prompt": request.prompt})
