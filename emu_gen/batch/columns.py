@@ -83,7 +83,9 @@ def describe_unknown(samples: Mapping[str, Any]) -> str:
     plural = "s" if len(keys) > 1 else ""
     parts = [f"unknown column{plural} {', '.join(repr(key[:60]) for key in keys)}{more}."]
     for key in keys:
-        if is_picture(samples[key]):
+        if is_picture(samples[key]) and "mask" in key.lower():
+            parts.append(f"If {key} is the edit's mask, add {column_flag('mask', key)}.")
+        elif is_picture(samples[key]):
             parts.append(f"If {key} is the picture to edit, add {column_flag('image', key)}.")
         elif close := difflib.get_close_matches(column_name(key), COLUMNS, n=1, cutoff=0.7):
             parts.append(f"Did you mean {close[0]}{f' for {key}' if plural else ''}?")

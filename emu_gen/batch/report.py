@@ -71,6 +71,7 @@ def _entries(batch: Batch) -> Iterator[Record]:
             "seed": item.first_seed,
             "options": {key: value for key, value in options.items() if key not in NOT_IN_DIGEST},
             "references": [Path(str(one)).name for one in row.request.images],
+            "mask": row.request.mask and Path(str(row.request.mask)).name,
             "thumbnails": thumbnails.existing(batch.folder, row),
             "varied": dict(row.varied),
             "data": row.data,

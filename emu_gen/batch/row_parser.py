@@ -22,6 +22,8 @@ from emu_gen.tasks import INTERLEAVED
 
 log = logging.getLogger("emu_gen")
 
+_EDIT_ONLY = ("mask", "keep_size")
+
 
 def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list[PromptRow]:
     """Returns the valid rows. The errors of the others go to `errors`."""
@@ -58,7 +60,7 @@ class _RowParser:
         self._unknown: dict[str, Any] = {}  # a value from each unknown column
         self._unknown_at: list[Place] = []
         self._unused_pictures: dict[str, None] = {}  # columns that name pictures, in rows with none
-        self._uses_prompt_flag = False
+        self._uses_prompt_flag = self._has_edits = False
 
     def parse(
         self, index: int, raw: RawRow, combinations: list[sweeps.Combination]
@@ -76,7 +78,8 @@ class _RowParser:
         for varied in combinations:
             request = self._request(overlay(own, dict(varied)))
             references = tuple(self._hash(Path(str(one))) for one in request.images)
-            digest = _digest(request, references)
+            mask = None if request.mask is None else self._hash(Path(str(request.mask)))
+            digest = _digest(request, references, mask)
             # A row's combinations share its seed, so that only the varied options differ.
             offset = rows[0].offset if rows else self._offset(index, request, digest, count)
             text = _as_json(raw, data, request) if self._options.verbatim else None
@@ -129,6 +132,8 @@ class _RowParser:
             own["image"] = own.get("image", []) + self._references(value)
         elif name in own:
             raise InputError(f"{name} is given twice")
+        elif name == "mask":
+            own[name] = self._locate(values.read_value(name, value, values.text))
         else:
             own[name] = value.strip() if isinstance(value, str) else value
 
@@ -139,7 +144,13 @@ class _RowParser:
         unfit = Request.IMAGE_ONLY if task == "ask" else ("max_images",)
         for name in () if task in INTERLEAVED else unfit:
             flags.pop(name, None)
-        return Request.from_options(overlay(flags, own))
+        has_image = own.get("image") or flags.get("image")
+        if task != "x2i" and not (task == "none" and has_image):
+            for name in _EDIT_ONLY:
+                flags.pop(name, None)
+        request = Request.from_options(overlay(flags, own))
+        self._has_edits |= request.task == "x2i"
+        return request
 
     def _references(self, value: Any) -> list[Path]:
         if isinstance(value, str):
@@ -180,6 +191,9 @@ class _RowParser:
                 errors.add(place, cause)
         if errors:
             return
+        for name in _EDIT_ONLY:
+            if name in self._options.defaults and not self._has_edits:
+                raise OptionError(name, "applies to edits, and no row has a picture to edit")
         if "prompt" in self._options.defaults and not self._uses_prompt_flag:
             log.warning("--prompt has no effect, because every row has a prompt of its own.")
         for key in self._unused_pictures:
@@ -190,10 +204,12 @@ class _RowParser:
             )
 
 
-def _digest(request: Request, references: tuple[str, ...]) -> bytes:
+def _digest(request: Request, references: tuple[str, ...], mask: str | None) -> bytes:
     """Part of the stored format: if it changed, every earlier batch would be made again."""
     options = {name: one for name, one in request.options().items() if name not in NOT_IN_DIGEST}
     options["images"] = references
+    if mask:
+        options["mask"] = mask
     return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).digest()[:16]
 
 

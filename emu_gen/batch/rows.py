@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from emu_gen.batch import names
@@ -38,6 +39,11 @@ class PromptRow:
         """Its files' name. A sweep's values are spelled out, so adding one renames nothing."""
         labels = (names.label(option, value) for option, value in self.varied)
         return "_".join([self.id or f"{self.index:05d}", *labels])
+
+    @property
+    def files(self) -> list[Path]:
+        """The references and the mask."""
+        return [Path(str(one)) for one in (*self.request.images, self.request.mask) if one]
 
     def seed(self, sample: int, batch_seed: int) -> int:
         own = self.request.seed

@@ -124,6 +124,8 @@ def _details(entry: Entry, *facts: str) -> str:
     if entry["task"] != "t2i":
         references = ", ".join(entry.get("references", []))
         facts += (" of ".join(filter(None, [entry["task"], references])),)
+    if "mask" in entry:
+        facts += (f"mask {entry['mask']}",)
     return f"<small>{escape(' · '.join(facts))}</small>"
 
 
@@ -149,5 +151,5 @@ def _result(entry: Entry, pictures: str) -> str:
         link, shown = f"{link}/{entry['files'][-1]}", f"{link}/{entry['files'][0]}"
     inside = _text("".join(entry.get("text", []))[:500])
     if "size" in entry:
-        inside = _image(shown, entry["path"])
+        inside = _image(entry.get("result_thumbnail", shown), entry["path"])
     return f'<a class="tile result" href="{link}">{inside}</a>'

@@ -88,7 +88,7 @@ class BatchWorker:
 
     def _submit(self, work: _ActiveItem, part: int, request: Request) -> None:
         self.pipeline.submit(request, (work.item.name, part))
-        thumbnails.write(self._folder, work.item.row)
+        thumbnails.write_references(self._folder, work.item.row)
         if request.task in INTERLEAVED:
             self._folder.begin(work.item)
             references = cast(tuple[Path, ...], request.images)
@@ -129,6 +129,8 @@ class BatchWorker:
         else:
             settings = first.settings[0] if self._metadata else None
             data = picture_bytes(first.images[0], self._folder.layout.format, settings)
+            if small := thumbnails.write_result(self._folder, item, first.images[0]):
+                facts["result_thumbnail"] = small
         self._folder.save(item, data, facts)
 
     def _fail(self, name: str, error: EmuError, tokens: list[int]) -> None:

@@ -160,6 +160,10 @@ def _row_options(given: Mapping[str, Any]) -> RowOptions:
     defaults = {k: v for k, v in arguments.request_options(given).items() if k != "seed"}
     if "image" in defaults:  # a Ray worker has another working directory
         defaults["image"] = [path.absolute() for path in arguments.read(given, "image", _paths)]
+    if "mask" in defaults:
+        defaults["mask"] = arguments.read(given, "mask", values.named_path).absolute()
+    if not arguments.read(given, "keep_size", values.switch):
+        defaults.pop("keep_size", None)  # so that --no-keep-size changes no digest
     if "prompt" in defaults and not arguments.read(given, "prompt", values.text).strip():
         raise OptionError("prompt", "is empty. Say what you want to see.")
     renamed = arguments.read(given, "column", read_renamed, ())

@@ -9,6 +9,7 @@ ALIASES = {
     "guidance_scale": "guidance",
     "cfg_scale": "guidance",
     "cfg": "guidance",
+    "mask_image": "mask",
     # BAAI's configs
     "aspect_ratio": "aspect",
     "classifier_free_guidance": "guidance",

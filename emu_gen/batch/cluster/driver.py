@@ -53,7 +53,7 @@ class RayDriver:
         self._actor_class = ray.remote(num_cpus=resources.cpus, num_gpus=resources.gpus)(BatchActor)
         folder = replace(batch.folder, output=batch.folder.output.absolute())
         self._actor_arguments = folder, self._options, metadata, hub_environment()
-        references = {Path(str(one)) for row in batch.selected_rows for one in row.request.images}
+        references = {path for row in batch.selected_rows for path in row.files}
         self._references = ray.put(sorted(references))
         self._calls: dict[Any, _RemoteWorker] = {}
         self._workers: list[_RemoteWorker] = []

@@ -23,6 +23,8 @@ def read_folder(folder: Path, options: RowOptions, errors: RowErrors) -> Iterato
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
     found.sort(key=_counting_order)
     pictures = [path for path in found if names.is_picture(path.name) and not path.is_dir()]
+    if mask := options.defaults.get("mask"):  # it may lie among the pictures
+        pictures = [path for path in pictures if path.resolve() != mask.resolve()]
     if options.has_prompt:
         if not pictures:
             raise InputError(f"{folder} has no pictures to edit. Its subfolders are not searched.")
