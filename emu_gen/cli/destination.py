@@ -193,5 +193,7 @@ def _destination(
             raise OptionError("output", f"{request.task} gives text and pictures. Name a folder.")
         return _Story(fresh("") if output is None or number else output, request, metadata)
     if output is not None and suffix and not suffix[1:].isdecimal():  # `v1.2` is a folder
+        if request.mask is not None and format_for(output) != "PNG":
+            log.warning("%s is lossy. Only a PNG keeps the pixels outside the mask.", output)
         return _PictureFile(_numbered(output, number), metadata)
     return _PictureFile(fresh(".png"), metadata)

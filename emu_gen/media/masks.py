@@ -4,6 +4,7 @@ A mask here is a Pillow image in mode 1, white where the picture may change.
 """
 
 import io
+import logging
 
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter
@@ -13,6 +14,9 @@ from emu_gen.media import colours
 from emu_gen.media.pictures import Source, name_of, open_picture, opened, upright
 from emu_gen.sizes import Grid
 
+log = logging.getLogger("emu_gen")
+
+_UNNAMED = "the mask"
 _SHAPE_TOLERANCE = 0.01  # of width / height
 _SEAM = 0.25  # the standard deviation of the blur that fades the seam's correction, in codes
 
@@ -22,19 +26,20 @@ def open_mask(source: Source) -> Image.Image:
 
     Both are divided at 50%.
     """
+    name = name_of(source, _UNNAMED)
     try:
-        with opened(source) as image:
+        with opened(source, name) as image:
             image.load()
-            mask = _changeable(image)
+            mask = _changeable(image, name)
     except InputError as error:
         raise OptionError("mask", str(error)) from None
-    mask.filename = name_of(source)  # type: ignore[attr-defined]  # for later errors about it
+    mask.filename = name  # type: ignore[attr-defined]  # for later errors about it
     return mask
 
 
 def read_mask(source: Source, size: tuple[int, int]) -> Image.Image:
     """The mask for an upright picture of `size`, at that size."""
-    name, mask = name_of(source), open_mask(source)
+    name, mask = name_of(source, _UNNAMED), open_mask(source)
     if not _same_shape(mask.size, size):
         turned = _same_shape(mask.size[::-1], size)
         raise OptionError(
@@ -68,47 +73,71 @@ def codes_to_sample(mask: Image.Image, grid: Grid) -> np.ndarray:
 
 
 def blend(edit: Image.Image, source: Image.Image, mask: Image.Image, grid: Grid) -> Image.Image:
-    """`edit` inside the mask, and exactly `source` outside it. All three have the same size.
+    """`edit`, resized, inside the mask, and exactly `source` outside it.
 
-    To hide the seam, the difference between the two pictures just outside the mask is continued
-    inwards, and fades out within about half a code. No source pixel inside the mask is read, so a
-    removed object or a transparent border cannot show through.
+    The seam is worked on at the smaller of the two sizes, so a large photograph costs little more.
     """
-    sigma = _SEAM * source.width / grid.columns
-    margin = int(4 * sigma) + 1
-    left, top, right, bottom = mask.getbbox() or (0, 0, 0, 0)
-    box = (
-        *(max(left - margin, 0), max(top - margin, 0)),
-        *(min(right + margin, source.width), min(bottom + margin, source.height)),
-    )
-    inside = mask.crop(box)
-    outside = ImageChops.invert(inside.convert("L"))
+    if edit.width > source.width:
+        edit = edit.resize(source.size, Image.Resampling.LANCZOS)
+    result = source.copy()
+    result.info = {}
+    result.paste("black", mask=mask)  # so that a removed object cannot show through
+    outside = ImageChops.invert(mask.convert("L")).resize(edit.size, Image.Resampling.BOX)
+    around = result.resize(edit.size, Image.Resampling.BOX)
+    edit = _hide_seam(edit, around, outside, _SEAM * edit.width / grid.columns)
+    result.paste(edit.resize(source.size, Image.Resampling.LANCZOS), mask=mask)
+    return result
+
+
+def _hide_seam(
+    edit: Image.Image, around: Image.Image, outside: Image.Image, sigma: float
+) -> Image.Image:
+    """Continues the difference between the pictures into the mask, where it soon fades out.
+
+    `outside` is the share of each pixel that lies outside the mask, and `around` is the source
+    times that share.
+    """
     known = np.asarray(outside, np.float32) / 255
     # Blurred, the outside is one half at the seam, and falls to zero further in.
     nearness = np.asarray(outside.filter(ImageFilter.GaussianBlur(sigma)), np.float32)
     fade = (nearness / 127.5).clip(max=1)
     bands = []
-    for new, old in zip(edit.crop(box).split(), source.crop(box).split(), strict=True):
+    for new, old in zip(edit.split(), around.split(), strict=True):
         levels = np.array(new, np.float32)
-        levels += fade * _fill((np.asarray(old) - levels) * known, known)
+        levels += fade * _fill(np.asarray(old) - levels * known, known)
         bands.append(Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8)))
-    result = source.copy()
-    result.info = {}
-    result.paste(Image.merge("RGB", bands), box, inside)
-    return result
+    return Image.merge("RGB", bands)
 
 
-def _changeable(image: Image.Image) -> Image.Image:
+def _changeable(image: Image.Image, name: str) -> Image.Image:
     opacity = colours.alpha(image)
     if opacity is not None and np.asarray(opacity).min() < 128:
         levels = upright(ImageChops.invert(opacity), image)
+        if _is_white_strokes(image, opacity):
+            log.warning(
+                "%s is white on a transparent ground, so all but the white part may change. If you "
+                "mean the opposite, put it on black.",
+                name,
+            )
     elif image.mode in ("1", "L"):  # the usual kinds, read without a copy in RGB
         levels = upright(image, image)
     else:
         levels = open_picture(image)
-    mask = levels.convert("L").convert("1", dither=Image.Dither.NONE)
+    mask = _divided(levels)
     mask.info = {}
     return mask
+
+
+def _divided(levels: Image.Image) -> Image.Image:
+    return levels.convert("L").convert("1", dither=Image.Dither.NONE)
+
+
+def _is_white_strokes(image: Image.Image, opacity: Image.Image) -> bool:
+    """Whether it looks like a painting program's brush layer, saved without its background."""
+    if image.mode not in ("LA", "RGBA"):
+        return False
+    opaque = image.convert("L").histogram(_divided(opacity))
+    return 0 < sum(opaque[250:]) == sum(opaque) < image.width * image.height / 2
 
 
 def _same_shape(first: tuple[int, ...], second: tuple[int, ...]) -> bool:

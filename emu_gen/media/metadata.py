@@ -33,6 +33,7 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _CHUNK = "emu-gen"
 _MAKER_NOTE = b"emu-gen\0"
 _MAX_JPEG_EXIF = 65533
+_MAX_SIDES = {"JPEG": 65_500, "WEBP": 16_383}
 
 
 def format_for(path: Path) -> str:
@@ -56,6 +57,11 @@ def picture_bytes(
     kind = FORMATS.get(f".{format.lower().lstrip('.')}")
     if kind is None:
         raise InputError(f"the picture format must be png, jpeg or webp, not {format!r}")
+    if kind in _MAX_SIDES and max(image.size) > _MAX_SIDES[kind]:
+        raise InputError(
+            f"the picture is {image.width}×{image.height}, and {kind} holds at most "
+            f"{_MAX_SIDES[kind]:,} pixels a side. Save it as PNG."
+        )
     out = io.BytesIO()
     if kind == "PNG":
         chunks = PngImagePlugin.PngInfo()

@@ -84,10 +84,10 @@ def to_pixels(picture: Image.Image, grid: Grid, stride: int) -> np.ndarray:
     return np.array(picture.resize(grid.pixels(stride), Image.Resampling.BICUBIC))
 
 
-def name_of(source: Source) -> str:
+def name_of(source: Source, unnamed: str = "the picture") -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
-    return str(getattr(source, "filename", None) or "the picture")
+    return str(getattr(source, "filename", None) or unnamed)
 
 
 def read_file(path: str | os.PathLike[str]) -> bytes:

@@ -31,10 +31,9 @@ class Canvas:
         )
 
     def finish(self, decoded: Image, grid: Grid) -> Image:
-        resized = decoded.resize(self.size, Resampling.LANCZOS)
         if self.source is None or self.mask is None:
-            return resized
-        return masks.blend(resized, self.source, self.mask, grid)
+            return decoded.resize(self.size, Resampling.LANCZOS)
+        return masks.blend(decoded, self.source, self.mask, grid)
 
 
 def canvas_for(request: Request, first: Image | Encoded) -> Canvas | None:

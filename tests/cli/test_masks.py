@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.cli.commands import refuses, reports, succeeds
+from tests.media.test_pictures import orientation
 from tests.photos import box_mask, changed, photo
 
 SIZE = (151, 100)
@@ -42,7 +43,7 @@ def test_a_masked_edit_replays_without_its_files(capsys, model):
 
 def test_a_replay_says_when_it_needs_the_source(capsys, model):
     succeeds(capsys, *MASKED, *model, "-o", "first.png")
-    succeeds(capsys, *MASKED, *model, "-o", "first.jpg")
+    assert "first.jpg is lossy" in succeeds(capsys, *MASKED, *model, "-o", "first.jpg").err
     assert "--image" in refuses(capsys, "edit", "--from", "first.jpg", *model)
     assert "--image" in refuses(capsys, "edit", "--from", "first.png", "--mask", "mask.png", *model)
     succeeds(capsys, "edit", "--from", "first.jpg", "--image", "photo.png", *model, "-o", "a.png")
@@ -56,6 +57,15 @@ def test_keep_size_replays_until_another_size_is_given(capsys, model):
     succeeds(capsys, *replay, "--size", "32x16", "-o", "small.png")
     assert Image.open("kept.png").size == SIZE and same("again.png", "kept.png")
     assert Image.open("small.png").size == (32, 16)
+
+
+def test_a_phone_photograph_and_its_mask_are_both_turned_upright(capsys, model):
+    for name in ("photo", "mask"):
+        turned = Image.open(f"{name}.png").rotate(90, expand=True)
+        turned.save(f"{name}.jpg", exif=orientation(6))
+    succeeds(capsys, *EDIT, "--image", "photo.jpg", "--mask", "mask.jpg", *model, "-o", "out.png")
+    differs = changed(Image.open("out.png"), ImageOps.exif_transpose(Image.open("photo.jpg")))
+    assert Image.fromarray(differs).getbbox() == (10, 10, 40, 40)
 
 
 def test_a_configs_mask_is_relative_to_it(capsys, model, monkeypatch):

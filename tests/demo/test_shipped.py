@@ -29,7 +29,7 @@ def test_it_is_small_enough_for_the_wheel():
 
 def test_nine_in_ten_prompts_that_it_never_saw_are_right(demo):
     scores = score.evaluate(demo)
-    assert min(scores["draw"], scores["edit"]) >= 0.9, scores
+    assert min(scores["draw"], scores["edit"], scores["mask"]) >= 0.9, scores
 
 
 def test_every_single_shape(demo):

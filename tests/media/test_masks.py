@@ -61,6 +61,12 @@ MASKS = {
     ),
     "smaller": saved(GREY.reduce(3), "PNG"),
     "larger": saved(GREY.resize((901, 600), Image.Resampling.BILINEAR), "PNG"),
+    "WebP": saved(GREY, "WEBP", quality=50),
+    "WebP with alpha": saved(with_alpha(noise(SIZE, 0), ImageOps.invert(GREY)), "WEBP"),
+    "AVIF": saved(GREY, "AVIF"),
+    "CMYK JPEG": saved(GREY.convert("CMYK"), "JPEG"),
+    "floats": saved(Image.fromarray(np.asarray(MASK, np.float32)), "TIFF"),
+    "a transparent colour": saved(GREY.convert("RGB"), "PNG", transparency=(255,) * 3),
     "Pillow": GREY,
 }
 
@@ -71,6 +77,12 @@ def test_every_kind_of_mask_means_the_same(kind, caplog):
     assert mask.mode == "1" and np.array_equal(mask, MASK)
     assert np.array_equal(read_mask(mask_bytes(mask), SIZE), MASK)
     assert not caplog.records
+
+
+def test_white_strokes_on_a_transparent_layer_stay_and_draw_a_note(caplog):
+    layer = with_alpha(GREY.convert("RGB"), GREY)
+    assert np.array_equal(read_mask(layer, SIZE), ~np.asarray(MASK))
+    assert "the mask is white on a transparent ground" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -110,17 +122,18 @@ def test_the_codes_under_the_mask_and_their_neighbours_are_sampled(size, box, ro
 def test_a_blend_keeps_the_outside_and_reads_no_source_pixel_inside(width, height, share, seed):
     size, inside = (width, height), np.random.default_rng(seed).random((height, width)) < share
     inside[height // 2, width // 2] = True
-    mask, edit, source = Image.fromarray(inside), noise(size, 1), noise(size, 2)
+    mask, edit, source = Image.fromarray(inside), noise((32, 24), 1), noise(size, 2)
     result = blend(edit, source, mask, Grid(3, 4))
     assert np.array_equal(np.asarray(result)[~inside], np.asarray(source)[~inside])
     assert np.array_equal(blend(edit, result, mask, Grid(3, 4)), result)
 
 
-def test_the_seam_fades_inside_the_mask_and_the_middle_is_the_edit():
+@pytest.mark.parametrize("edit_size", [(256, 192), (640, 480), (1024, 768)])
+def test_the_seam_fades_inside_the_mask_and_the_middle_is_the_edit(edit_size):
     size = (640, 480)  # a code is 40 pixels wide
     mask = Image.new("1", size)
     ImageDraw.Draw(mask).ellipse((121, 77, 519, 403), fill=1)
-    source, edit = Image.new("RGB", size, (100,) * 3), Image.new("RGB", size, (160,) * 3)
+    source, edit = Image.new("RGB", size, (100,) * 3), Image.new("RGB", edit_size, (160,) * 3)
     levels = np.asarray(blend(edit, source, mask, Grid(12, 16)))[..., 0].astype(int)
     assert max(np.abs(np.diff(levels, axis=axis)).max() for axis in (0, 1)) <= 6  # of 60
     assert (levels[240, 160:480] == 160).all()

@@ -230,3 +230,10 @@ def test_save_picture_is_public_and_takes_a_path_as_text(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     emu_gen.save_picture(PICTURE, "~/a.png", SETTINGS)
     assert read_settings(tmp_path / "a.png") == SETTINGS
+
+
+@pytest.mark.parametrize(("name", "side"), [("a.webp", 16_383), ("a.jpg", 65_500)])
+def test_a_panorama_too_wide_for_its_format_is_refused_by_name(tmp_path, name, side):
+    save_picture(Image.new("RGB", (side, 1)), tmp_path / name)
+    with pytest.raises(InputError, match=f"at most {side:,} pixels a side. Save it as PNG"):
+        save_picture(Image.new("RGB", (side + 1, 1)), tmp_path / name)

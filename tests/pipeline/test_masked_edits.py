@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from emu_gen import InputError, ModelOptions, Pipeline, Request
+from emu_gen.engine.branch import LONGEST_FORCED_RUN
 from emu_gen.media.metadata import stored_codes
 from tests.photos import box_mask, changed, photo
 
@@ -33,6 +34,21 @@ def test_only_the_grown_mask_is_sampled_and_only_the_mask_changes(pipeline):
     inside = np.asarray(MASK) > 0
     assert not changed(image, SOURCE)[~inside].any()
     assert changed(image, SOURCE)[inside].mean() > 0.9
+
+
+def test_long_runs_of_forced_codes_are_fed_in_prefill_chunks(pipeline, monkeypatch):
+    rows, run = [], pipeline.engine.runner.run
+
+    def counting(works):
+        rows.append(sum(len(feed.tokens) for work in works for feed in work.feeds))
+        return run(works)
+
+    monkeypatch.setattr(pipeline.engine.runner, "run", counting)
+    monkeypatch.setattr(pipeline.engine.scheduler, "prefill_chunk", 40)
+    last_code = box_mask(SOURCE.size, (440, 290, 451, 300))
+    result = pipeline.generate(replace(REQUEST, mask=last_code, window=1, guidance=1))
+    assert result.passes <= 4
+    assert max(rows) <= LONGEST_FORCED_RUN + 8 < 80 < sum(rows)  # 8 is the longest diagonal
 
 
 def test_any_window_gives_the_same_picture(pipeline):
