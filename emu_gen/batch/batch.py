@@ -59,18 +59,15 @@ class Batch:
         return any(os.path.lexists(self.folder.output / n) for n in self.folder.recorded_names())
 
     def _check_model(self, stored: Record) -> None:
-        if identity.is_same(stored, self.model):
-            changed = [key for key in identity.MAY_CHANGE if stored.get(key) != self.model[key]]
-            if changed and self._has_results():
-                flags = ", ".join(f"--{key.replace('_', '-')}" for key in changed)
-                log.warning("This batch began with another %s. What is finished stays.", flags)
-        elif self._has_results():
-            ours = self.model["name"]
-            other = "other weights of that name" if ours == stored["name"] else ours
+        difference = identity.difference(stored, self.model)
+        changed = [key for key in identity.MAY_CHANGE if stored.get(key) != self.model[key]]
+        if difference and self._has_results():
             raise InputError(
-                f"{self.folder.output} holds the work of the model {stored['name']}, and this run "
-                f"would use {other}. Give the same --model, or choose another folder."
+                f"{self.folder.output} holds the work of {difference}, or choose another folder."
             )
+        if changed and self._has_results():
+            flags = ", ".join(f"--{key.replace('_', '-')}" for key in changed)
+            log.warning("This batch began with another %s. What is finished stays.", flags)
 
     def open(self) -> "Batch":
         """Creates the folder. If another shard has just done so, its drawn seed is adopted."""

@@ -56,6 +56,8 @@ class BatchFolder:
             model = header["model"]
             if type(header["seed"]) is not int or not {"name", "weights"} <= model.keys():
                 raise ValueError
+            if not all({"name", "digest", "scale"} <= one.keys() for one in model.get("lora", [])):
+                raise ValueError
             if header["layout"] != self.layout.name:
                 raise InputError(
                     f"{self.output} has the {header['layout']} layout. Give --layout "

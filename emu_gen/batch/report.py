@@ -42,7 +42,9 @@ def _encode(text: str) -> bytes:
 
 
 def _summary(batch: Batch) -> Record:
-    return {"layout": batch.folder.layout.name, "model": batch.model["name"], "seed": batch.seed}
+    summary = {"layout": batch.folder.layout.name, "model": batch.model["name"]}
+    summary |= {key: batch.model[key] for key in ("revision", "lora") if key in batch.model}
+    return summary | {"seed": batch.seed}
 
 
 def _manifest(batch: Batch, counts: Counter[str]) -> Iterator[str]:

@@ -7,6 +7,8 @@ from html import escape
 from typing import Any, TypeAlias
 from urllib.parse import quote
 
+from emu_gen.batch.identity import name_adapters
+
 Entry: TypeAlias = dict[str, Any]  # an item of the manifest
 
 _STYLE = """
@@ -55,6 +57,7 @@ def render(
     facts = [f"{counts['done']:,} of {counts.total():,} done"]
     facts += [f"{counts[status]:,} {status}" for status in ("failed", "missing") if counts[status]]
     facts += [f"model {summary['model']}", f"seed {summary['seed']}"]
+    facts += [f"adapters {name_adapters(summary)}"] if "lora" in summary else []
     switch = '<label><input type="checkbox" id="open"> Only what is not done</label>'
     yield (
         '<!doctype html>\n<meta charset="utf-8">\n'

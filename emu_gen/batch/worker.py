@@ -153,6 +153,7 @@ def _facts(results: list[Result]) -> Record:
         model = first.settings[0].model
         facts["size"] = list(first.images[0].size)
         facts["precision"] = {key: model[key] for key in PRECISION if model.get(key)}
+        facts |= {"lora": model["lora"]} if "lora" in model else {}
     return facts | {"text": first.text, "notes": first.notes}
 
 

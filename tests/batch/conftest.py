@@ -31,7 +31,9 @@ def _quick_tiny(tiny, _read_once, monkeypatch):
 
         monkeypatch.setattr(module, name, read)
 
-    remember(sizing, "inspect", lambda options: (options.model, options.vq) == (str(tiny), None))
+    remember(
+        sizing, "inspect", lambda one: (one.model, one.vq, one.lora) == (str(tiny), None, None)
+    )
     remember(pipeline, "load_codec", lambda checkpoint: checkpoint.source.folder == tiny)
 
 
