@@ -51,7 +51,7 @@ def _check_grids(
 ) -> None:
     from emu_gen.media.pictures import open_picture
 
-    wanted = streams.reference_grid(open_picture(reference), area, options)
+    wanted = streams.reference_grid(open_picture(reference), area, streams.reference_scale(options))
     grids = [segment.grid for segment in segments if isinstance(segment, ImageSegment)]
     if not grids:
         raise InputError(f"{name} has no image to compare with {reference}")

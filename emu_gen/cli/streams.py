@@ -36,15 +36,18 @@ def names_a_folder(name: object) -> bool:
     return str(name).endswith("/") or values.path(str(name)).is_dir()
 
 
-def reference_grid(picture: "Image", area: int | None, options: ModelOptions) -> Grid:
-    """The grid that an edit would give this picture. Not from the pipeline, which loads torch."""
+def reference_grid(picture: "Image", area: int | None, scale: tuple[int, int]) -> Grid:
+    """The grid that an edit would give this picture. Not from the pipeline, which loads torch.
+
+    `scale` comes from `reference_scale`.
+    """
     from emu_gen.media.metadata import is_unaltered, read_settings
 
     with contextlib.suppress(InputError):  # with unreadable settings it is a plain picture
         settings = read_settings(picture) if area is None else None
         if settings and settings.codes and is_unaltered(picture):
             return settings.grid
-    default, stride = reference_scale(options)
+    default, stride = scale
     return check_sides("area", grid_for_reference(*picture.size, area or default, stride), stride)
 
 

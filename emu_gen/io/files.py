@@ -4,6 +4,7 @@ import contextlib
 import errno
 import itertools
 import os
+import re
 import secrets
 import shutil
 import time
@@ -146,3 +147,17 @@ def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
 
 def read_text(path: Path, limit: int = TEXT_LIMIT, encoding: str | None = None) -> str:
     return decode_text(read_bytes(path, limit), str(path), encoding)
+
+
+def list_folder(folder: Path) -> list[Path]:
+    """Its entries that are not hidden, with 2 before 10, in the same order on every machine."""
+    try:
+        found = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {_cause(error)}") from None
+    return sorted(found, key=_counting_order)
+
+
+def _counting_order(path: Path) -> tuple[list[str], str]:
+    parts = re.split(r"([0-9]+)", path.stem)
+    return [part.zfill(30) if at % 2 else part for at, part in enumerate(parts)], path.name

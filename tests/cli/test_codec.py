@@ -56,6 +56,20 @@ def test_encode_gives_baais_codes(capsys, small):
     assert report == {"path": "a.json", "grid": [5, 7], "tokens": 45}
 
 
+def test_several_pictures_are_encoded_with_one_load(capsys, model, monkeypatch):
+    Path("photos").mkdir()
+    for name, size in {"10.JPG": (20, 80), "2.png": (40, 40), "._2.png": (9, 9)}.items():
+        Image.new("RGB", size, "red").save(f"photos/{name}")
+    options, loads, painting = (*model, "--area", 1024), [], streams.painting
+    monkeypatch.setattr(streams, "painting", lambda given: loads.append(given) or painting(given))
+    items = reports(capsys, "encode", "photos", WIDE, *options, "-o", "out")["items"]
+    assert [item["path"] for item in items] == ["out/2.json", "out/10.json", "out/wide.json"]
+    assert len(loads) == 1
+    succeeds(capsys, "encode", items[1]["picture"], *options, "-o", "alone.json")
+    assert load("alone.json") == load("out/10.json") != load("out/2.json")
+    assert "out/2.json is there already" in refuses(capsys, "encode", "photos", "-o", "out")
+
+
 def test_decode_gives_baais_pictures(capsys, small):
     run = next(run for run in read_data("runs.json") if run["name"] == "story")
     Path("run.json").write_text(json.dumps(run["generated_ids"]))
@@ -131,6 +145,10 @@ def test_a_stream_goes_into_a_story_file_and_out_again(capsys, model):
         (["decode", WIDE], "is a picture, not a token stream"),
         (["decode", DATA / "story.pb", "-o", "a.pb"], "is a story file already"),
         (["encode", "one.json"], "one.json is damaged, or is no picture"),
+        (["encode", WIDE, "one.json"], "one.json is damaged, or is no picture"),
+        (["encode", WIDE, WIDE], "would both give wide.json"),
+        (["encode", WIDE, WIDE, "-o", "a.npy"], "several pictures need a folder"),
+        (["encode", "."], "has no pictures"),
         (["encode", WIDE, "-o", "a.png"], "a.png must end in .json"),
         (["encode", WIDE, "-o", "one.json/a.json"], "cannot write"),
         (["encode", WIDE, "--area", "8000x8000"], "the limit is 256 tokens a side"),

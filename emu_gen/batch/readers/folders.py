@@ -1,7 +1,6 @@
 """A folder as rows: one for each `.txt` file, or with `--prompt`, one for each picture."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,11 +16,7 @@ log = logging.getLogger("emu_gen")
 
 
 def read_folder(folder: Path, options: RowOptions, errors: RowErrors) -> Iterator[RawRow]:
-    try:
-        found = [path for path in folder.iterdir() if not path.name.startswith(".")]
-    except OSError as error:
-        raise InputError(f"cannot read {folder}: {error.strerror}") from None
-    found.sort(key=_counting_order)
+    found = files.list_folder(folder)
     pictures = [path for path in found if names.is_picture(path.name) and not path.is_dir()]
     if mask := options.defaults.get("mask"):  # it may lie among the pictures
         pictures = [path for path in pictures if path.resolve() != mask.resolve()]
@@ -63,9 +58,3 @@ def _picture_rows(paths: list[Path], options: RowOptions) -> Iterator[RawRow]:
         if stems[name.casefold()] > 1:  # as for a.jpg and a.heic
             name = names.id_from_file_name(f"{path.stem}-{path.suffix[1:]}")
         yield RawRow(path.name, {"image": [str(path.absolute()), *others]}, name=name)
-
-
-def _counting_order(path: Path) -> tuple[list[str], str]:
-    """Sorts 2 before 10, in the same way on every machine: a row's position gives its seed."""
-    parts = re.split(r"([0-9]+)", path.stem)
-    return [part.zfill(30) if at % 2 else part for at, part in enumerate(parts)], path.name
