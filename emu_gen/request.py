@@ -116,6 +116,9 @@ class Request:
         "speed; in lower precision it can change the picture too",
         pictures_only=True,
     )
+    logprobs: bool | None = option(
+        values.switch, None, "also give each token's log-probability, before guidance and top-k"
+    )
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "images", _references(self.images))

@@ -11,7 +11,7 @@ from emu_gen.batch.names import is_picture
 from emu_gen.io.option_names import ALIASES, SIDES, normalise
 from emu_gen.request import OPTIONS
 
-COLUMNS = (*(name for name in OPTIONS if name != "images"), "id", "n", *SIDES)
+COLUMNS = (*(name for name in OPTIONS if name not in ("images", "logprobs")), "id", "n", *SIDES)
 
 _GENEVAL = {"tag", "include", "exclude"}
 _LIKE_A_PROMPT = re.compile("prompt|caption|instruction|description|text", re.IGNORECASE)

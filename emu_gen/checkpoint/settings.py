@@ -12,7 +12,7 @@ from emu_gen.tasks import TASKS
 
 SETTINGS_FILE = "emu_gen.json"
 FORMAT_VERSION = 1
-_PER_REQUEST = ("prompt", "image", "images", "mask", "keep_size", "task")
+_PER_REQUEST = ("prompt", "image", "images", "mask", "keep_size", "task", "logprobs")
 _OPTIONS = [name for name in request.OPTIONS if name not in _PER_REQUEST]
 
 

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--metadata", **switch, help="store settings in pictures (default: yes)")
     parser.add_argument("--dry-run", **switch, help="check the rows, the model and the folder only")
-    arguments.add_request_arguments(parser)
+    arguments.add_request_arguments(parser, without=("logprobs",))
     arguments.add_model_arguments(parser)
     group = parser.add_argument_group("several processes")
     group.add_argument(

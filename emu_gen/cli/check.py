@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=None,
         help="also load the model, try it for about a minute, and print a report for a bug tracker",
     )
-    arguments.add_request_arguments(parser)
+    arguments.add_request_arguments(parser, without=("logprobs",))
     arguments.add_model_arguments(parser)
     arguments.add_common_arguments(parser)
 

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="FILE", help="options in YAML; flags win over it")
     arguments.add_model_arguments(parser)
-    arguments.add_request_arguments(parser, without=("image", "task", "seed", "keep_size"))
+    arguments.add_request_arguments(parser, ("image", "task", "seed", "keep_size", "logprobs"))
 
 
 def run(args: argparse.Namespace) -> int:

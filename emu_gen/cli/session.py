@@ -48,6 +48,7 @@ class Session:
         self._images: dict[tuple[int, int], dict[str, Any]] = {}
         self._texts: dict[int, list[TextSegment]] = {}
         self._ended: dict[int, str] = {}
+        self._logprobs: dict[int, list[float]] = {}
         self._notes: dict[str, None] = {}
         self._tokens = 0
         self._line_open = False
@@ -182,6 +183,11 @@ class Session:
         self._ended[index] = result.ended
         self._notes |= dict.fromkeys(result.notes)
         self._tokens += len(result.tokens)
+        if result.logprobs is not None:
+            self._logprobs[index], total = result.logprobs, sum(result.logprobs)
+            log.info("Seed %d has a log-probability of %.2f.", result.request.seed, total)
+            for picture in range(len(result.images)):
+                self._images[index, picture]["logprob"] = total
         if result.ended != "complete":
             log.info("The answer ended because %s.", ENDINGS[result.ended])
         if self._task in INTERLEAVED:
@@ -200,6 +206,8 @@ class Session:
             "ended": self._ended[0],
             "notes": list(self._notes),
         }
+        if self._logprobs:
+            report["logprobs"] = [x for _, own in sorted(self._logprobs.items()) for x in own]
         if self._task in INTERLEAVED:
             answers = enumerate(self._places)
             report["answers"] = [{"path": str(p.path), "ended": self._ended[i]} for i, p in answers]

@@ -122,7 +122,7 @@ class Engine:
         seconds = time.perf_counter() - began
         for job, work in works.items():
             job.usage.add(work.draw is not None, seconds)
-        self.usage.add(any(samples), seconds)
+        self.usage.add(any(drawn.ids for drawn in samples), seconds)
         return list(works)
 
     def _grow_cache(self, needed: int, jobs: int) -> None:

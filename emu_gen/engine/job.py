@@ -1,6 +1,6 @@
 """One answer while it is generated: what to feed next, and what the samples mean. No tensors."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass, field
 
 from emu_gen.engine.branch import Branch
@@ -8,7 +8,7 @@ from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.base import Method
 from emu_gen.engine.sampling import NOT_FINITE, noise_key
 from emu_gen.engine.spec import JobSpec
-from emu_gen.engine.work import Draw, Work
+from emu_gen.engine.work import Draw, Samples, Work
 from emu_gen.errors import EmuError
 from emu_gen.stream.grammar import Phase
 from emu_gen.stream.rules import Answer
@@ -42,6 +42,7 @@ class Job:
         self.error: EmuError | None = None
         self.reserved = 0  # tokens of the answer that the branches' slots have room for
         self._vocabulary = vocabulary
+        self._logprobs: dict[int, float] = {}  # by position in the answer
         self._copied = 0  # tokens of the answer that the branches have received
         self._phase = Phase.TEXT  # after those tokens
         self._extend_branches()
@@ -80,29 +81,42 @@ class Job:
 
     def next_work(self, jobs: int) -> Work:
         """`jobs` share the pass."""
-        if self._phase is Phase.IMAGE:
-            return self.method.next_work(jobs)
+        feeds, draw = (
+            self.method.next_work(jobs) if self._phase is Phase.IMAGE else self._text_work()
+        )
+        assert draw is not None
+        given, first_code = self.spec.given, self._vocabulary.first_code
+        targets = [given[position] - first_code for position in draw.positions] if given else ()
+        return Work(feeds, draw._replace(logprobs=self.spec.logprobs, targets=targets))
+
+    def _text_work(self) -> Work:
         # As in BAAI's code, a header is not guided but has the codes' sampling settings.
         sampling = self.spec.codes if self._phase is Phase.HEADER else self.spec.text
-        key = noise_key(self.spec.seed, len(self.answer.tokens))
-        return Work(
-            [self.branches[0].feed()], Draw([(-1,)], [key], self.answer.allowed(), sampling, 1)
-        )
+        position = len(self.answer.tokens)
+        keys = [noise_key(self.spec.seed, position)]
+        draw = Draw([(-1,)], keys, self.answer.allowed(), sampling, 1, [position])
+        return Work([self.branches[0].feed()], draw)
 
-    def accept(self, work: Work, samples: Sequence[int]) -> None:
-        """`samples` are codes inside an image, and token ids outside."""
-        if NOT_FINITE in samples:
+    def logprobs(self) -> list[float]:
+        """One for each token of the answer. A forced token was never drawn, and has 0."""
+        return [self._logprobs.get(position, 0.0) for position in range(len(self.answer.tokens))]
+
+    def accept(self, work: Work, samples: Samples) -> None:
+        if NOT_FINITE in samples.ids or not all(map(math.isfinite, samples.logprobs)):
             self.error = EmuError(
                 "the model's scores are not finite. Use --dtype bfloat16 or float32, and check "
                 "the weights with `emu-gen check --self-test`."
             )
             return
+        if work.draw is not None and work.draw.logprobs:
+            # A position is drawn again until its token is final, so the last value stays.
+            self._logprobs.update(zip(work.draw.positions, samples.logprobs, strict=True))
         if work.draw is not None and self._phase is Phase.IMAGE:
-            self.method.accept(work, samples)
+            self.method.accept(work, samples.ids)
         else:
             for branch, feed in zip(self.branches, work.feeds, strict=False):
                 branch.cached += len(feed.tokens)
-            for token in samples:
+            for token in samples.ids:
                 self.answer.push(token)
         self._extend_branches()
 

@@ -16,15 +16,15 @@ from emu_gen.engine.methods.base import Method
 from emu_gen.engine.methods.diagonal import Diagonal
 from emu_gen.engine.methods.raster import Raster
 from emu_gen.engine.packing import integers, upload
-from emu_gen.engine.sampling import Sampling, sample
-from emu_gen.engine.work import Draw, Work
+from emu_gen.engine.sampling import Sampling, log_probabilities, sample
+from emu_gen.engine.work import Draw, Samples, Work
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
 from emu_gen.stream.grammar import Allowed
 
 
 class _SampledRow(NamedTuple):
-    # The row after each branch's feed, the noise key, and then the draw's reads.
+    # The row after each branch's feed, the noise key or the target, and then the draw's reads.
     numbers: tuple[int, ...]
     work: int
 
@@ -35,6 +35,8 @@ class _SamplingKind(NamedTuple):
     allowed: Allowed
     sampling: Sampling
     guidance: float
+    logprobs: bool
+    has_targets: bool
 
 
 class Runner:
@@ -93,33 +95,48 @@ class Runner:
             with self.forward.graphs.capturing_at_once():
                 self.run([Work(feeds, Draw([reads], [0], codes, Sampling(64), 2.0))])
 
-    def run(self, works: Sequence[Work]) -> list[list[int]]:
-        """Each work's samples: codes inside an image, ids outside."""
-        samples: list[list[int]] = [[] for _ in works]
+    def run(self, works: Sequence[Work]) -> list[Samples]:
+        samples = [Samples([], []) for _ in works]
         kinds = _sort_rows(works)
         with self._working():
             hidden = self.forward([feed for work in works for feed in work.feeds])
             if not kinds:
                 hidden[0, 0].item()  # so that the time of a prefill counts as its own
                 return samples
-            drawn = self._sample(hidden, kinds).tolist()
+            ids, logprobs = self._sample(hidden, kinds)
+            drawn = torch.cat(list(ids.values())).tolist()
+            for kind, values in logprobs.items():
+                for row, value in zip(kinds[kind], values.tolist(), strict=True):
+                    samples[row.work].logprobs.append(value)
         for row, token in zip((row for rows in kinds.values() for row in rows), drawn, strict=True):
-            samples[row.work].append(token)
+            samples[row.work].ids.append(token)
         return samples
 
-    def _sample(self, hidden: Tensor, kinds: dict[_SamplingKind, list[_SampledRow]]) -> Tensor:
+    def _sample(
+        self, hidden: Tensor, kinds: dict[_SamplingKind, list[_SampledRow]]
+    ) -> tuple[dict[_SamplingKind, Tensor], dict[_SamplingKind, Tensor]]:
+        """Each kind's ids [rows], and their log-probabilities [rows] where it wants them."""
         sizes = [len(rows) for rows in kinds.values()]
         numbers = [n for rows in kinds.values() for row in rows for n in row.numbers]
         tables = upload(integers(numbers), hidden.device).view(sum(sizes), -1).split(sizes)
-        guided, read_out = {}, partial(self.method.read_out, self.forward.model, hidden)
+        guided, unguided = {}, {}
+        read_out = partial(self.method.read_out, self.forward.model, hidden)
         for kind, table in zip(kinds, tables, strict=True):
             # The head is linear, so guiding its inputs is guiding the scores.
             conditional, unconditional = (read_out(table[:, n], table[:, 3:]) for n in (0, 1))
             guided[kind] = unconditional + kind.guidance * (conditional - unconditional)
+            if kind.logprobs and kind.guidance != 1:
+                unguided[kind] = conditional
         scores = self._scores(guided)
-        return torch.cat(
-            [sample(scores[k], t[:, 2], k.sampling) for k, t in zip(kinds, tables, strict=True)]
-        )
+        ids = {
+            kind: table[:, 2]
+            if kind.has_targets
+            else sample(scores[kind], table[:, 2], kind.sampling)
+            for kind, table in zip(kinds, tables, strict=True)
+        }
+        # A product of its own, since more rows in the first could change how that one rounds.
+        scores |= self._scores(unguided)
+        return ids, {k: log_probabilities(scores[k], ids[k]) for k in kinds if k.logprobs}
 
     def _scores(self, guided: dict[_SamplingKind, Tensor]) -> dict[_SamplingKind, Tensor]:
         """Reads each head once at most."""
@@ -153,8 +170,9 @@ def _sort_rows(works: Sequence[Work]) -> dict[_SamplingKind, list[_SampledRow]]:
             ends.append(row)
         if draw is not None:
             # With one branch, it stands in for the other too, and guidance changes nothing.
-            kinds[_SamplingKind(draw.allowed, draw.sampling, draw.guidance)] += (
+            kind = draw.allowed, draw.sampling, draw.guidance, draw.logprobs, bool(draw.targets)
+            kinds[_SamplingKind(*kind)] += (
                 _SampledRow((ends[0], ends[-1], key, *reads), index)
-                for reads, key in zip(draw.reads, draw.keys, strict=True)
+                for reads, key in zip(draw.reads, draw.targets or draw.keys, strict=True)
             )
     return kinds

@@ -76,3 +76,8 @@ def sample(scores: Tensor, keys: Tensor, sampling: Sampling) -> Tensor:
     kept, ids = candidates(scores, sampling)
     best, place = (kept + gumbel(keys, ids)).max(1, keepdim=True)
     return ids.gather(1, place).masked_fill(~best.isfinite(), NOT_FINITE)[:, 0]
+
+
+def log_probabilities(scores: Tensor, ids: Tensor) -> Tensor:
+    """scores [rows, ids] and one id of each row [rows] -> [rows]. `NOT_FINITE` counts as id 0."""
+    return scores.log_softmax(1).gather(1, ids[:, None].clamp(min=0))[:, 0]

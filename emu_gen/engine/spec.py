@@ -1,7 +1,7 @@
 """Everything that the engine needs to know of a request, and how much KV cache that takes."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from emu_gen.engine.methods.window import FILLS
 from emu_gen.engine.sampling import Sampling
@@ -46,6 +46,8 @@ class JobSpec:
     window: int | None = None  # None chooses pass by pass
     reference: ImageSegment | None = None  # a first guess at the image
     fills: tuple[str, ...] = FILLS
+    logprobs: bool = False
+    given: tuple[int, ...] = field(default=(), repr=False)  # the answer, if it is only scored
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

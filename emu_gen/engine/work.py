@@ -28,6 +28,17 @@ class Draw(NamedTuple):
     allowed: Allowed
     sampling: Sampling
     guidance: float
+    positions: Sequence[int] = ()  # of each token in the answer
+    logprobs: bool = False  # whether to report each token's log-probability
+    targets: Sequence[int] = ()  # codes to take in place of samples, when a picture is scored
+
+
+class Samples(NamedTuple):
+    """What a draw gave."""
+
+    ids: list[int]  # codes inside an image, token ids outside
+    # Unguided, before temperature and top-k, among all that is allowed. Empty unless asked for.
+    logprobs: list[float]
 
 
 class Work(NamedTuple):

@@ -13,7 +13,7 @@ from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, Check
 from emu_gen.engine.runner import Runner
-from emu_gen.engine.work import Work
+from emu_gen.engine.work import Samples, Work
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, choose_device
@@ -124,10 +124,12 @@ class Rank:
     def copy(self, source: int, target: int, length: int) -> None:
         self.runner.copy(source, target, length)
 
-    def run(self, works: Sequence[Work]) -> list[list[int]]:
+    def run(self, works: Sequence[Work]) -> list[Samples]:
         first_code = self.shard.config.first_code
         draws = [w.draw for w in works if w.draw and w.draw.allowed.span.start == first_code]
         self.shard.top_k = max((draw.sampling.top_k for draw in draws), default=1)
+        if any(draw.logprobs for draw in draws):  # they are normalised over every code
+            self.shard.top_k = self.shard.config.codebook_size
         return self.runner.run(works)
 
     def _drop_graphs(self) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from emu_gen.engine.fast_paths import GRAPHS, Check
 from emu_gen.engine.runner import Runner
-from emu_gen.engine.work import Work
+from emu_gen.engine.work import Samples, Work
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement
@@ -51,7 +51,7 @@ class ParallelRunner(Runner):
     def copy(self, source: int, target: int, length: int) -> None:
         self.group.lead(Rank.copy, source, target, length)
 
-    def run(self, works: Sequence[Work]) -> list[list[int]]:
+    def run(self, works: Sequence[Work]) -> list[Samples]:
         return self.group.lead(Rank.run, works)
 
 

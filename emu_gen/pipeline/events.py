@@ -24,6 +24,9 @@ class Result:
     seconds: dict[str, float]  # prefill, sample and decode. Shared passes count in full
     ended: str  # "complete", "max_images", "max_text_tokens" or "context"
     notes: list[str]
+    # The ids that `tokens` follow in the conditional branch, with the references.
+    prompt_tokens: list[int] = field(default_factory=list, repr=False)
+    logprobs: list[float] | None = field(default=None, repr=False)  # one a token, if asked for
 
     @property
     def text(self) -> list[str]:

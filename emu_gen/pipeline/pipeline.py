@@ -22,13 +22,15 @@ from emu_gen.options import ModelOptions
 from emu_gen.parallel import loading
 from emu_gen.parallel.group import Group
 from emu_gen.parallel.launch import follow_unless_rank_0
+from emu_gen.pipeline import scoring
 from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.pipeline.events import Done, Event, Failed, Result
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.run import Run
 from emu_gen.pipeline.sizing import Sizing, size_up
-from emu_gen.request import Request
+from emu_gen.request import Reference, Request
+from emu_gen.stream.parser import ImageSegment
 from vq_decoder.memory import is_out_of_memory
 
 log = logging.getLogger("emu_gen")
@@ -174,10 +176,7 @@ class Pipeline:
 
     def submit(self, request: Request | Plan, key: Hashable = None) -> Hashable:
         """Queues a request, or raises what is wrong with it. Returns the key of its events."""
-        if self._closed:
-            raise EmuError("the pipeline is closed. Load another.")
-        if self._group is not None:
-            self._group.check()
+        self._check_open()
         key = ("request", next(self._keys)) if key is None else key
         if key in self._runs:
             raise EmuError(f"the key {key!r} belongs to a request that is still running")
@@ -185,16 +184,30 @@ class Pipeline:
         lengths = plan.lengths
         if (room := self.engine.room(lengths)) < lengths.room(self.checkpoint.config.max_positions):
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
-        began = time.perf_counter()
-        with _advising("encoding the references", self._advice):
-            images = [self.codec.encode(reference) for reference in plan.references]
-        self._seconds["encode"] += time.perf_counter() - began
+        images = self._encode(plan.references)
         said = {note for run in self._runs.values() for note in run.notes}  # by its company
         for note in (note for note in plan.notes if note not in said):
             log.warning("%s", note)
         job = self.engine.submit(plan.spec(images))
         self._runs[key] = Run(key, plan, job, images, self.codec, self._model)
         return key
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EmuError("the pipeline is closed. Load another.")
+        if self._group is not None:
+            self._group.check()
+
+    def _check_idle(self) -> None:
+        if self._runs:
+            raise EmuError("the pipeline is busy. Finish or close the last stream first.")
+
+    def _encode(self, pictures: Sequence[ImageSegment | Unencoded]) -> list[ImageSegment]:
+        began = time.perf_counter()
+        with _advising("encoding the references", self._advice):
+            images = [self.codec.encode(picture) for picture in pictures]
+        self._seconds["encode"] += time.perf_counter() - began
+        return images
 
     def step(self) -> list[Event]:
         """One pass for all running requests. One that fails gets `Failed`, and the rest go on."""
@@ -239,8 +252,7 @@ class Pipeline:
 
     def stream(self, requests: Request | Iterable[Request | Plan]) -> Generator[Event, None, None]:
         """Runs the requests together, each keyed by its index. Closing it cancels the rest."""
-        if self._runs:
-            raise EmuError("the pipeline is busy. Finish or close the last stream first.")
+        self._check_idle()
         queue = enumerate([requests] if isinstance(requests, Request) else requests)
         try:
             while True:
@@ -263,6 +275,33 @@ class Pipeline:
                 if isinstance(event, Done):
                     results[event.key] = event.result
         return [results[index] for index in range(len(results))]
+
+    def score(
+        self,
+        picture: Reference,
+        prompt: str,
+        *,
+        images: Sequence[Reference] = (),
+        area: int | None = None,
+    ) -> float:
+        """The picture's negative log-likelihood in nats a code: unguided, before temperature and
+        top-k, and normalised over the codebook alone. `images` are an edit's references."""
+        self._check_open()
+        self._check_idle()
+        request = Request.from_options({"prompt": prompt, "images": images, "area": area})
+        plan, sized = scoring.plan_score(picture, request, self.checkpoint, self._model["vq"])
+        for note in plan.notes:
+            log.warning("%s", note)
+        *sources, scored = self._encode([*plan.references, sized])
+        job = self.engine.submit(scoring.score_spec(plan, sources, scored))
+        try:
+            while not job.done:
+                self.engine.step()
+        finally:
+            self.engine.cancel(job)
+        if job.error is not None:
+            raise job.error
+        return -sum(job.logprobs()) / scored.grid.codes
 
     def generate(self, request: Request | Plan | str) -> Result:
         return self.generate_all([Request(request) if isinstance(request, str) else request])[0]

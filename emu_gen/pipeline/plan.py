@@ -63,6 +63,7 @@ class Plan:
             Sampling(o["text_top_k"], o["text_top_p"], o["text_temperature"]),
             self.window,
             images[0] if images else None,
+            logprobs=bool(self.request.logprobs),
         )
 
 

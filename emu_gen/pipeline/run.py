@@ -125,6 +125,7 @@ class Run:
             raise DecodeError(message, self.job.answer.tokens) from error
         self.decode_seconds += time.perf_counter() - began
         options = self._request.options()
+        options.pop("logprobs", None)  # it has no effect on the picture
         mask = mask_bytes(canvas.mask) if canvas and canvas.mask else None
         settings = Settings(
             options, self._model, segment.grid, segment.codes, self._references, index, mask
@@ -143,4 +144,6 @@ class Run:
             self.job.usage.seconds | {"decode": self.decode_seconds},
             ended,
             self.notes,
+            list(self.job.spec.prompt.conditional),
+            self.job.logprobs() if self._request.logprobs else None,
         )

@@ -51,12 +51,14 @@ def test_frequencies_follow_the_guided_top_k_distribution(tiny, vary):
 
     many = range(20_000)
     noise = (keys(many, [3]) if vary == "seed" else keys([3], many)).tolist()
-    draw = Draw([-1] * len(many), noise, Allowed(range(v.first_code, v.size)), sampling, guidance)
+    draw = Draw(
+        [(-1,)] * len(many), noise, Allowed(range(v.first_code, v.size)), sampling, guidance
+    )
     runner = make_runner(tiny)
     runner.reserve(20)
     [drawn] = runner.run([Work([Feed(prompts[0], 1, 0), Feed(prompts[1], 10, 0)], draw)])
 
-    counts = torch.tensor(drawn).bincount(minlength=v.codebook_size)[codes]
+    counts = torch.tensor(drawn.ids).bincount(minlength=v.codebook_size)[codes]
     assert counts.sum() == len(many)
     assert chisquare(counts, best.double().softmax(0) * len(many)).pvalue > 0.001
 

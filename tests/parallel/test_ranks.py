@@ -118,7 +118,7 @@ def test_quantised_ranks_stay_near_one_process(group, tiny, tmp_path, scheme, co
 def test_the_documented_traffic_is_what_a_pass_sends(group, tiny, top_k):
     runner = engine_on(group, tiny).runner
     codes = Allowed(range(runner.config.first_code, runner.config.vocab_size))
-    draw = Draw(range(-5, 0), range(5), codes, Sampling(top_k), 2.0)
+    draw = Draw([(n,) for n in range(-5, 0)], range(5), codes, Sampling(top_k), 2.0)
     runner.reserve(20)
     group.ask(steps.start_counting)
     runner.run([Work([Feed([1] * 5, 1, 0), Feed([2] * 5, 10, 0)], draw)])

@@ -78,6 +78,7 @@ class Diagonal(Method):
             Allowed(range(self.vocabulary.first_code, self.vocabulary.size)),
             spec.codes,
             spec.guidance,
+            positions,
         )
         return Work([branch.feed() for branch in self.branches], draw)
 

@@ -37,8 +37,9 @@ class Raster(Method):
         pending = max(len(branch.tokens) - branch.cached for branch in self.branches)
         tokens, offsets = self._guess(window - pending)
         reads = [(offset - len(tokens) - 1,) for offset in offsets]
-        keys = [noise_key(spec.seed, position + offset) for offset in offsets]
-        draw = Draw(reads, keys, self.answer.allowed(), spec.codes, spec.guidance)
+        positions = [position + offset for offset in offsets]
+        keys = [noise_key(spec.seed, one) for one in positions]
+        draw = Draw(reads, keys, self.answer.allowed(), spec.codes, spec.guidance, positions)
         return Work([branch.feed(tokens) for branch in self.branches], draw)
 
     def _guess(self, limit: int) -> tuple[list[int], list[int]]:

@@ -1,0 +1,41 @@
+"""A picture's likelihood: the engine decodes as usual, but takes its codes in place of samples."""
+
+from dataclasses import replace
+
+from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.engine.methods.window import WINDOWS
+from emu_gen.engine.spec import JobSpec
+from emu_gen.families.catalog import check_task
+from emu_gen.pipeline import references
+from emu_gen.pipeline.plan import Plan, make_plan
+from emu_gen.pipeline.references import Unencoded
+from emu_gen.request import Reference, Request
+from emu_gen.stream.parser import ImageSegment
+from emu_gen.stream.writer import write
+
+
+def plan_score(
+    picture: Reference, request: Request, checkpoint: Checkpoint, vq: str | None
+) -> tuple[Plan, ImageSegment | Unencoded]:
+    """The plan of an unguided answer that is this picture alone, and the picture, sized as a
+    reference is. `request` has the prompt, and may have references and an area."""
+    check_task(checkpoint.name, checkpoint.family, request.task)
+    area = request.area or checkpoint.defaults(request.task)["area"]
+    stride = checkpoint.vq_config.stride
+    sized = references.prepare(references.read(picture), area, stride, vq, request.area is None)
+    request = replace(
+        request,
+        size=sized.grid.pixels(stride),
+        area=request.area if request.images else None,
+        guidance=1,
+        max_text_tokens=0,
+        window=WINDOWS[-1],
+        logprobs=True,
+    )
+    return make_plan(request, checkpoint, vq), sized
+
+
+def score_spec(plan: Plan, images: list[ImageSegment], picture: ImageSegment) -> JobSpec:
+    """The picture is also the guess at itself, so every window holds in full."""
+    given = tuple(write([picture], plan.checkpoint.vocabulary))
+    return replace(plan.spec(images), given=given, reference=picture, fills=("reference",))
