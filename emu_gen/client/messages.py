@@ -32,7 +32,8 @@ def to_fields(request: Request) -> dict[str, Any]:
 def _picture_field(picture: Reference) -> str | dict[str, Any]:
     """A file travels as it is, so that the server reads exactly what a local run would."""
     if isinstance(picture, Encoded):
-        return {"grid": picture.grid, "codes": picture.codes, "vq": picture.vq}
+        pixels = {} if picture.picture is None else {"picture": _picture_field(picture.picture)}
+        return {"grid": picture.grid, "codes": picture.codes, "vq": picture.vq} | pixels
     if isinstance(picture, Image.Image):
         picture.save(out := io.BytesIO(), "PNG", compress_level=1)
         data = out.getvalue()

@@ -1,6 +1,7 @@
 """The routes."""
 
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from emu_gen.errors import EmuError
+from emu_gen.pipeline import Plan
 from emu_gen.server import answers, images
 from emu_gen.server.access import AccessPolicy
 from emu_gen.server.bodies import RequestBody, read_body
@@ -22,7 +24,7 @@ from emu_gen.server.images import ApiCall
 from emu_gen.server.inspection import inspect_picture
 from emu_gen.server.middleware import GuardMiddleware
 from emu_gen.server.openapi import openapi_document
-from emu_gen.server.planning import RequestPlanner
+from emu_gen.server.planning import RequestPlanner, keeps_size, kept_pixels, make_request
 from emu_gen.server.replies import (
     HandlerResponse,
     error_reply,
@@ -115,13 +117,12 @@ class PostHandlers:
 
     async def generate(self, task: str | None, scope: Scope, receive: Receive, send: Send) -> None:
         """`task` is None on our own route, where the caller names it."""
-        with self.engine.submission() as submission:
+        with self.engine.submission() as submission, ExitStack() as until_answered:
             with self.uploads.receiving(Request(scope, receive)) as request:
                 body = await read_body(request, self.planner)
                 options = self._read_options(body, task)
                 submission.reserve(options.count)
-                planning = self.planner.plans(options.request, body.references, options.count)
-                plans = await while_connected(receive, planning)
+                plans = await while_connected(receive, self._plans(body, options, until_answered))
                 del body  # The uploads must not stay in memory after they leave the budget.
             wanted = Subscription(task is None, options.partials, options.previews, options.tokens)
             submission.start(plans, wanted)
@@ -133,14 +134,22 @@ class PostHandlers:
                 reply = await while_connected(receive, images.whole(call))
                 await json_reply(reply)(scope, receive, send)
 
+    async def _plans(self, body: RequestBody, options: ApiOptions, held: ExitStack) -> list[Plan]:
+        fields = options.request | {"mask": body.mask}
+        request = make_request(self.planner.defaults, fields, body.references)
+        if keeps_size(request):
+            pixels = await self.planner.read(kept_pixels, request)
+            held.enter_context(self.uploads.keeping(pixels, options.count))
+        return await self.planner.plans(request, options.count)
+
     async def inspect(self, request: Request) -> dict[str, Any]:
         with self.engine.submission() as submission, self.uploads.receiving(request) as limited:
             body = await read_body(limited, self.planner)
             picture = body.references[0] if len(body.references) == 1 else None
-            if body.fields or not isinstance(picture, bytes):
+            if body.fields or body.mask is not None or not isinstance(picture, bytes):
                 raise bad_field("image", "this route takes one picture, and no other field")
             submission.reserve(1)
-            reading = self.planner.decode(body.references, partial(inspect_picture, picture))
+            reading = self.planner.decode([picture], partial(inspect_picture, picture))
             return await while_connected(request.receive, reading)
 
     def _read_options(self, body: RequestBody, task: str | None) -> ApiOptions:
@@ -148,6 +157,8 @@ class PostHandlers:
         options = read_fields(body.fields, task, model, self.metadata)
         if task == "t2i" and body.references:
             raise bad_field("image", "references go to /v1/images/edits", "unknown_parameter")
+        if task == "t2i" and body.mask is not None:
+            raise bad_field("mask", "goes to /v1/images/edits", "unknown_parameter")
         if task == "x2i" and not body.references:
             raise bad_field("image", "is required", "missing_required_parameter")
         return options

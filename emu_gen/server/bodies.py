@@ -1,4 +1,4 @@
-"""Parses a JSON or multipart body into its fields and the bytes of its references."""
+"""Parses a JSON or multipart body into its fields, and the bytes of its references and mask."""
 
 import base64
 import binascii
@@ -34,6 +34,7 @@ T = TypeVar("T")
 class RequestBody(NamedTuple):
     fields: dict[str, Any]
     references: list[bytes | Encoded]
+    mask: bytes | None
 
 
 async def read_body(request: Request, planner: RequestPlanner) -> RequestBody:
@@ -63,19 +64,21 @@ def _from_json(data: bytearray) -> RequestBody:
         listed = given if isinstance(given, list) else [] if given is None else [given]
         references += [(name, one) for one in listed]
     _check_count(len(references))
+    mask = None if (given := fields.pop("mask", None)) is None else _decode_data_url("mask", given)
     fields = {name: _short(name, value) for name, value in fields.items() if value is not None}
-    return RequestBody(fields, [_reference(name, one) for name, one in references])
+    return RequestBody(fields, [_reference(name, one) for name, one in references], mask)
 
 
 def _reference(name: str, given: Any) -> bytes | Encoded:
     """A picture, or the codes that a picture's settings keep of its reference."""
-    if not isinstance(given, dict) or set(given) != {"grid", "codes", "vq"}:
+    if not isinstance(given, dict) or set(given) - {"picture"} != {"grid", "codes", "vq"}:
         return _decode_data_url(name, given)
+    picture = _decode_data_url(name, given["picture"]) if "picture" in given else None
     try:
         grid = Grid(*map(values.whole(1, MAX_SIDE), given["grid"]))
         if len(codes := tuple(map(values.whole(0), given["codes"]))) != grid.codes:
             raise ValueError
-        return Encoded(grid, codes, values.text(given["vq"]))
+        return Encoded(grid, codes, values.text(given["vq"]), picture)
     except (TypeError, ValueError):
         cause = "a reference in codes needs a grid of [rows, columns], and that many whole numbers"
         raise bad_field(name, cause) from None
@@ -87,24 +90,28 @@ async def _from_form(request: Request) -> RequestBody:
     except HTTPException as error:
         raise ApiError(400, "invalid_form", f"the form cannot be read: {error.detail}") from None
     try:
-        body = RequestBody({}, [])
+        fields: dict[str, Any] = {}
+        references: list[bytes | Encoded] = []
         _check_count(sum(bool(_REFERENCE.fullmatch(name)) for name, _ in form.multi_items()))
         for name, value in form.multi_items():
             if _REFERENCE.fullmatch(name):
-                data = (
-                    _decode_data_url(name, value) if isinstance(value, str) else await value.read()
-                )
-                body.references.append(data)
-            elif name in body.fields:
+                references.append(await _picture(name, value))
+            elif name in fields:
                 raise bad_field(name, "is given twice")
             elif value != "":  # An empty form field stands for null.
-                body.fields[name] = "(a file)" if name in ("mask", "markup") else _text(name, value)
-        return body
+                fields[name] = await _picture(name, value) if name == "mask" else _text(name, value)
+        return RequestBody(fields, references, fields.pop("mask", None))
     finally:
         await form.close()
 
 
+async def _picture(name: str, value: str | UploadFile) -> bytes:
+    return _decode_data_url(name, value) if isinstance(value, str) else await value.read()
+
+
 def _text(name: str, value: str | UploadFile) -> str:
+    if name == "markup":  # One of OpenAI's files, which `read_fields` refuses with its reason.
+        return "(a file)"
     if not isinstance(value, str):
         raise bad_field(name, "cannot be a file. Pictures go in image or image[].")
     return _short(name, value)

@@ -166,7 +166,10 @@ class EngineLoop:
             self._recover(error)
             return
         self._budget.earn(time.perf_counter() - began)
-        if codes := sum(e.settings.grid.codes for e in events if isinstance(e, Picture)):
+        drawn = [event.settings for event in events if isinstance(event, Picture)]
+        # The time of an edit that keeps its size includes resizing, which previews skip.
+        if drawn and not any(settings.request.get("keep_size") for settings in drawn):
+            codes = sum(settings.grid.codes for settings in drawn)
             self._budget.measured(codes, self.pipeline.seconds["decode"] - decoding)
         self._note_running()
         self._send_tokens(events)

@@ -77,7 +77,6 @@ HINTS: dict[str, tuple[tuple[str, ...], str]] = {
 # OpenAI's fields that ask for a result which we cannot give. Each has the values that are accepted,
 # and the reason for refusing any other.
 _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
-    "mask": ((), "the model edits the whole picture. Say in the prompt what is to change."),
     "markup": ((), "the model takes no overlay. Draw it on the picture itself."),
     "background": (("auto", "opaque"), "the model draws opaque pictures only"),
     "store": (("false",), "the server stores no edits"),
@@ -108,7 +107,8 @@ class ApiOptions:
 
 def route_fields(task: str | None) -> list[str]:
     """The fields of the route for `task`, which is None for /v1/answers, but for its pictures."""
-    without = ("task", "max_images", "previews", "tokens") if task else ("response_format",)
+    without = ["task", "max_images", "previews", "tokens"] if task else ["response_format"]
+    without += ["keep_size"] if task == "t2i" else []
     names = ("prompt", *declared(Request), *ALIASES, *API_FIELDS)
     return [name for name in names if name not in without]
 

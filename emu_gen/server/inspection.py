@@ -25,6 +25,7 @@ def inspect_picture(data: bytes) -> dict[str, Any]:
         "request": found.request,
         "model": found.model.get("name"),
         "references": len(found.references),
+        "mask": found.mask is not None,
     }
     preview = base64.b64encode(picture_bytes(picture, "jpeg", quality=90)).decode()
     return {"size": size, "b64_json": preview, "settings": settings, "notes": notes}

@@ -15,6 +15,7 @@ _TYPES = {"N": "integer", "X": "number", None: "boolean"}  # by metavar; any oth
 _TWO_TYPES = {"area": "integer", "window": "integer", "aspect": "number"}  # or a string
 _DATA_URL = {"type": "string", "pattern": "^data:", "description": "a data: URL in base64"}
 _FILE = {"type": "string", "contentMediaType": "application/octet-stream"}
+_MASK = "what may change in the first reference: the transparent part, or else the white part"
 _JSON, _EVENTS = "application/json", "text/event-stream"
 
 
@@ -84,14 +85,15 @@ def _body(task: str | None) -> dict[str, Any]:
 
 
 def _request_body(fields: Schema, required: list[str], references: int) -> dict[str, Any]:
-    def schema(picture: Schema) -> Schema:
+    def schema(picture: Schema, mask: Schema) -> Schema:
         several = {"type": "array", "items": picture, "maxItems": references}
         pictures = {"image": {"oneOf": [picture, several]}} if references else {}
+        pictures |= {"mask": mask | {"description": _MASK}} if references > 1 else {}
         return {"type": "object", "properties": fields | pictures, "required": required}
 
     in_json = {"oneOf": [_DATA_URL, schemas.CODES]} if references > 1 else _DATA_URL
-    content = _content({_JSON: schema(in_json), "multipart/form-data": schema(_FILE)})
-    return {"requestBody": {"required": True} | content}
+    kinds = {_JSON: schema(in_json, _DATA_URL), "multipart/form-data": schema(_FILE, _FILE)}
+    return {"requestBody": {"required": True} | _content(kinds)}
 
 
 def _field(name: str) -> Schema:

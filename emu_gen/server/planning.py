@@ -16,13 +16,15 @@ from emu_gen.media.pictures import open_picture, opened
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import Pipeline, Plan, Result
 from emu_gen.request import Encoded, Request, overlay
-from emu_gen.server.errors import ApiError, with_field_names
+from emu_gen.server.errors import ApiError, bad_field, with_field_names
 from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
 
-# A larger reference is shrunk as it is read. No output has more pixels than this.
+# A larger reference is shrunk as it is read. No sampled picture has more pixels than this.
 LARGE_PICTURE = 4096 * 4096
+# An edit that keeps its size needs its source whole, and is blended on the engine's thread.
+MAX_KEPT = 51_000_000
 
 T = TypeVar("T")
 
@@ -67,52 +69,76 @@ class RequestPlanner:
         """Runs work that can take much memory, such as decoding an upload, one call at a time."""
         return await asyncio.get_running_loop().run_in_executor(self._reader, work, *arguments)
 
-    async def decode(self, files: Sequence[bytes | Encoded], work: Callable[[], T]) -> T:
+    async def decode(self, files: Sequence[bytes], work: Callable[[], T]) -> T:
         """Runs `work`, which decodes `files`. A huge picture takes seconds and most of a gigabyte.
 
         Only one request with such pictures is in the reader's queue at a time, so that the others
         wait for one at most.
         """
-        if done := await self.read(lambda: [] if any(map(_is_large, files)) else [work()]):
+
+        def unless_large() -> list[T]:
+            return [] if any(_pixels(file) > LARGE_PICTURE for file in files) else [work()]
+
+        if done := await self.read(unless_large):
             return done[0]
         async with self._large_turn:
             return await self.read(work)
 
-    async def plans(
-        self, options: Mapping[str, Any], files: Sequence[bytes | Encoded], count: int = 1
-    ) -> list[Plan]:
-        """Answer i has the seed plus i. A reference is never a string, which would name a file."""
-        request = make_request(self.defaults, options, files)
-        if files:
-            first = await self.decode(files, lambda: self._plan(request, files))
+    async def plans(self, request: Request, count: int = 1) -> list[Plan]:
+        """Answer i has the seed plus i. A picture is never a string, which would name a file."""
+        if request.images:
+            files = [_file_of(one) for one in (*request.images, request.mask)]
+            first = await self.decode(list(filter(None, files)), lambda: self._plan(request))
         else:  # A request without references does not wait for other callers' uploads.
             first = await asyncio.to_thread(self.pipeline.plan, request)
         return [replace(first, request=first.request.variant(index)) for index in range(count)]
 
-    def _plan(self, request: Request, files: Sequence[bytes | Encoded]) -> Plan:
+    def _plan(self, request: Request) -> Plan:
         with capture_notes() as notes:
             pictures = [
-                data if isinstance(data, Encoded) else read_upload(data, f"image {n}")
-                for n, data in enumerate(files, 1)
+                read_upload(data, f"image {n}", shrink=n > 1 or not keeps_size(request))
+                if isinstance(data, bytes)
+                else data
+                for n, data in enumerate(request.images, 1)
             ]
             plan = self.pipeline.plan(replace(request, images=tuple(pictures)))
-        # The plan holds resized copies, so the full-size pictures can be freed while it waits.
-        emptied = replace(plan.request, images=(b"",) * len(files))
+        # The plan holds its own copies, so the uploads can be freed while it waits.
+        emptied = replace(plan.request, images=(b"",) * len(pictures), mask=None)
         return replace(plan, request=emptied, notes=notes + plan.notes)
 
 
-def _is_large(data: bytes | Encoded) -> bool:
-    if isinstance(data, Encoded):
-        return False
+def keeps_size(request: Request) -> bool:
+    return request.mask is not None or bool(request.keep_size)
+
+
+def kept_pixels(request: Request) -> int:
+    """The pixels of an edit that keeps its size, read from the header. Raises above the limit."""
+    source, mask = (_pixels(_file_of(one)) for one in (request.images[0], request.mask))
+    for name, subject, pixels in (("image", "the first reference", source), ("mask", "it", mask)):
+        if pixels > MAX_KEPT:
+            raise bad_field(
+                name,
+                f"{subject} has {pixels / 10**6:.1f} megapixels, and this server's limit for an "
+                f"edit that keeps its size is {MAX_KEPT // 10**6}. Scale it down.",
+            )
+    return source
+
+
+def _file_of(picture: object) -> bytes | None:
+    file = picture.picture if isinstance(picture, Encoded) else picture
+    return file if isinstance(file, bytes) else None
+
+
+def _pixels(data: bytes | None) -> int:
     # Reading the picture reports the same notes and faults, so they are dropped here.
-    with capture_notes(), suppress(InputError), opened(data) as image:
-        return image.width * image.height > LARGE_PICTURE
-    return False
+    with capture_notes(), suppress(InputError), opened(data or b"") as image:
+        return image.width * image.height
+    return 0
 
 
-def read_upload(data: bytes, name: str) -> Image.Image:
+def read_upload(data: bytes, name: str, shrink: bool = True) -> Image.Image:
     try:
-        return open_picture(data, LARGE_PICTURE)
+        return open_picture(data, LARGE_PICTURE if shrink else None)
     except InputError as error:
         message = str(error).replace("the picture", name, 1)
         raise ApiError(400, "invalid_image", message, "image") from None

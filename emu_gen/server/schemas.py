@@ -41,8 +41,9 @@ def _answer_event(kind: str, fields: dict[str, Schema], **optional: Schema) -> S
     return _object({"type": _one_of(f"answer.{kind}"), "answer": _WHOLE} | fields, **optional)
 
 
-CODES = _object({"grid": _list(_WHOLE), "codes": _list(_WHOLE), "vq": TEXT}) | {
-    "description": "a reference as codes, with the fingerprint of their VQ network"
+CODES = _object({"grid": _list(_WHOLE), "codes": _list(_WHOLE), "vq": TEXT}, picture=TEXT) | {
+    "description": "a reference as codes, with the fingerprint of their VQ network. For keep_size "
+    "or a mask, picture is a data: URL that gives the size and the pixels outside the mask"
 }
 _FORMAT = _one_of("png", "jpeg", "webp")
 _PICTURE = {"size": TEXT, "output_format": _FORMAT, "background": TEXT, "quality": TEXT}
@@ -110,7 +111,14 @@ REPLIES: dict[str, Schema] = {
             "size": TEXT,
             "b64_json": _BASE64 | {"description": "a JPEG preview"},
             "settings": _or_null(
-                _object({"request": _MAP, "model": _or_null(TEXT), "references": _WHOLE})
+                _object(
+                    {
+                        "request": _MAP,
+                        "model": _or_null(TEXT),
+                        "references": _WHOLE,
+                        "mask": {"type": "boolean"},
+                    }
+                )
             ),
             "notes": _list(TEXT),
         }

@@ -55,10 +55,11 @@ def contents(folder):
     [
         ["generate", "一只狐狸\n\u2028{x}", *QUICK, "-n", 3, "-o", "a.png"],
         ["edit", "redder", *PHOTO, *QUICK[2:], "-o", "a.jpg"],
+        ["edit", "redder", *PHOTO, "--mask", "../photo.jpg", *QUICK[2:], "-o", "a.png"],
         ["generate", "a", "--task", "story", *QUICK, *TALE],
         ["ask", "why?", *PHOTO, "--max-text-tokens", 9, "--seed", 1, "-o", "a.txt"],
     ],
-    ids=["generate", "edit", "story", "ask"],
+    ids=["generate", "edit", "mask", "story", "ask"],
 )
 def test_the_files_and_the_report_are_the_same(
     capsys, server, tiny, tmp_path, monkeypatch, command

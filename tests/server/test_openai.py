@@ -139,7 +139,6 @@ def test_a_stream_of_several(client):
 @pytest.mark.parametrize(
     "given",
     [
-        {"mask": file_of(RED)},
         {"markup": file_of(RED)},
         {"background": "transparent"},
         {"response_format": "file"},

@@ -43,6 +43,7 @@ def test_it_is_an_openapi_document(document):
         (GENERATE, SMALL | STREAM),
         (GENERATE, {"prompt": ""}),
         (EDIT, SMALL | STREAM | {"image": [RED, RED]}),
+        (EDIT, SMALL | {"image": RED, "mask": data_url(file_of(Image.new("RGBA", (20, 20))))}),
         (ANSWER, SMALL | STREAM | {"max_images": 2, "max_text_tokens": 6, "seed": 4}),
         (INSPECT, {"image": RED}),
         ("/v1/models", None),

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 
 from emu_gen.media.metadata import read_settings
 from emu_gen.server import app, previews
+from tests.photos import changed, photo
 from tests.server.browser import (
     PHONE,
     cards,
@@ -131,6 +132,44 @@ def test_start_waits_for_an_upload(page, monkeypatch):
     expect(page.locator("#status")).to_have_text("Sending…")
     go_on.set()
     assert len(read_settings(downloaded(page)[1]).references) == 1
+
+
+def paint_by_mouse(page, x, y):
+    page.mouse.move(x, y)
+    page.mouse.down()
+    page.mouse.move(x + 30, y, steps=3)
+    page.mouse.up()
+
+
+def paint_by_finger(page, x, y):
+    send = partial(page.context.new_cdp_session(page).send, "Input.dispatchTouchEvent")
+    for kind, offset in (("touchStart", 0), ("touchMove", 20), ("touchMove", 30)):
+        send({"type": kind, "touchPoints": [{"x": x + offset, "y": y}]})
+    send({"type": "touchEnd", "touchPoints": []})
+
+
+def paint_by_keyboard(page, x, y):
+    page.locator("#mask-canvas").focus()
+    for key in ["ArrowLeft"] * 12 + ["Space", "ArrowRight", "ArrowRight", "ArrowRight", "Space"]:
+        page.keyboard.press(key)
+
+
+@pytest.mark.parametrize("paint", [paint_by_mouse, paint_by_finger, paint_by_keyboard])
+def test_only_what_is_painted_changes(browser, server, paint):
+    source = photo(151, 100)
+    with visiting(browser, server, **PHONE if paint is paint_by_finger else {}) as page:
+        paste(page, "photo.png", file_of(source))
+        press(page, "Paint a mask")
+        expect(canvas := page.locator("#mask-canvas")).to_be_visible()
+        box = canvas.bounding_box()
+        paint(page, box["x"] + box["width"] / 4, box["y"] + box["height"] / 2)
+        press(page, "Done")
+        expect(page.get_by_alt_text("Its mask")).to_be_visible()
+        make(page, "a")
+        changes = changed(Image.open(downloaded(page)[1]), source)
+    assert changes[48:52, 38:47].all()  # further than the dot where the stroke began
+    changes[40:60, 28:62] = False
+    assert not changes.any()
 
 
 def test_a_question_and_a_story_that_is_downloaded_whole(page, pipeline):

@@ -72,8 +72,10 @@ async function reuseSettingsOf(file) {
   }
   reuse({ fields: fieldsFor(settings.request, size), references: [] });
   const lines = [`The settings of ${file.name} are loaded.`];
-  if (settings.references)
-    lines.push(`Add its ${counted(settings.references, "reference")} again.`);
+  if (settings.references) {
+    const mask = settings.mask ? ", and paint its mask" : "";
+    lines.push(`Add its ${counted(settings.references, "reference")} again${mask}.`);
+  }
   if (settings.model && settings.model !== modelName) {
     lines.push(`It was made with ${settings.model}, so the result will differ.`);
   }

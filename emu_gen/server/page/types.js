@@ -39,10 +39,19 @@
 /** @typedef {{id: string, tasks: Record<string, Task | undefined>}} Model */
 
 /**
+ * The settings that a picture carries.
+ * @typedef {object} Settings
+ * @property {Record<string, unknown>} request
+ * @property {?string} model
+ * @property {number} references
+ * @property {boolean} mask
+ */
+
+/**
  * @typedef {object} Inspection
  * @property {string} size
  * @property {string} b64_json
- * @property {?{request: Record<string, unknown>, model: ?string, references: number}} settings
+ * @property {?Settings} settings
  * @property {string[]} notes
  */
 

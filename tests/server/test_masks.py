@@ -1,0 +1,108 @@
+"""`mask` and `keep_size` over HTTP, and what they may take of the server's memory."""
+
+import numpy as np
+import openai
+import pytest
+from PIL import Image, ImageChops
+
+from emu_gen.server import planning, uploads
+from tests.cli.commands import refuses, succeeds
+from tests.photos import box_mask, changed, photo
+from tests.server.servers import (
+    ANSWER,
+    EDIT,
+    GENERATE,
+    data_url,
+    file_of,
+    library_result,
+    picture,
+    wait_until,
+)
+
+SIZE = (151, 100)
+SOURCE, WHITE_BOX = photo(*SIZE), box_mask(SIZE, (10, 10, 40, 40))
+BODY = {"prompt": "a", "seed": 1, "image": data_url(file_of(SOURCE))}
+MASK = data_url(file_of(WHITE_BOX))
+
+
+def test_the_transparent_part_changes_as_with_openai(server, pipeline):
+    mask = SOURCE.copy()
+    mask.putalpha(ImageChops.invert(WHITE_BOX))
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
+        reply = client.images.edit(
+            prompt="a", image=file_of(SOURCE), mask=file_of(mask), extra_body={"seed": 1}
+        )
+    result = picture(reply.data[0].b64_json)
+    changes, inside = changed(result, SOURCE), np.asarray(WHITE_BOX) > 0
+    assert changes[inside].mean() > 0.9 and not changes[~inside].any()
+    expected = library_result(pipeline, "a", images=[SOURCE], mask=WHITE_BOX, seed=1).images[0]
+    assert result.tobytes() == expected.tobytes()
+
+    *_, done, _ = server.call(ANSWER, BODY | {"task": "x2i", "mask": {"image_url": MASK}}).events
+    assert picture(done["b64_json"]).tobytes() == expected.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "words"),
+    [
+        (EDIT, {"mask": data_url(file_of(Image.new("L", SIZE)))}, "is empty"),
+        (EDIT, {"mask": data_url(file_of(Image.new("L", (9, 9), 255)))}, "another shape"),
+        (EDIT, {"mask": data_url(b"text")}, "is no picture"),
+        (EDIT, {"mask": [MASK]}, "data: URL"),
+        (ANSWER, {"mask": MASK}, "the task is story"),
+        (GENERATE, {"mask": MASK, "image": None}, "goes to /v1/images/edits"),
+    ],
+)
+def test_a_bad_mask_is_refused_by_name(server, route, fields, words):
+    reply = server.call(route, BODY | fields)
+    assert (reply.status, reply.error["param"]) == (400, "mask")
+    assert words in reply.error["message"]
+
+
+def test_a_mask_names_no_file_or_url(server, unused_url, tmp_path):
+    WHITE_BOX.save(path := tmp_path / "mask.png")
+    for mask in (str(path), unused_url, {"image_url": unused_url}, {"file_id": "file-1"}):
+        assert server.call(EDIT, BODY | {"mask": mask}).error["code"] == "unsupported_value"
+
+
+def test_a_large_source_is_kept_whole_or_refused(server, monkeypatch):
+    monkeypatch.setattr(planning, "LARGE_PICTURE", 50 * 50)
+    for fields in ({"mask": MASK}, {"keep_size": True}):
+        assert server.call(EDIT, BODY | fields).json["size"] == "151x100"
+    monkeypatch.setattr(planning, "MAX_KEPT", 151 * 100 - 1)
+    assert server.call(EDIT, BODY | {"keep_size": True}).error["param"] == "image"
+    codes = {"grid": [1, 1], "codes": [0], "vq": "any", "picture": BODY["image"]}
+    reply = server.call(EDIT, BODY | {"image": codes, "keep_size": True})
+    assert "megapixels" in reply.error["message"]
+    small = {"image": data_url(file_of(photo(75, 50))), "mask": MASK}
+    assert server.call(EDIT, BODY | small).error["param"] == "mask"
+    assert server.call(EDIT, BODY).status == 200
+
+
+def test_edits_that_keep_their_size_share_a_budget(server, monkeypatch):
+    monkeypatch.setattr(uploads, "SMALL_PICTURE", 10_000)
+    monkeypatch.setattr(uploads, "PIXEL_BUDGET", 3 * 151 * 100)
+    large = BODY | {"keep_size": True}
+    assert "n: must be at most 2" in server.call(EDIT, large | {"n": 3}).error["message"]
+    server.unpaused.clear()
+    first = server.send(EDIT, large)
+    wait_until(server.answers_held)
+    assert server.call(EDIT, large).error["code"] == "uploads_full"
+    small = server.send(EDIT, large | {"image": data_url(file_of(photo(100, 100)))})
+    wait_until(lambda: server.answers_held() == 2)
+    server.unpaused.set()
+    assert first.finish().status == small.finish().status == 200
+    assert server.call(EDIT, large | {"n": 2}).status == 200
+
+
+def test_the_command_replays_a_masked_edit_on_a_server(server, capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EMU_GEN_SERVER", server.url)
+    SOURCE.save("photo.png")
+    WHITE_BOX.save("mask.png")
+    edit = "edit", "a", "--image", "photo.png", "--mask", "mask.png"
+    succeeds(capsys, *edit, "-o", "first.png")
+    succeeds(capsys, "edit", "--from", "first.png", "-o", "again.png")
+    assert not changed(Image.open("again.png"), Image.open("first.png")).any()
+    Image.new("L", SIZE).save("mask.png")
+    assert "--mask: mask.png is empty" in refuses(capsys, *edit)
