@@ -2,12 +2,14 @@
 
 import argparse
 import logging
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from emu_gen.cli import arguments, streams
-from emu_gen.errors import InputError, OptionError
+from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import files, values
 from emu_gen.io.terminal import json_line, printable
 from emu_gen.options import ModelOptions
@@ -16,16 +18,23 @@ from emu_gen.stream.parser import ImageSegment, TextSegment
 if TYPE_CHECKING:
     from PIL.Image import Image
 
+    from emu_gen.media.settings import Settings
+    from emu_gen.media.story import StoryFolder
+
 log = logging.getLogger("emu_gen")
 
 STORY_LIMIT = 1024 * files.MIB  # a story file holds whole pictures
 
+_Painted: TypeAlias = "tuple[TextSegment | Image | bytes, Settings | None]"
+
 
 @dataclass
 class _Answer:
-    parts: "list[TextSegment | ImageSegment | Image]"
+    """Pictures are codes, or the content of their files. Their pixels may not all fit in memory."""
+
+    parts: Sequence[TextSegment | ImageSegment | bytes]
     prompt: str = ""
-    references: "list[Image]" = field(default_factory=list)
+    references: Sequence[bytes] = ()
     ended: str = "end_of_file"
 
 
@@ -66,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     answer = _read_story(source) if is_story else _read_stream(source, options, partial)
     path, kind = _output(given, source, answer, is_story)
     if kind == "folder":
-        folder = StoryFolder(path, answer.prompt, answer.references)
+        folder = StoryFolder(path, answer.prompt, answer.references, live=False)
     else:
         files.check_writable(path)
     texts = [part for part in answer.parts if isinstance(part, TextSegment)]
@@ -75,20 +84,15 @@ def run(args: argparse.Namespace) -> int:
     elif any(part.text is None for part in texts):
         log.warning("The text is left out: there is no vocabulary. Give --model or --tokenizer.")
 
-    painted = _paint(answer, options, metadata)
-    paths = [path]
+    painted, paths = _paint(answer, options, metadata), [path]
     if kind == "picture":
         picture, settings = next(one for one in painted if not isinstance(one[0], TextSegment))
-        save_picture(picture, path, settings)
+        assert not isinstance(picture, TextSegment)
+        save_picture(_pixels(picture), path, settings)
     elif kind == "story":
-        write_story(path, answer.prompt, answer.references, [part for part, _ in painted])
+        write_story(path, answer.prompt, answer.references, (part for part, _ in painted))
     else:
-        for part, settings in painted:
-            if isinstance(part, TextSegment):
-                folder.add_text(part.kind, part.text or "")
-            else:
-                folder.add_picture(part, settings)
-        folder.finish(answer.ended)
+        _fill(folder, painted, answer.ended)
         paths = folder.pictures
     report = _report(answer, path, paths * _count(answer) if kind == "story" else paths)
     print(json_line(report) if as_json else printable(str(path)))
@@ -116,15 +120,17 @@ def _read_stream(source: Path, options: ModelOptions, partial: bool) -> _Answer:
 
 
 def _read_story(source: Path) -> _Answer:
-    from emu_gen.media.pictures import open_picture
+    from emu_gen.media.pictures import check_picture
     from emu_gen.media.story_file import read_story
 
     story = read_story(files.read_bytes(source, STORY_LIMIT), str(source))
-    try:
-        parts = [open_picture(one) if isinstance(one, bytes) else one for one in story.parts]
-        return _Answer([*parts], story.prompt, [open_picture(one) for one in story.references])
-    except InputError as error:
-        raise InputError(f"in {source}, {error}") from None
+    for picture in (*story.references, *story.parts):
+        try:
+            if isinstance(picture, bytes):  # so that a damaged one is found before any is written
+                check_picture(picture)
+        except InputError as error:
+            raise InputError(f"in {source}, {error}") from None
+    return _Answer(story.parts, story.prompt, story.references)
 
 
 def _count(answer: _Answer) -> int:
@@ -154,20 +160,42 @@ def _output(
     return path, "picture"
 
 
-def _paint(answer: _Answer, options: ModelOptions, metadata: bool) -> list[tuple[Any, Any]]:
+def _paint(answer: _Answer, options: ModelOptions, metadata: bool) -> Iterator[_Painted]:
     """Each text that has words and each picture, with the settings to store beside it."""
-    from emu_gen.media.metadata import Settings
+    from emu_gen.media.settings import Settings
 
-    parts = [p for p in answer.parts if not isinstance(p, TextSegment) or p.text is not None]
-    painted: list[tuple[Any, Any]] = [(part, None) for part in parts]
-    images = {at: part for at, part in enumerate(parts) if isinstance(part, ImageSegment)}
-    if images:
-        with streams.painting(options) as painter:
-            model = {"vq": painter.network.fingerprint}
-            for index, (at, image) in enumerate(images.items()):
-                settings = Settings({}, model, image.grid, image.codes, index=index)
-                painted[at] = painter.decode(image), settings if metadata else None
-    return painted
+    has_codes, index = any(isinstance(part, ImageSegment) for part in answer.parts), 0
+    with streams.painting(options) if has_codes else nullcontext() as codec:
+        for part in answer.parts:
+            if isinstance(part, ImageSegment):
+                assert codec is not None
+                model = {"vq": codec.network.fingerprint}
+                settings = Settings({}, model, part.grid, part.codes, index=index)
+                yield codec.decode(part), settings if metadata else None
+                index += 1
+            elif isinstance(part, bytes) or part.text is not None:
+                yield part, None
+
+
+def _pixels(picture: "Image | bytes") -> "Image":
+    from emu_gen.media.pictures import open_picture
+
+    return open_picture(picture) if isinstance(picture, bytes) else picture
+
+
+def _fill(folder: "StoryFolder", painted: Iterator[_Painted], ended: str) -> None:
+    try:
+        for part, settings in painted:
+            if isinstance(part, TextSegment):
+                folder.add_text(part.kind, part.text or "")
+            else:
+                folder.add_picture(_pixels(part), settings)
+    except BaseException as error:
+        if folder.pictures:
+            with suppress(EmuError):  # the cause of the stop is the error to report
+                folder.finish("interrupted" if isinstance(error, KeyboardInterrupt) else "failed")
+        raise
+    folder.finish(ended)
 
 
 def _report(answer: _Answer, output: Path, paths: list[Path]) -> dict[str, Any]:

@@ -67,6 +67,12 @@ def open_picture(source: Source, max_pixels: int | None = None) -> Image.Image:
         return picture
 
 
+def check_picture(data: bytes) -> None:
+    """Raises if a file's content cannot be decoded. Keeps none of its pixels."""
+    with opened(data) as image, contextlib.closing(image):
+        image.load()
+
+
 def upright(picture: Image.Image, original: Image.Image) -> Image.Image:
     """`picture`, turned as the EXIF of `original` asks.
 

@@ -26,15 +26,23 @@ class StoryFolder:
     """The folder is whole after every addition, so a run that is killed keeps what it made.
 
     Making one checks that the folder can be written. An earlier story in it is replaced, but only
-    from the first addition on.
+    from the first addition on. Without `live`, only `finish` writes the page and the record, which
+    would otherwise take quadratic time for thousands of pictures.
     """
 
     def __init__(
-        self, folder: Path, prompt: str, references: Iterable[Source] = (), seed: int | None = None
+        self,
+        folder: Path,
+        prompt: str,
+        references: Iterable[Source] = (),
+        seed: int | None = None,
+        live: bool = True,
     ) -> None:
         self.folder = folder
         self.pictures: list[Path] = []
-        self._unsaved = [open_picture(reference) for reference in references]
+        self._live = live
+        # A file may be overwritten before it is copied, so it is read now. Bytes can wait.
+        self._unsaved = [one if isinstance(one, bytes) else open_picture(one) for one in references]
         self._record: dict[str, Any] = {
             "format": _FORMAT,
             "version": VERSION,
@@ -71,10 +79,16 @@ class StoryFolder:
             log.warning("%s and any after it are left from an earlier story.", min(left))
 
     def _save(self) -> None:
-        for number, picture in enumerate(self._unsaved, 1):
-            save_picture(picture, path := self.folder / f"reference-{number}.png")
-            self._record["references"].append({"file": path.name, "size": list(picture.size)})
+        if not self._live and self._record["ended"] is None:
+            return
+        for number, reference in enumerate(self._unsaved, 1):
+            self._save_reference(reference, self.folder / f"reference-{number}.png")
         self._unsaved = []
         record = json.dumps(self._record, ensure_ascii=False, indent=2)
         files.write_whole(self.folder / SEGMENTS, f"{record}\n".encode())
         files.write_whole(self.folder / PAGE, story_page.render(self._record).encode())
+
+    def _save_reference(self, reference: bytes | Image.Image, path: Path) -> None:
+        picture = open_picture(reference) if isinstance(reference, bytes) else reference
+        save_picture(picture, path)
+        self._record["references"].append({"file": path.name, "size": list(picture.size)})

@@ -1,11 +1,18 @@
 import json
+import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from PIL import Image
 
 from emu_gen.cli import streams
+from emu_gen.cli.main import main
+from emu_gen.errors import EmuError
+from emu_gen.media import story
+from emu_gen.media.story_file import write_story
+from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment, TextSegment, parse
 from emu_gen.stream.vocabulary import Vocabulary
@@ -125,6 +132,42 @@ def test_baais_story_file_is_unpacked_with_no_network(capsys, no_loading):
     record = load("out/segments.json")
     assert record["prompt"] == "Tell a story about this place."
     assert record["references"] == [{"file": "reference-1.png", "size": [192, 124]}]
+
+
+@pytest.mark.parametrize("name", ["many.pb", "many.json"])
+def test_pictures_are_held_one_at_a_time(capsys, model, monkeypatch, name):
+    write_story(Path("many.pb"), "", [WIDE] * 5, [WIDE] * 5)
+    Path("many.json").write_text(json.dumps(write([IMAGE] * 5, V)))
+    made, held, new, save = [], [], Image.Image._new, story.save_picture
+
+    def watched(self, core):
+        made.append(weakref.ref(image := new(self, core)))
+        return image
+
+    def counting(*arguments):
+        held.append(sum(one() is not None for one in made))
+        save(*arguments)
+
+    monkeypatch.setattr(Image.Image, "_new", watched)
+    monkeypatch.setattr(story, "save_picture", counting)
+    assert len(reports(capsys, "decode", name, *model, "-o", "out")["images"]) == 5
+    assert set(held) == {1}
+
+
+def test_a_damaged_picture_in_a_story_file_is_found_before_any_is_written(capsys):
+    data = (DATA / "story.pb").read_bytes()
+    at = data.rindex(b"IDAT") + 4
+    Path("bad.pb").write_bytes(data[:at] + bytes(20) + data[at + 20 :])
+    assert "in bad.pb, the picture is damaged" in refuses(capsys, "decode", "bad.pb", "-o", "out")
+    assert not Path("out").exists()
+
+
+def test_a_failure_keeps_the_pictures_that_were_decoded(model, monkeypatch):
+    outcomes = [Image.new("RGB", (32, 48)), EmuError("no more")]
+    monkeypatch.setattr(ImageCodec, "decode", Mock(side_effect=outcomes))
+    assert main(["decode", "story.json", *map(str, model), "-o", "out"]) == 1
+    record = load("out/segments.json")
+    assert (record["segments"][1]["file"], record["ended"]) == ("image-001.png", "failed")
 
 
 def test_a_stream_goes_into_a_story_file_and_out_again(capsys, model):
