@@ -14,7 +14,7 @@ from emu_gen.request import Request, overlay
 _NOT_OPTIONS = ("command", "config")
 
 
-def _add(group: Any, owner: type, names: Collection[str]) -> None:
+def add_declared(group: Any, owner: type, names: Collection[str]) -> None:
     for name, one in declared(owner).items():
         if name in names:
             switch = {"action": argparse.BooleanOptionalAction}
@@ -27,7 +27,7 @@ def add_model_arguments(
     parser: argparse.ArgumentParser, names: Collection[str] = options.OPTIONS
 ) -> None:
     """`names` are the ones that the command honours. It accepts no others."""
-    _add(parser.add_argument_group("model"), ModelOptions, names)
+    add_declared(parser.add_argument_group("model"), ModelOptions, names)
 
 
 def add_request_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
@@ -42,7 +42,7 @@ def add_request_arguments(parser: argparse.ArgumentParser, without: Collection[s
             metavar="FILE",
             help="the part of the first reference that may change: transparent, or else white",
         )
-    _add(group, Request, [name for name in request.OPTIONS if name not in without])
+    add_declared(group, Request, [name for name in request.OPTIONS if name not in without])
 
 
 def add_common_arguments(parser: argparse.ArgumentParser) -> None:

@@ -48,15 +48,15 @@ def sigterm_as_interrupt() -> Iterator[Stop]:
 
 
 @contextmanager
-def deferring_interrupts() -> Iterator[None]:
+def deferring_interrupts() -> Iterator[list[int]]:
     """Ctrl-C and SIGTERM take effect at the end of the block, so that files are saved whole.
 
-    A second Ctrl-C takes effect at once, for a write that hangs.
+    A second Ctrl-C takes effect at once, for a write that hangs. Yields the signals so far.
     """
-    if not _on_main_thread():
-        yield
-        return
     caught: list[int] = []
+    if not _on_main_thread():
+        yield caught
+        return
 
     def defer(number: int, frame: FrameType | None) -> None:
         if caught and number == signal.SIGINT:
@@ -65,7 +65,7 @@ def deferring_interrupts() -> Iterator[None]:
 
     before = {number: signal.signal(number, defer) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
-        yield
+        yield caught
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)

@@ -107,7 +107,7 @@ def prompt_for(request: Request, checkpoint: Checkpoint) -> Prompt:
     """In the family's template. `Prompt.with_images` adds the references."""
     text, negative = request.prompt, request.negative_prompt or ""
     if checkpoint.settings.words:
-        text, negative = " ".join(_words(text)), " ".join(_words(negative))
+        text, negative = " ".join(plain_words(text)), " ".join(plain_words(negative))
     tokenizer, vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
     has_images = bool(request.images)
     return checkpoint.family.prompt(tokenizer, vocabulary, request.task, text, negative, has_images)
@@ -170,7 +170,7 @@ def _check_length(lengths: Lengths, positions: int) -> None:
         )
 
 
-def _words(text: str) -> list[str]:
+def plain_words(text: str) -> list[str]:
     """A model that knows only a list of words saw them in lower case, with no punctuation."""
     return [word for part in text.lower().split() if (word := re.sub(r"[.,;!?]+$", "", part))]
 
@@ -178,7 +178,7 @@ def _words(text: str) -> list[str]:
 def _remarks(request: Request, checkpoint: Checkpoint) -> list[str]:
     notes = []
     if known := checkpoint.settings.words:
-        given = _words(f"{request.prompt} {request.negative_prompt or ''}")
+        given = plain_words(f"{request.prompt} {request.negative_prompt or ''}")
         if unknown := [word for word in dict.fromkeys(given) if word not in known]:
             notes.append(
                 f"The model {checkpoint.name} does not know {' '.join(unknown[:12])}, so the "

@@ -1,0 +1,155 @@
+"""`emu-gen train`: fine-tune a model on pictures, edit pairs or stories."""
+
+import argparse
+import importlib.util
+import logging
+import shlex
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from emu_gen.cli import arguments
+from emu_gen.errors import EmuError, InputError, OptionError
+from emu_gen.io import values
+from emu_gen.io.terminal import json_line, printable
+from emu_gen.tasks import INTERLEAVED
+from emu_gen.training.options import OPTIONS, TrainOptions
+
+if TYPE_CHECKING:
+    from emu_gen.training.data import DataSource
+    from emu_gen.training.run import Outcome
+
+log = logging.getLogger("emu_gen")
+
+_LIBRARIES = ("transformers", "peft", "accelerate", "matplotlib")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "data",
+        nargs="?",
+        metavar="DATA",
+        help="a folder of captioned pictures or of stories, or a metadata.jsonl or .csv",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", help="becomes the adapter, or with --full the model"
+    )
+    data = parser.add_argument_group("data")
+    data.add_argument("--prompt", metavar="TEXT", help="the caption of pictures that have none")
+    data.add_argument(
+        "--task", metavar="TASK", help="of stories: story (default), howto, explore or vla"
+    )
+    data.add_argument(
+        "--column",
+        action="append",
+        metavar="ROLE=NAME",
+        help="the column that is file_name, text or reference; repeat for more",
+    )
+    data.add_argument("--encoding", metavar="NAME", help="of the captions (default: detected)")
+    arguments.add_declared(parser.add_argument_group("training"), TrainOptions, OPTIONS)
+    model = ("model", "revision", "vq", "tokenizer", "device", "dtype")
+    arguments.add_model_arguments(parser, model)
+    parser.add_argument(
+        "--quantize", metavar="int4", help="keep the base weights in 4 bits (QLoRA, with NF4)"
+    )
+    arguments.add_common_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    given = arguments.gather(args)
+    model = arguments.model_options(given)
+    options = TrainOptions(**{name: given[name] for name in OPTIONS if name in given})
+    as_json = arguments.read(given, "json", values.switch)
+    if "data" not in given:
+        raise InputError("no data. Give a folder, as in: emu-gen train my-pictures -o my-style")
+    if (folder := arguments.read(given, "output", values.named_path)) is None:
+        raise OptionError("output", "is required: give -o the folder to write")
+    needed = _LIBRARIES + ("bitsandbytes",) * (model.quantize is not None)
+    if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
+        raise InputError(f"training needs {', '.join(missing)}: pip install 'emu-gen[train]'")
+    data, began = _data_source(given), time.perf_counter()
+
+    from emu_gen.training.processes import joined
+    from emu_gen.training.run import train
+    from emu_gen.training.samples import make_samples
+
+    with joined() as processes:
+        try:
+            outcome = train(data, folder, model, options, processes)
+        except EmuError as error:
+            if error is not processes.agreed_error or processes.size == 1:
+                raise
+            # The launcher stops all processes when one exits, so none may exit before this is said.
+            if processes.is_first:
+                print(f"emu-gen: {printable(str(error))}", file=sys.stderr, flush=True)
+            processes.gather(None)
+            return 2 if isinstance(error, InputError) else 1
+    if processes.is_first:
+        if outcome.was_finished:
+            log.info("%s holds the finished result of this command.", folder)
+        else:
+            examples = outcome.held_out + outcome.training
+            make_samples(outcome.model, examples, outcome.hyperparameters, folder)
+        report = _report(outcome, folder, time.perf_counter() - began)
+        print(json_line(report) if as_json else printable(_describe(report)))
+    return 0
+
+
+def _data_source(given: Mapping[str, Any]) -> "DataSource":
+    from emu_gen.training.data import DataSource
+
+    return DataSource(
+        arguments.read(given, "data", values.named_path),
+        arguments.read(given, "prompt", values.text),
+        arguments.read(given, "task", values.one_of(INTERLEAVED), "story"),
+        arguments.read(given, "column", _columns, {}),
+        arguments.read(given, "encoding", values.encoding),
+    )
+
+
+def _columns(given: Any) -> dict[str, str]:
+    from emu_gen.training.metadata import ROLES
+
+    if not isinstance(given, dict):
+        pairs = (str(one).partition("=") for one in (given if isinstance(given, list) else [given]))
+        given = {role.strip(): name for role, _, name in pairs}
+    for role, name in given.items():
+        if role not in ROLES or not name:
+            raise ValueError(f"must be ROLE=NAME, where ROLE is one of {', '.join(ROLES)}")
+    return {role: str(name) for role, name in given.items()}
+
+
+def _report(outcome: "Outcome", folder: Path, seconds: float) -> dict[str, Any]:
+    history, recent = outcome.history, outcome.history.losses[-10:]
+    held_out = None
+    if history.evaluations:
+        before, after = history.evaluations[0], history.evaluations[-1]
+        held_out = {
+            "examples": [example.name for example in outcome.held_out],
+            "loss_before": before.loss,
+            "loss": after.loss,
+            "nats_per_code": after.nats_per_code,
+        }
+    return {
+        "path": str(folder),
+        "model": outcome.model.model,
+        "full": outcome.hyperparameters.rank is None,
+        "steps": len(history.losses),
+        "examples": len(outcome.training),
+        "loss": sum(recent) / len(recent),
+        "held_out": held_out,
+        "samples": sorted(map(str, (folder / "samples").glob("*.png"))),
+        "seconds": round(seconds, 3),
+    }
+
+
+def _describe(report: Mapping[str, Any]) -> str:
+    loss = (
+        f"{report['steps']:,} steps on {report['examples']:,} examples. Loss {report['loss']:.4f}"
+    )
+    if held_out := report["held_out"]:
+        loss += f", held out {held_out['loss']:.4f} ({held_out['loss_before']:.4f} at the start)"
+    flags = ["--model", report["model"], "--lora"] if not report["full"] else ["--model"]
+    return f"{loss}.\nUse it with {shlex.join([*flags, report['path']])}"

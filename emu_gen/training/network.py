@@ -1,0 +1,187 @@
+"""The network that is trained: the Qwen3 of transformers, with PEFT's adapters, sharded by FSDP.
+
+Those libraries take seconds to import, so that waits until the data has been checked.
+"""
+
+import math
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
+from tqdm import tqdm
+
+from emu_gen.io.offline_import import import_bitsandbytes
+from emu_gen.model.config import ModelConfig
+from emu_gen.training.loss import summed_cross_entropy
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
+    from transformers import Qwen3ForCausalLM
+
+PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class NetworkSpec:
+    config: ModelConfig
+    device: torch.device
+    dtype: torch.dtype  # of the products and the frozen weights. Trained weights are float32
+    rank: int | None  # None trains all the weights
+    is_4bit: bool = False
+    gradient_checkpointing: bool = True
+
+
+def lora_config(rank: int, base_model: str | None = None) -> "LoraConfig":
+    import_bitsandbytes()
+    from peft import LoraConfig
+
+    return LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        target_modules=list(PROJECTIONS),
+        task_type="CAUSAL_LM",
+        base_model_name_or_path=base_model,
+    )
+
+
+class Network(nn.Module):
+    """Its parameters have the names of the released checkpoints, and PEFT's for the adapters."""
+
+    def __init__(self, qwen: "Qwen3ForCausalLM", spec: NetworkSpec) -> None:
+        super().__init__()
+        self.model, self.lm_head, self.spec = qwen.model, qwen.lm_head, spec
+
+    def forward(self, ids: Tensor, rows: Tensor, targets: Tensor, code_rows: Tensor) -> Tensor:
+        """Two sums of nats [2]: of `targets` over the whole vocabulary, which is the loss, and of
+        `targets[code_rows]` over the codebook alone, which is how `score` measures.
+
+        ids [sequences, length] are padded at the end, so causal attention needs no mask. `rows`
+        [targets] picks, from all their positions in one line, those that predict `targets`.
+        """
+        spec, first_code = self.spec, self.spec.config.first_code
+        is_mixed = spec.dtype != torch.float32
+        with torch.autocast(spec.device.type, spec.dtype, enabled=is_mixed, cache_enabled=False):
+            hidden = self.model(input_ids=ids, use_cache=False).last_hidden_state
+        hidden, head = hidden.flatten(0, 1)[rows], self.lm_head.weight.to(spec.dtype)
+        loss = summed_cross_entropy(hidden, head, targets)
+        with torch.no_grad():
+            codes = targets[code_rows] - first_code
+            code_loss = summed_cross_entropy(hidden[code_rows], head[first_code:], codes)
+        return torch.stack([loss, code_loss])
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        return {name: one for name, one in self.named_parameters() if one.requires_grad}
+
+
+def build_network(
+    spec: NetworkSpec, read: Callable[[str], Tensor], seed: int, mesh: DeviceMesh | None = None
+) -> Network:
+    """`read` returns a released tensor by its name.
+
+    Each layer is loaded and sharded before the next, so no process ever holds the whole model.
+    """
+    network = _empty_network(spec)
+    body = network.model
+    body.rotary_emb.to(spec.device)
+    units = {"model.embed_tokens": body.embed_tokens}
+    units |= {f"model.layers.{index}": layer for index, layer in enumerate(body.layers)}
+    hidden = True if mesh is not None and mesh.get_rank() else None
+    for prefix, unit in tqdm(units.items(), "Loading", leave=False, delay=1, disable=hidden):
+        _fill(network, unit, prefix, read, seed)
+        _shard(network, unit, mesh)
+    _fill(network, body.norm, "model.norm", read, seed)
+    _fill(network, network.lm_head, "lm_head", read, seed)
+    _shard(network, network, mesh)
+    # There is no dropout, and in evaluation mode bitsandbytes repacks its weights on a CPU.
+    return network.train()
+
+
+def _empty_network(spec: NetworkSpec) -> Network:
+    import_bitsandbytes()
+    from accelerate import init_empty_weights
+    from peft import inject_adapter_in_model
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    c = spec.config
+    config = Qwen3Config(
+        vocab_size=c.vocab_size,
+        hidden_size=c.width,
+        intermediate_size=c.feed_forward,
+        num_hidden_layers=c.layers,
+        num_attention_heads=c.heads,
+        num_key_value_heads=c.kv_heads,
+        head_dim=c.head_size,
+        rope_parameters={"rope_type": "default", "rope_theta": c.rope_theta},
+        rms_norm_eps=c.eps,
+        max_position_embeddings=c.max_positions,
+        tie_word_embeddings=False,
+        attn_implementation="sdpa",
+    )
+    with init_empty_weights():
+        qwen = Qwen3ForCausalLM(config)
+    if spec.is_4bit:
+        _use_4bit_projections(qwen, spec.dtype)
+    if spec.gradient_checkpointing:
+        for layer in qwen.model.layers:
+            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    if spec.rank is not None:
+        inject_adapter_in_model(lora_config(spec.rank), qwen, low_cpu_mem_usage=True)
+    return Network(qwen, spec)
+
+
+def _use_4bit_projections(qwen: "Qwen3ForCausalLM", dtype: torch.dtype) -> None:
+    """The embeddings and the head stay in `dtype`. PEFT's own helper would make them float32."""
+    from bitsandbytes.nn import Linear4bit
+
+    for name, module in list(qwen.named_modules()):
+        if name.endswith(PROJECTIONS):
+            sizes = module.in_features, module.out_features
+            packed = Linear4bit(*sizes, False, dtype, quant_type="nf4", device="meta")
+            qwen.set_submodule(name, packed)
+    qwen.is_loaded_in_4bit = True  # PEFT chooses its layers by this
+
+
+def _fill(
+    network: Network, unit: nn.Module, prefix: str, read: Callable[[str], Tensor], seed: int
+) -> None:
+    spec = network.spec
+    for name, empty in list(unit.named_parameters(prefix)):
+        owner = network.get_submodule(name.removesuffix(".weight"))
+        if ".lora_" in name:
+            owner.weight = nn.Parameter(_initial(name, empty.shape, seed).to(spec.device))
+            continue
+        stored = read(name.replace(".base_layer", ""))
+        if _is_packed(empty):
+            packed = type(empty)(stored.to(spec.dtype), False, quant_type="nf4", module=owner)
+            owner.weight = packed.to(spec.device)  # which quantises it
+        elif spec.rank is None:
+            owner.weight = nn.Parameter(stored.to(spec.device).float())
+        else:
+            owner.weight = nn.Parameter(stored.to(spec.device, spec.dtype), requires_grad=False)
+
+
+def _initial(name: str, shape: torch.Size, seed: int) -> Tensor:
+    """PEFT's default distribution, drawn so that every process and device gets the same."""
+    if ".lora_B." in name:
+        return torch.zeros(shape)
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed}/{name}".encode()))
+    return nn.init.kaiming_uniform_(torch.empty(shape), math.sqrt(5), generator=generator)
+
+
+def _is_packed(parameter: Tensor) -> bool:
+    return hasattr(parameter, "quant_state")
+
+
+def _shard(network: Network, unit: nn.Module, mesh: DeviceMesh | None) -> None:
+    """4-bit weights are small, so every process keeps them whole."""
+    if mesh is not None:
+        policy = MixedPrecisionPolicy(network.spec.dtype, torch.float32, cast_forward_inputs=False)
+        packed = set(filter(_is_packed, unit.parameters()))
+        fully_shard(unit, mesh=mesh, mp_policy=policy, ignored_params=packed)

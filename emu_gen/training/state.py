@@ -1,0 +1,161 @@
+"""What a run keeps in its output folder so that it can be resumed: a record, and one checkpoint."""
+
+import contextlib
+import json
+import os
+import shutil
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch.distributed.checkpoint as dcp
+from filelock import FileLock, Timeout
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.optim import Optimizer
+
+from emu_gen.checkpoint.source import Source, check_version, some
+from emu_gen.errors import EmuError, InputError
+from emu_gen.io.files import check_writable, write_whole, writing
+from emu_gen.training.data import STATE_FOLDER
+from emu_gen.training.history import Evaluation, History
+from emu_gen.training.network import Network
+from emu_gen.training.processes import Processes
+
+FORMAT_VERSION = 1
+_RECORD = "run.json"
+_NAMES = {"data": "other examples", "weights": "other weights"}
+
+
+class RunState:
+    """The record names the checkpoint, and is replaced only once that checkpoint is whole."""
+
+    def __init__(self, output: Path, processes: Processes) -> None:
+        self.output, self.folder, self._processes = output, output / STATE_FOLDER, processes
+        self.history, self.is_finished = History(), False
+        self._identity: Mapping[str, Any] = {}
+
+    def check_output(self) -> None:
+        """Creates nothing, since the run may yet be refused."""
+        with writing(self.output):
+            if os.path.lexists(self.output) and not self.output.is_dir():
+                raise InputError(f"{self.output} is not a folder. Give -o a new or empty one.")
+            names = sorted(path.name for path in self.output.glob("*"))
+        if names and STATE_FOLDER not in names:
+            raise InputError(
+                f"{self.output} is not empty ({some(names)}). Give -o a new or empty folder."
+            )
+        check_writable(self.folder / _RECORD)
+
+    @contextlib.contextmanager
+    def opened(self, identity: Mapping[str, Any]) -> Iterator[None]:
+        """Locks the folder and reads the record. `identity` is all that decides the weights."""
+        self._identity, lock = identity, FileLock(self.folder / "lock", timeout=0)
+        try:
+            self.history, self.is_finished = self._processes.on_first(lambda: self._open(lock))
+            self._processes.together(self._check_shared)
+            yield
+        finally:
+            lock.release()
+
+    def _open(self, lock: FileLock | Any) -> tuple[History, bool]:
+        with writing(self.output):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except Timeout:
+                raise InputError(f"another run is training in {self.output}.") from None
+        source = Source(self.folder)
+        if _RECORD in source.files:
+            record = source.read_json(_RECORD)
+            check_version(source.where(_RECORD), record.get("format_version"), FORMAT_VERSION)
+            try:
+                evaluations = [Evaluation(*one) for one in record["evaluations"]]
+                history = History(list(map(float, record["losses"])), evaluations)
+                stored, is_finished = dict(record["identity"]), record["finished"]
+            except (KeyError, TypeError, ValueError):
+                raise InputError(
+                    f"{source.where(_RECORD)} is damaged. Give -o a new folder."
+                ) from None
+            if history.losses:  # a run that saved nothing may start again with other options
+                self._check_same(stored)
+                return history, is_finished
+        self._write_record()
+        return self.history, False
+
+    def _check_same(self, stored: Mapping[str, Any]) -> None:
+        differences = [
+            _NAMES.get(key) or _as_flag(key, stored.get(key))
+            for key, value in self._identity.items()
+            if stored.get(key) != value
+        ]
+        if differences:
+            raise InputError(
+                f"{self.output} holds a run with {some(differences)}. Repeat that run's command "
+                "to resume it, or give -o a new folder."
+            )
+
+    def _check_shared(self) -> None:
+        if _RECORD not in (Source(self.folder).files if self.folder.is_dir() else ()):
+            raise InputError(f"{self.output} is not shared. Give -o a folder that all nodes see.")
+
+    def save(self, network: Network, optimiser: Optimizer) -> None:
+        folder = self._checkpoint()
+        self._processes.on_first(lambda: shutil.rmtree(folder, ignore_errors=True))
+        with self._as_our_errors(f"cannot write {folder}"):
+            dcp.save(_tensors(network, optimiser), checkpoint_id=folder)
+        self._processes.on_first(self._write_record)
+
+    def restore(self, network: Network, optimiser: Optimizer) -> None:
+        """The checkpoint may be from another number of processes."""
+        tensors = _tensors(network, optimiser)
+        with self._as_our_errors(f"cannot read {self._checkpoint()}"):
+            dcp.load(tensors, checkpoint_id=self._checkpoint())
+        set_optimizer_state_dict(network, optimiser, tensors["optimiser"])
+
+    def finish(self) -> None:
+        """Once the result is written, the checkpoint is of no further use."""
+        self.is_finished = True
+        self._processes.on_first(self._write_record)
+
+    def _checkpoint(self) -> Path:
+        return self.folder / f"step-{len(self.history.losses)}"
+
+    def _write_record(self) -> None:
+        record = {
+            "format_version": FORMAT_VERSION,
+            "identity": self._identity,
+            "finished": self.is_finished,
+            "losses": self.history.losses,
+            "evaluations": self.history.evaluations,
+        }
+        write_whole(self.folder / _RECORD, f"{json.dumps(record)}\n".encode())
+        for folder in self.folder.glob("step-*"):
+            if self.is_finished or folder != self._checkpoint():
+                shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _as_our_errors(self, doing: str) -> Iterator[None]:
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                yield
+        except dcp.CheckpointException as error:  # which every process gets
+            cause, _ = next(iter(error.failures.values()))
+            self._processes.agreed_error = EmuError(f"{doing}: {cause}")
+            raise self._processes.agreed_error from None
+
+
+def _tensors(network: Network, optimiser: Optimizer) -> dict[str, Any]:
+    weights = {name: parameter.detach() for name, parameter in network.trained().items()}
+    return {"weights": weights, "optimiser": get_optimizer_state_dict(network, optimiser)}
+
+
+def _as_flag(key: str, value: Any) -> str:
+    if key == "rank" and value is None:
+        return "--full"
+    flag = f"--{key.replace('_', '-')}"
+    return f"no {flag}" if value is None else f"{flag} {value}"

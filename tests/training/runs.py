@@ -1,0 +1,21 @@
+"""Short runs on the tiny checkpoint."""
+
+from safetensors.torch import load_file
+
+
+def command(data, model, output, *flags):
+    usual = ["--device", "cpu", "--area", "48x48", "--steps", 4, "--batch-size", 3, "--samples", 0]
+    usual += ["--learning-rate", 1e-3, "--held-out", 1, "--unconditional", 0.3]
+    return [str(one) for one in ("train", data, "--model", model, "-o", output, *usual, *flags)]
+
+
+def weights(folder):
+    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+
+
+def assert_same_weights(one, other):
+    """In each tensor, to a thousandth of what one step moves a weight by. It takes the root mean
+    square, since Adam magnifies the rounding of the few gradients that are almost zero."""
+    one, other = weights(one), weights(other)
+    assert one and one.keys() == other.keys()
+    assert max((one[name] - other[name]).square().mean().sqrt() for name in one) < 1e-6
