@@ -12,6 +12,7 @@ from pathlib import Path
 
 from emu_gen.batch import identity
 from emu_gen.batch.batch import Batch
+from emu_gen.batch.checks import first_requests
 from emu_gen.batch.cluster import connection
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.progress import BatchProgress
@@ -128,14 +129,15 @@ def _run_on_ray(
     model = connection.with_absolute_paths(options.model)
     # Ray reports lost workers on standard output, which is reserved for the result.
     with redirect_stdout(sys.stderr), connection.connected(address, model, options.workers):
-        from emu_gen.batch.cluster.driver import RayDriver
+        from emu_gen.batch.cluster import driver
 
         batch, progress = _open(batch, options)
-        driver = RayDriver(batch, progress, model, options.metadata, options.workers)
-        with closing(driver):
-            requests = driver.check(source)
+        pool = driver.make_pool(batch, source, model, options.metadata, options.workers)
+        with closing(pool):
+            largest = driver.check(pool, batch.selected_rows, min(pool.size, progress.total) or 1)
             if progress.total and not options.dry_run:
+                requests = first_requests(batch.unfinished(), model) + largest
                 # After a stop, close first: the report then has what the workers finished last.
-                with progress.showing(), closing(driver):
-                    driver.run(source, requests)
+                with progress.showing(), closing(pool):
+                    driver.run(pool, batch, requests, progress)
     return batch, progress

@@ -16,7 +16,7 @@ import psutil
 import pytest
 import ray
 
-from emu_gen.batch.cluster import driver
+from emu_gen.batch.cluster import pool
 from emu_gen.batch.cluster.actor import BatchActor
 from emu_gen.batch.cluster.connection import connected
 from emu_gen.batch.folder import BatchFolder
@@ -74,7 +74,7 @@ def watch(_cluster, monkeypatch, tmp_path):
                     time.sleep(0.05)
                 return room
 
-        monkeypatch.setattr(driver, "BatchActor", Watched)
+        monkeypatch.setattr(pool, "BatchActor", Watched)
         return lambda: [path.read_text().split() for path in folder.glob("*.txt")]
 
     return install
@@ -170,9 +170,10 @@ def test_an_address_where_nothing_answers_is_refused_at_once(batch, monkeypatch)
 
 def test_a_worker_confirms_the_folder_and_every_reference():
     folder = BatchFolder(Path("out"), OutputLayout())
-    actor = BatchActor(folder, ModelOptions(), True, {})
+    inputs = [write_picture("fox.png"), Path("gone.png")]
+    actor = BatchActor(folder, Path("rows.txt"), inputs, ModelOptions(), True, {})
     with pytest.raises(InputError, match="shared disk"):
-        actor.check(Path("rows.txt"), [], [])
+        actor.check([])
     folder.create(0, {"name": "demo", "weights": None})
     with pytest.raises(InputError, match=r"gone\.png: no such file"):
-        actor.check(Path("rows.txt"), [write_picture("fox.png"), Path("gone.png")], [])
+        actor.check([])

@@ -27,6 +27,7 @@ _REPLY_SECONDS = 1
 
 class ActorReply(NamedTuple):
     node: str
+    method: str | None
     value: Any = None
     error: EmuError | None = None
     notes: Sequence[tuple[int, str]] = ()  # logging levels and messages
@@ -36,13 +37,17 @@ class BatchActor:
     def __init__(
         self,
         folder: BatchFolder,
+        source: Path | str,
+        inputs: list[Path],
         options: ModelOptions,
         metadata: bool,
         environment: dict[str, str],
     ) -> None:
-        """`environment` has the driver's variables for the hub. A node's own settings win."""
+        """`inputs` are all the references and masks. `environment` has the driver's variables for
+        the hub, and the node's own win over them."""
         os.environ.update(environment | dict(os.environ))
         self.folder, self.options, self.metadata = folder, options, metadata
+        self._source, self._inputs = source, inputs
         self._items: deque[BatchItem] = deque()
 
     def call(self, method: str, *arguments: Any) -> ActorReply:
@@ -57,21 +62,21 @@ class BatchActor:
         except EmuError as error:
             value, failure = None, error
         notes = [(record.levelno, record.getMessage()) for record in handler.buffer]
-        return ActorReply(socket.gethostname(), value, failure, notes)
+        return ActorReply(socket.gethostname(), method, value, failure, notes)
 
-    def check(self, source: Path | str, references: list[Path], rows: list[PromptRow]) -> Any:
-        """Every worker must be able to open every reference. Each checks a share of the rows."""
+    def check(self, rows: list[PromptRow]) -> checks.CheckedRows:
+        """Every worker must be able to open every input. Each checks a share of the rows."""
         if self.folder.read_header() is None:
             raise InputError(
                 f"{self.folder.header_file} is not there. Every node needs the output folder on "
                 "a shared disk, at the same path."
             )
         self.folder.check_writable()
-        for path in references:
+        for path in self._inputs:
             with contextlib.suppress(OSError), path.open("rb"):
                 continue
             files.read_bytes(path)  # raises an error that names the cause
-        return checks.check_rows(self.options, rows, self.folder.layout, RowErrors(source))
+        return checks.check_rows(self.options, rows, self.folder.layout, RowErrors(self._source))
 
     def load(self, requests: list[Request]) -> int:
         """Returns the number of requests that share a pass."""
