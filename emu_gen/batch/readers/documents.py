@@ -47,14 +47,15 @@ def read_json(
     except (ValueError, RecursionError) as error:
         errors.add(getattr(error, "lineno", 1), _cause(error))
         return
-    _, start, document = found[0] if len(found) == 1 else (0, 0, "")
-    if not (_is_row(document, columns) or (named_as_lines and _is_flat(document))):
+    if len(found) != 1:  # rows of several lines each, as jq prints them
+        yield from (RawRow(line, value) for line, _, value in found)
+        return
+    [(line, start, document)] = found
+    if _is_row(document, columns) or (named_as_lines and _is_flat(document)):
+        yield RawRow(line, document, None if others else first.removesuffix(","))
+    else:
         lines = functools.partial(_json_member_lines, text, start)
         yield from _rows(document, lines, errors.source, columns)
-    else:  # one row, or rows of several lines each, as jq prints them
-        is_one_line = len(found) == 1 and not others
-        own_text = first.removesuffix(",") if is_one_line else None
-        yield from (RawRow(line, value, own_text) for line, _, value in found)
 
 
 def _is_json(line: str) -> bool:

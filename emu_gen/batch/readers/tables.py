@@ -11,12 +11,14 @@ from emu_gen.batch.columns import prompt_advice
 from emu_gen.batch.readers import RawRow
 from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.rows import RowOptions
+from emu_gen.errors import InputError
 
 log = logging.getLogger("emu_gen")
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # in a table of one column, commas belong to the prompts
 TITLE_LINES = 50
+ONE_A_LINE = "For one prompt a line, name the file .txt."
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,31 @@ class TableHeader:
     index: int  # of its line
     delimiter: str  # empty in a workbook
     names: list[str]
+
+
+def read_csv(lines: list[str], options: RowOptions, errors: RowErrors) -> Iterator[RawRow]:
+    if header := find_header(lines, options):
+        return read_table(lines, header, errors)
+    first = next(line for line in lines if line.strip())
+    cells = [cell.strip(' "') for cell in re.split(f"[{_DELIMITERS}]", first[:1000])]
+    raise InputError(f"{no_header(errors.source, cells, options)} {ONE_A_LINE}")
+
+
+def find_header_in_text(
+    lines: list[str], options: RowOptions, source: object
+) -> TableHeader | None:
+    """Excel saves tables as .txt too. But `a quick, prompt, polite waiter` is a prompt."""
+    if (header := find_header(lines, options)) is None:
+        return None
+    cells, columns = [name for name in header.names if name], options.columns
+    if len(cells) == 1:
+        is_header = not any(line.strip() for line in lines[: header.index])
+    else:
+        is_known = all(columns.options(cell) or columns.is_data(cell) for cell in cells)
+        is_header = header.delimiter == "\t" or is_known or bool(columns.renamed)
+    if is_header:
+        log.info("%s has a header on line %d, so it is read as a table.", source, header.index + 1)
+    return header if is_header else None
 
 
 def find_header(lines: list[str], options: RowOptions) -> TableHeader | None:
