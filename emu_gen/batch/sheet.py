@@ -20,7 +20,8 @@ main { display: grid; grid-template-columns: repeat(auto-fill, minmax(13rem, 1fr
        gap: 1.25rem 1rem; margin-top: 1.25rem; }
 figure { margin: 0; content-visibility: auto; contain-intrinsic-size: auto 13rem auto 18rem; }
 .tile { display: block; box-sizing: border-box; width: 100%; aspect-ratio: 1; overflow: auto;
-        background: #8882; border-radius: .25rem; color: inherit; text-decoration: none; }
+        background: #8882; border: 1px solid #8886; border-radius: .25rem; color: inherit;
+        text-decoration: none; }
 .tile img { display: block; width: 100%; aspect-ratio: 1; object-fit: contain; }
 .tile p { margin: .75rem; }
 p { white-space: pre-wrap; overflow-wrap: anywhere; }
@@ -36,6 +37,7 @@ body:has(#open:checked) main > .done { display: none; }
 section { grid-column: 1 / -1; min-width: 0; }
 section > p { margin: 0; font-weight: 600; }
 .sweep { display: flex; gap: 1rem; align-items: start; overflow-x: auto; }
+@media (max-width: 40rem) { .sweep { flex-direction: column; gap: 0; } }
 .sweep td .tile, .sweep .sources { width: 11rem; flex: none; }
 .sweep td { padding: 0; }
 .sweep > div > p { margin: .375rem 0; text-align: center; }

@@ -110,7 +110,7 @@ def _in_words(summary: BatchSummary, options: BatchOptions) -> str:
     reasons = ["left to other shards"] if options.shard.count > 1 else []
     reasons += ["beyond --limit"] if options.limit else []
     if reasons and (others := counts.total() - counts["done"] - summary.progress.failed):
-        words += f", and {others:,} are {' or '.join(reasons)}"
+        words += f", and {others:,} {'is' if others == 1 else 'are'} {' or '.join(reasons)}"
     return f"{words}."
 
 

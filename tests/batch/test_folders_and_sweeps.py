@@ -127,7 +127,7 @@ def test_a_limit_makes_the_first_rows_and_disturbs_no_others(batch):
     rows = (write_prompts(3), "-o", "out", "--layout", "geneval", "-n", 1)
     run = batch(*rows, "--limit", 2)
     assert (run.report["made"], run.report["missing"]) == (2, 1)
-    assert "1 are beyond --limit" in run.err
+    assert "1 is beyond --limit" in run.err
     assert batch(*rows).report["made"] == 1
     before = contents("out")
     assert batch(*rows, "--limit", 1).report["done"] == 3
