@@ -14,8 +14,8 @@ from torch import Tensor
 from tqdm import tqdm
 
 from emu_gen.checkpoint import convert_target, layout, merging, vq
-from emu_gen.checkpoint.headers import INDEX
-from emu_gen.checkpoint.identify import FORMAT_VERSION
+from emu_gen.checkpoint.headers import CONVERTED_INDEX
+from emu_gen.checkpoint.identify import CONVERTED_TYPE, FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.reader import read_fused
 from emu_gen.checkpoint.settings import SETTINGS_FILE
@@ -32,6 +32,7 @@ Tensors = Iterator[tuple[str, Tensor]]
 
 SMALLEST_SHARD = 64 * 2**20
 _NOTICES = ("LICENSE", "NOTICE")
+_NAMES_OF_CLASSES = ("architectures", "auto_map")
 _SLACK = 2**20  # headers, configs and the index
 
 
@@ -64,9 +65,8 @@ def convert(
         convert_target.check_outside(target, source.folder)
     sizes = tensor_bytes(checkpoint, scheme)
     shard_of = plan_shards(sizes)
-    ours = {"format_version": FORMAT_VERSION, "quantize": scheme, "family": checkpoint.family.name}
     errors: dict[str, float] = {}
-    with convert_target.filling(target, _json({**checkpoint.raw_config, "emu_gen": ours})) as made:
+    with convert_target.filling(target, _config(checkpoint, scheme)) as made:
         needed = sum(sizes.values()) + _other_bytes(checkpoint)
         cache = checkpoint.download_folder()
         convert_target.check_space(target, needed, checkpoint.download_bytes(), cache)
@@ -79,11 +79,11 @@ def convert(
         with writing(target):
             copy_other_files(checkpoint, made)
             written = _write_shards(tensors, shard_of, sum(sizes.values()), made)
-            (made / INDEX).write_bytes(
+            (made / CONVERTED_INDEX).write_bytes(
                 _json({"metadata": {"total_size": written}, "weight_map": shard_of})
             )
             for shard in set(shard_of.values()):  # safetensors lets only their owner read them
-                shutil.copymode(made / INDEX, made / shard)
+                shutil.copymode(made / CONVERTED_INDEX, made / shard)
     return Conversion(
         scheme=scheme,
         source_bytes=sum(entry.nbytes for entry in checkpoint.entries.values()),
@@ -92,6 +92,13 @@ def convert(
         shards=len(set(shard_of.values())),
         errors=errors,
     )
+
+
+def _config(checkpoint: Checkpoint, scheme: str | None) -> bytes:
+    """The source's, less what would make another loader take the folder for one of its own."""
+    config = {k: v for k, v in checkpoint.raw_config.items() if k not in _NAMES_OF_CLASSES}
+    ours = {"format_version": FORMAT_VERSION, "quantize": scheme, "family": checkpoint.family.name}
+    return _json(config | {"model_type": CONVERTED_TYPE, "emu_gen": ours})
 
 
 def tensor_bytes(checkpoint: Checkpoint, scheme: str | None) -> dict[str, int]:

@@ -12,6 +12,8 @@ from emu_gen.checkpoint.source import LFS_ADVICE, LFS_POINTER, Source, size_text
 from emu_gen.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
+# Under the usual name, transformers would load a converted folder, with random weights.
+CONVERTED_INDEX = "emu_gen.index.json"
 SINGLE = "model.safetensors"
 DTYPES = {
     "BF16": torch.bfloat16,
@@ -93,15 +95,18 @@ def read_contents(source: Source) -> Contents:
 
 def _read_index(source: Source) -> dict[str, str]:
     """Each tensor's shard. Empty for a single file."""
-    if INDEX in source.files:
-        index = source.read_json(INDEX).get("weight_map")
+    if listing := next((name for name in (CONVERTED_INDEX, INDEX) if name in source.files), None):
+        index = source.read_json(listing).get("weight_map")
         if not (isinstance(index, dict) and index and all(type(s) is str for s in index.values())):
-            raise CheckpointError(f"{source.where(INDEX)} has no weight_map. Download it again.")
+            raise CheckpointError(f"{source.where(listing)} has no weight_map. Download it again.")
         return index
     if SINGLE in source.files:
         return {}
     if any(name.endswith(".safetensors") for name in source.files):
-        raise CheckpointError(f"{source.where(INDEX)} is missing. {source.remedy()}")
+        raise CheckpointError(
+            f"{source.where(INDEX)} is missing, or for a converted folder {CONVERTED_INDEX}. "
+            f"{source.remedy()}"
+        )
     if pickles := [name for name in source.files if name.endswith((".bin", ".pt", ".pth"))]:
         raise CheckpointError(
             f"{source.where()} has its weights as pickles ({some(pickles, 1)}), and only "

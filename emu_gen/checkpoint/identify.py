@@ -11,7 +11,8 @@ from emu_gen.families.catalog import GENERAL_MODEL, IMAGE_MODEL
 from emu_gen.options import SCHEMES
 
 CONFIG_FILE = "config.json"
-FORMAT_VERSION = 1  # of the folders that `convert` writes
+FORMAT_VERSION = 2  # of the folders that `convert` writes
+CONVERTED_TYPE = "emu-gen"  # their model_type, which no other loader knows
 GGUF = f"GGUF, which is for llama.cpp. Use {IMAGE_MODEL}, with --quantize int4 to shrink it."
 
 _USE_OURS = f"Use {IMAGE_MODEL} or {GENERAL_MODEL}."
@@ -106,7 +107,7 @@ def _other_kind(config: Mapping[str, Any], source: Source) -> str | None:
         return _OLDER
     # A fine-tune that was saved through transformers calls itself Qwen3, whose network it has.
     is_tuned = kind == "qwen3" and ("emu3.tiktoken" in files or "boi_token_id" in config)
-    if kind not in ("emu3", "emu3_flashar", u0.MODEL_TYPE) and not (
+    if kind not in ("emu3", "emu3_flashar", u0.MODEL_TYPE, CONVERTED_TYPE) and not (
         is_tuned or _is_diagonal(source)
     ):
         what = f"model_type {config['model_type']!r}" if kind else "no model_type"

@@ -24,6 +24,7 @@ from emu_gen.model.placement import Placement
 from emu_gen.options import SCHEMES, ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
+from tests.checkpoint.damage import edit_json
 from tests.checkpoints import DATA, read_data
 from vq_decoder import VQConfig
 from vq_decoder.checkpoint import save
@@ -86,6 +87,18 @@ def test_the_folder_stands_alone_and_gives_the_ids_of_quantising_on_the_fly(
         assert report["errors"]["code_head"]["worst"] < 0.006
 
 
+def test_transformers_refuses_the_folder(folder, tmp_path):
+    import transformers
+
+    edit_json(folder / "config.json", model_type="qwen3", architectures=["Qwen3ForCausalLM"])
+    assert run(folder, target := tmp_path / "converted") == 0
+    assert "architectures" not in json.loads((target / "config.json").read_text())
+    with pytest.raises(ValueError, match="model type `emu-gen`"):
+        transformers.AutoModelForCausalLM.from_pretrained(target)
+    with pytest.raises(OSError, match="no file named"):  # a named class ignores the model type
+        transformers.Qwen3ForCausalLM.from_pretrained(target)
+
+
 def test_from_the_hub_with_the_vq_network_from_another_repository(hub, tiny, tmp_path, capsys):
     hub.publish(DEFAULT_VQ, tiny / "vq")
     hub.publish(IMAGE_MODEL, tiny, without=["vq/"])
@@ -136,6 +149,15 @@ def test_a_bad_target_is_refused_and_nothing_changes(target, cause, folder, tmp_
 def test_the_target_is_required(capsys):
     assert main(["convert", "--model", "demo"]) == 2
     assert "give -o" in capsys.readouterr().err
+
+
+def test_a_folder_of_version_1_is_converted_to_the_present_one(tiny, tmp_path):
+    old = shutil.copytree(DATA / "converted-v1" / "int8", tmp_path / "old")
+    shutil.copytree(tiny / "vq", old / "vq")
+    shutil.copy(tiny / "emu3.tiktoken", old)
+    assert run(old, new := tmp_path / "new") == 0
+    assert json.loads((new / "config.json").read_text())["emu_gen"]["format_version"] == 2
+    assert tokens(new) == tokens(old)
 
 
 def test_a_quantised_source_is_copied_and_never_quantised_again(tiny, tmp_path, capsys):
@@ -204,8 +226,8 @@ def test_two_runs_cannot_share_a_target(tiny, tmp_path, capsys):
 def test_only_a_few_tensors_are_held_at_once(tiny, tmp_path, small_shards, monkeypatch):
     seen, held, read = [], [], convert.read_fused
 
-    def watched(checkpoint):
-        for name, tensor in read(checkpoint):
+    def watched(*arguments):
+        for name, tensor in read(*arguments):
             seen.append(weakref.ref(tensor))
             held.append(sum(one().nbytes for one in seen if one() is not None))
             yield name, tensor

@@ -155,7 +155,7 @@ def test_a_config_as_transformers_saves_a_fine_tune(folder):
         ({"vocab_size": 184_622}, "the older Emu3"),
         ({"quantization_config": {"load_in_4bit": True}}, "quantised with bitsandbytes"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
-        ({"emu_gen": {"format_version": 2, "quantize": "int2"}}, "newer format version 2"),
+        ({"emu_gen": {"format_version": 3, "quantize": "int2"}}, "newer format version 3"),
         ({"emu_gen": {"format_version": 1, "quantize": "int2"}}, "'int2' is none of"),
     ],
 )
