@@ -3,35 +3,30 @@
 soak        many callers, some malformed and some hanging up; every picture is checked
 throughput  8 callers beside 1, at window 1
 previews    the engine's time for a picture that the page watches, beside one that no one does
+unfair      how long a small request waits beside greedy, oversized and stalled callers
 """
 
 import argparse
 import base64
 import http.client
 import io
-import json
 import logging
 import random
 import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from pathlib import Path
+from contextlib import closing
 from typing import Any
 
-import psutil
+from load.server import ANSWER, EDIT, GENERATE, Server, show, started
+from load.unfair import unfair
 from PIL import Image, ImageDraw
 
-PATIENCE = 600  # seconds, for the start and for any one reply
 # The demo samples so fast beside its VQ network that it would never earn a preview.
 SLOWED = ("--window", "1", "--quantize", "fp8")
-GENERATE, EDIT, ANSWER = "/v1/images/generations", "/v1/images/edits", "/v1/answers"
 PROMPTS = ["a red circle", "a blue square", "a yellow square above a purple triangle"]
 MALFORMED = [
     (GENERATE, b'{"prompt": "cut'),
@@ -40,54 +35,6 @@ MALFORMED = [
     (GENERATE, {"prompt": "a", "background": "transparent"}),
     (EDIT, {"prompt": "a", "image": "data:image/png;base64,AAAA"}),
 ]
-
-
-class Server:
-    def __init__(self, address: str, pid: int) -> None:
-        self._address, self._process = address, psutil.Process(pid)
-
-    def send(self, path: str, body: Any = None) -> http.client.HTTPConnection:
-        connection = http.client.HTTPConnection(self._address, timeout=PATIENCE)
-        data = json.dumps(body) if isinstance(body, dict) else body
-        method = "GET" if body is None else "POST"
-        connection.request(method, path, data, {"Content-Type": "application/json"})
-        return connection
-
-    def call(self, path: str, body: Any = None) -> tuple[int, str]:
-        with closing(self.send(path, body)) as connection:
-            response = connection.getresponse()
-            return response.status, response.read().decode()
-
-    def metrics(self) -> Counter[str]:
-        found = re.findall(r"^emu_gen_(\S+) (\S+)$", self.call("/metrics")[1], re.MULTILINE)
-        return Counter({name: float(value) for name, value in found})
-
-    def mebibytes(self) -> float:
-        return self._process.memory_info().rss / 2**20
-
-
-@contextmanager
-def started(model: str, more: Sequence[str]) -> Iterator[Server]:
-    flags = ["--model", model, "--dtype", "float32", "--host", "127.0.0.1", "--port", "0"]
-    with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as errors:
-        process = subprocess.Popen(
-            [sys.executable, "-m", "emu_gen", "serve", *flags, *more], stderr=errors
-        )
-        try:
-            deadline = time.monotonic() + PATIENCE
-            while not (found := re.search(r" on http://(\S+)\n", log.read_text())):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"The server did not start:\n{log.read_text()}")
-                time.sleep(0.1)
-            yield Server(found[1], process.pid)
-        finally:
-            process.kill()
-            process.wait()
-
-
-def show(name: str, value: object, passed: bool = True) -> bool:
-    print(f"{name:<52}{value}{'' if passed else '  MISSED'}", flush=True)
-    return passed
 
 
 def reference(seed: int) -> bytes:
@@ -241,20 +188,22 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--only", choices=parts)
+    parser.add_argument("--only", choices=[*parts, "unfair"])
     parser.add_argument("--model", default="demo")
     parser.add_argument("--requests", type=int, default=500, help="in the soak, 10 or more")
     parser.add_argument("--callers", type=int, default=32, help="in the soak, at most 64")
     parser.add_argument("--rounds", type=int, default=9, help="of each timing; medians are shown")
-    parser.add_argument("--size", default="256x256", help="of the pictures for `previews`")
+    parser.add_argument("--size", default="256x256", help="of the large pictures")
     args = parser.parse_args()
     if args.requests < 10 or not 1 <= args.callers <= 64 or args.rounds < 1:
         parser.error("--requests must be 10 or more, --callers 1 to 64, and --rounds 1 or more")
     results = []
-    for name in [args.only] if args.only else parts:
+    for name in (name for name in parts if args.only in (None, name)):
         slowed = name == "previews" and args.model == "demo"
         with started(args.model, SLOWED if slowed else ()) as server:
             results += parts[name](server, args)
+    if args.only in (None, "unfair"):
+        results += unfair(args.model, args.size)
     return 0 if all(results) else 1
 
 
