@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
-from emu_gen.errors import InputError, OptionError
+from emu_gen.errors import DoesNotFitError, InputError, OptionError
 from emu_gen.media.pictures import open_picture, opened
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import Pipeline, Plan, Result
@@ -48,7 +48,7 @@ def make_request(
 
 
 def load_pipeline(options: ModelOptions, defaults: Mapping[str, Any]) -> Pipeline:
-    """Reserves memory for a full batch of pictures, and for an edit if the model can edit."""
+    """Reserves memory for a full batch of pictures, and for an edit if one is possible."""
     batch = [make_request(defaults, {"prompt": "a picture"})] * (options.batch_size or BATCH_SIZE)
     edit = make_request(defaults, {"prompt": "a picture"}, [Image.new("RGB", (64, 64))])
     try:
@@ -56,6 +56,12 @@ def load_pipeline(options: ModelOptions, defaults: Mapping[str, Any]) -> Pipelin
     except OptionError as error:  # It is raised before any weight is read.
         if error.option != "task":
             raise
+    except DoesNotFitError:
+        if (options.tensor_parallel or 1) > 1:  # The other ranks have ended.
+            raise
+        pipeline = Pipeline.load(options, batch)
+        log.warning("A full-size edit does not fit in memory. `emu-gen check --image` says why.")
+        return pipeline
     return Pipeline.load(options, batch)
 
 
