@@ -2,6 +2,8 @@
 
 import hashlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -22,7 +24,6 @@ Half = bool | Literal["bfloat16"] | None
 
 # Float16 is the more exact, and bfloat16 is the one that cannot overflow.
 _HALF_DTYPES = {True: ("float16", "bfloat16"), "bfloat16": ("bfloat16",), False: ()}
-_HEADROOM = 1.25  # for fragmentation, and for what the estimate leaves out
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
@@ -101,6 +102,17 @@ class Codec:
         """Move the weights, or `only` those of one direction. Checks and graphs stay valid."""
         self._model.part(only).to(device)
         return self
+
+    @contextmanager
+    def visiting(self, device: str | torch.device, only: Part | None = None) -> Iterator[None]:
+        """As `to`, for one block. The weights stay where they were too, so none is copied back."""
+        homes = [(weight, weight.data) for weight in self._model.part(only).parameters()]
+        try:
+            self.to(device, only)
+            yield
+        finally:
+            for weight, home in homes:
+                weight.data = home
 
     def encode(self, pixels: Tensor) -> Tensor:
         """uint8 [B, H, W, 3] on any device -> int64 [B, rows, columns] on the CPU"""
@@ -200,7 +212,7 @@ class Codec:
         device = self._device(encode)
         mode = {"encode": encode, "half": route.dtype != torch.float32, "low_memory": False}
         needed = memory.working_bytes(self.config, rows, columns, **mode, device_type=device.type)
-        return _HEADROOM * needed > memory.free_bytes(device)
+        return memory.HEADROOM * needed > memory.free_bytes(device)
 
     def _run_within_memory(
         self, selection: Selection, route: Route, x: Tensor, short: bool

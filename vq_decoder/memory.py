@@ -23,6 +23,8 @@ _CGROUPS = {
 _hollow = lru_cache(maxsize=4)(hollow_model)
 # An allowance for cuDNN's and cuBLAS's workspaces, which PyTorch's allocator also holds.
 _CUDA_WORKSPACE = 128 * 2**20
+# A picture is worked on whole only where this many times its `working_bytes` are free.
+HEADROOM = 1.25
 
 
 def weight_bytes(config: VQConfig, only: Part | None = None) -> int:

@@ -1,5 +1,6 @@
 """An estimate held against a device, and the search for options that fit it."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -48,19 +49,33 @@ class Fitter:
 
     def settle(self, placement: Placement, demand: Demand, room: int, may_offload: bool) -> Verdict:
         """The fastest way that fits, or else the smallest."""
-        offloads = [placement.offload] + [True] * (may_offload and placement.on_gpu)
-        for low_memory in (False, True):
-            for offload in offloads:
-                tried = replace(placement, offload=offload)
-                need = estimate(self.config, self.vq_config, tried, demand, low_memory=low_memory)
-                extra = self.adapter_weights * tried.dtype.itemsize
-                need = need._replace(weights=need.weights + extra, total=need.total + extra)
-                verdict = Verdict(tried, need, room, low_memory, {})
-                # Offloading costs little, so it is worth having if the cache could not double
-                # without it, as it must for an edit or for a second picture.
-                if need.total + (need.cache if offload != offloads[-1] else 0) <= room:
-                    return verdict
-        return verdict
+        ample = self._need(placement, demand)
+        # Offloading costs little, so it is worth having if the cache could not double without it,
+        # as it must for an edit or for a second picture.
+        if may_offload and placement.on_gpu and ample.total + ample.cache > room:
+            placement = replace(placement, offload=True)
+        need = self._need(placement, demand, room)
+        return Verdict(placement, need, room, need != self._need(placement, demand), {})
+
+    def _need(
+        self, placement: Placement, demand: Demand, room: float = math.inf, strips: bool = False
+    ) -> Estimate:
+        adapters = self.adapter_weights * placement.dtype.itemsize
+        need = estimate(
+            self.config, self.vq_config, placement, demand, low_memory=strips, room=room - adapters
+        )
+        return need._replace(weights=need.weights + adapters, total=need.total + adapters)
+
+    def _advisable(
+        self, placement: Placement, demand: Demand, room: int, may_offload: bool
+    ) -> int | None:
+        """The bytes needed, if they fit with the cache kept whole while the VQ network works.
+
+        Releasing the cache makes a little more fit, but leaves too thin a margin to recommend.
+        """
+        found = self.settle(placement, demand, room, may_offload)
+        whole = self._need(found.placement, demand, strips=True)
+        return found.need.total if whole.total <= room else None
 
     def judge(self, placement: Placement, demand: Demand, room: int, may_offload: bool) -> Verdict:
         placement = replace(placement, quantize=self.scheme or placement.quantize)
@@ -73,16 +88,16 @@ class Fitter:
         cards = torch.cuda.device_count() - (placement.device.index or 0) if placement.on_gpu else 0
         for ranks in possible_ranks(self.config, placement.quantize):
             if placement.ranks < ranks <= cards:
-                found = self.settle(replace(placement, ranks=ranks), demand, room, may_offload)
-                if found.fits:
-                    verdict.remedies[f"--tensor-parallel {ranks}"] = found.need.total
+                tried = replace(placement, ranks=ranks)
+                if total := self._advisable(tried, demand, room, may_offload):
+                    verdict.remedies[f"--tensor-parallel {ranks}"] = total
                     break
         # The first size that some options fit, and for each scheme the mildest of them.
         for size, smaller in _sizes(demand, self.vq_config.stride):
             for ladder in self.ladders(placement, may_offload):
                 for flags, tried in ladder:
-                    if (found := self.settle(tried, smaller, room, may_offload)).fits:
-                        verdict.remedies[" ".join(flags + size)] = found.need.total
+                    if total := self._advisable(tried, smaller, room, may_offload):
+                        verdict.remedies[" ".join(flags + size)] = total
                         break
             if verdict.remedies:
                 break

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from emu_gen.checkpoint import layout
-from emu_gen.model.cache import slot_bytes
+from emu_gen.model.cache import STEP, slot_bytes
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.linear import linear_bytes
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement
 from emu_gen.sizes import Grid
 from vq_decoder import VQConfig
-from vq_decoder.memory import weight_bytes, working_bytes
+from vq_decoder.memory import HEADROOM, weight_bytes, working_bytes
 
 MIB = 2**20
 # Held before anything is loaded: the CUDA context, or Python with torch.
@@ -45,7 +45,7 @@ class Estimate(NamedTuple):
     weights: int
     cache: int
     workspace: int  # of a pass or of loading, and the runtime's own
-    vq: int  # its weights, and what its work needs beyond the workspace, which is idle then
+    vq: int  # its weights, and what its work needs beyond the idle workspace or cache
     total: int
 
 
@@ -61,8 +61,10 @@ def estimate(
     demand: Demand,
     *,
     low_memory: bool = False,
+    room: float = math.inf,
 ) -> Estimate:
-    """For one rank. `low_memory`: the VQ works in strips, as it does where memory is short."""
+    """For one rank. The VQ network encodes and decodes each in the fastest way that keeps the
+    total within `room` bytes, or else in the smallest. With `low_memory` it never works whole."""
     config, kind = shard_config(config, placement.ranks), placement.device.type
     weights, loading = _load(config, placement)
     cache = demand.cache_tokens * slot_bytes(config, placement)
@@ -76,8 +78,16 @@ def estimate(
     scores = 4 * (4 * demand.sampled_rows * config.codebook_size + 3 * config.first_code)
     working = max(_activations(config, placement, demand.pass_rows), scores)
     vq = idle_vq_bytes(vq_config, placement)
-    if placement.rank == 0:
-        vq += max(0, _vq_work(vq_config, placement, demand, low_memory) - working)
+    spare, vq_work = room - weights - cache - runtime - vq, 0
+    releasable = max(0, cache - STEP * slot_bytes(config, placement))
+    for encode, grid in ((True, demand.encode_grid), (False, demand.decode_grid)):
+        if grid is not None and placement.rank == 0:
+            whole, strips = _vq_work(vq_config, placement, grid, encode)
+            ways = [strips] if low_memory else [whole, strips]
+            if placement.on_gpu:  # where an allocation fails there, the cache is released for it
+                ways.append(strips - releasable)
+            vq_work = max(vq_work, next((way for way in ways if way <= spare), ways[-1]))
+    vq += max(0, vq_work - working)
     # Loading is over before the cache and the VQ network come.
     working += max(0, loading - weights - cache - working - vq)
     workspace = runtime + working
@@ -119,20 +129,16 @@ def _activations(config: ModelConfig, placement: Placement, rows: int) -> int:
     )
 
 
-def _vq_work(vq_config: VQConfig, placement: Placement, demand: Demand, low_memory: bool) -> int:
-    peak = 0
-    for encode, grid in ((True, demand.encode_grid), (False, demand.decode_grid)):
-        if grid is None:
-            continue
-        size = _working_bytes(
-            vq_config,
-            *grid,
-            encode=encode,
-            half=placement.on_gpu,
-            low_memory=low_memory,
-            device_type=placement.device.type,
-        )
-        if placement.offload:  # only the half that works comes to the card
-            size += _weight_bytes(vq_config, "encoder" if encode else "decoder")
-        peak = max(peak, size)
-    return peak
+def _vq_work(
+    vq_config: VQConfig, placement: Placement, grid: Grid, encode: bool
+) -> tuple[int, int]:
+    """Beyond its idle weights: for the whole picture at once, and in strips."""
+    mode = {"encode": encode, "half": placement.on_gpu, "device_type": placement.device.type}
+    whole, strips = (
+        _working_bytes(vq_config, *grid, **mode, low_memory=low) for low in (False, True)
+    )
+    if placement.on_gpu:  # with memory to spare, the allocator keeps the blocks that were freed
+        whole = int(whole * HEADROOM)
+    # With offload, only the half that works comes to the card.
+    weights = _weight_bytes(vq_config, "encoder" if encode else "decoder") * placement.offload
+    return whole + weights, strips + weights

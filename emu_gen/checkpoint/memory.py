@@ -93,14 +93,18 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     """The slots that the cache may grow to. Call it with both networks loaded, and no cache yet."""
     config, vq_config = checkpoint.config, checkpoint.vq_config
     need = estimate(config, vq_config, placement, demand, low_memory=True)
-    to_come = need.workspace + need.vq - idle_vq_bytes(vq_config, placement)
-    free = _share(placement) - to_come - _SPARE
+    free = _share(placement) - need.workspace - _SPARE
     # While the cache grows, one layer of it exists twice.
-    slot = slot_bytes(shard_config(config, placement.ranks), placement)
-    slots = int(free * config.all_layers / (config.all_layers + 1) / slot)
-    return max(
-        slots - slots % STEP, demand.cache_tokens + 1
-    )  # what `fit` accepted, and the scratch slot
+    slot: float = slot_bytes(shard_config(config, placement.ranks), placement)
+    slot += slot / config.all_layers
+    slots = int((free - need.vq + idle_vq_bytes(vq_config, placement)) / slot)
+    least = demand.cache_tokens + 1  # what `fit` accepted, and the scratch slot
+    # An edit that fits only in the VQ network's share may have it, and gives it back for the VQ.
+    if placement.on_gpu and "x2i" in checkpoint.family.tasks:
+        edit = usual_demand("x2i", True, vq_config.stride, checkpoint.family).cache_tokens
+        if (most := int(free / slot)) > edit - TEXT_TOKENS:
+            least = max(least, min(edit, most))
+    return max(slots - slots % STEP, least)
 
 
 def advice(checkpoint: Checkpoint, placement: Placement) -> str:

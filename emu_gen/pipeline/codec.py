@@ -74,11 +74,8 @@ class ImageCodec:
 
     def _run(self, part: Part, work: Callable[[], T]) -> T:
         try:
-            if self._placement.offload:
-                self.network.to(self._placement.device, part)
-            return work()
+            with self.network.visiting(self._placement.device, part):
+                return work()
         finally:
-            if self._placement.offload:
-                self.network.to("cpu", part)
             # Otherwise tensors that live long would be cut from the freed blocks, and pin them.
             torch.cuda.empty_cache()

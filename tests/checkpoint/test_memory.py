@@ -156,6 +156,16 @@ def test_the_cache_may_take_what_the_rest_leaves(full, card):
     assert memory.cache_limit(full, GPU, PICTURE) == PICTURE.cache_tokens + 1
 
 
+def test_an_edit_that_barely_fits_may_borrow_the_memory_of_the_vq_network(full, card):
+    card(23)
+    verdict = memory.judge(full, replace(GPU, quantize="int4"), EDIT, ModelOptions())
+    kept_whole = estimate(EMU35, vq_decoder.EMU35, verdict.placement, EDIT, low_memory=True)
+    assert verdict.fits and verdict.low_memory and kept_whole.total > 23 * GIB
+    card(23 - verdict.need.weights / GIB)  # once loaded
+    shortest = EDIT._replace(cache_tokens=4 * Grid(64, 64).tokens + 100)
+    assert memory.cache_limit(full, verdict.placement, shortest) > shortest.cache_tokens + 500
+
+
 def test_advice_names_only_what_is_not_in_use(full, card):
     card(24, (8, 6))
     assert memory.advice(full, GPU).startswith(

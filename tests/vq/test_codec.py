@@ -126,3 +126,13 @@ def test_one_direction_works_while_the_other_is_elsewhere(codec, idle):
         assert torch.equal(moved.decode(random_codes(2, 3)), codec.decode(random_codes(2, 3)))
     else:
         assert torch.equal(moved.encode(random_pixels(8, 8)), codec.encode(random_pixels(8, 8)))
+
+
+def test_after_a_visit_the_weights_are_the_very_tensors_that_stayed_behind():
+    model = random_model(LITTLE, "cpu")
+    visitor, homes = Codec(model), [weight.data_ptr() for weight in model.parameters()]
+    with pytest.raises(KeyError), visitor.visiting(torch.float64, "decoder"):  # stands for a card
+        assert model.post_quant_conv.weight.dtype == torch.float64
+        assert model.quant_conv.weight.dtype == torch.float32
+        raise KeyError
+    assert [weight.data_ptr() for weight in model.parameters()] == homes
