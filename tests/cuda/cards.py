@@ -17,28 +17,42 @@ CARDS = {
     32: Card(120, 32_100),
     24: Card(89, 24_080),
     16: Card(89, 15_900),
+    8: Card(89, 7_800),
+}
+
+
+MANIFESTS = {
+    "emu3.5": "full-size.json",
+    "u0-4b": "family/u0-4b-full-size.json",
+    "u0-flash": "family/u0-flashar-full-size.json",
 }
 
 
 class Case(NamedTuple):
+    model: str
     gigabytes: int
     options: str = ""
     edits: bool = True
     fits: bool = True
     quick: bool = False  # runs without FULL=1
-    manifest: str = "full-size.json"
 
     def __str__(self):
-        return "-".join([f"{self.gigabytes}GB", *self.options.replace("--", "").split()])
+        options = self.options.replace("--", "").split()
+        return "-".join([self.model, f"{self.gigabytes}GB", *options])
 
 
 CASES = [
-    Case(80),
-    Case(48, "--quantize fp8"),
-    Case(48, "--quantize int8"),
-    Case(40, "--quantize int8", quick=True),
-    Case(32, "--quantize int4"),
-    Case(24, "--quantize int4", edits=False, quick=True),
-    Case(24, "--quantize int4 --kv-cache int8", quick=True),
-    Case(16, "--quantize int4 --kv-cache int8", fits=False),
+    Case("u0-4b", 8, "--quantize int4", quick=True),
+    Case("u0-flash", 24, "--quantize int4", edits=False, quick=True),
+    Case("u0-4b", 16, quick=True),
+    Case("u0-flash", 80, quick=True),
+    Case("u0-flash", 48, "--quantize fp8"),
+    Case("emu3.5", 16, "--quantize int4 --kv-cache int8", fits=False, quick=True),
+    Case("emu3.5", 24, "--quantize int4", quick=True),
+    Case("emu3.5", 24, "--quantize int4 --kv-cache int8", quick=True),
+    Case("emu3.5", 40, "--quantize int8", quick=True),
+    Case("emu3.5", 48, "--quantize fp8"),
+    Case("emu3.5", 48, "--quantize int8"),
+    Case("emu3.5", 32, "--quantize int4"),
+    Case("emu3.5", 80),
 ]

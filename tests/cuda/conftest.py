@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.cuda import null_gpu
-from tests.cuda.cards import CARDS, CONTEXT_MIB
+from tests.cuda.cards import CARDS, CONTEXT_MIB, MANIFESTS
 from tests.cuda.sparse import write_sparse_checkpoint
 
 HAS_CARD = torch.cuda.is_available()
@@ -32,10 +32,11 @@ def _card_for(case):
 
 
 def _run(case, scratch):
-    folder = write_sparse_checkpoint(case.manifest, scratch / "model")
+    folder = write_sparse_checkpoint(MANIFESTS[case.model], scratch / f"{case.model}-image")
     card, report = _card_for(case), scratch / "report.json"
     command = [sys.executable, "-m", "tests.cuda.scenario", str(case), folder, report]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | card, capture_output=True, text=True)
+    (scratch / "log.txt").write_text(done.stderr)
     assert done.returncode == 0, done.stderr[-4000:]
     facts = {"log": done.stderr, "device": "null GPU" if card else "real card"}
     _reports[case] = json.loads(report.read_text()) | facts
@@ -47,7 +48,7 @@ def runs(request, tmp_path_factory):
     """Cases on the null GPU run side by side. A real card takes one at a time."""
     items = request.session.items
     cases = dict.fromkeys(i.callspec.params["case"] for i in items if "case" in i.fixturenames)
-    with ThreadPoolExecutor(1 if HAS_CARD else 3) as pool:
+    with ThreadPoolExecutor(1 if HAS_CARD else min(3, len(os.sched_getaffinity(0)))) as pool:
         yield {case: pool.submit(_run, case, tmp_path_factory.mktemp("case")) for case in cases}
 
 
@@ -60,12 +61,16 @@ def pytest_terminal_summary(terminalreporter):
     write = terminalreporter.write_line
     write("\nGiB at the peak (and `check`'s estimate), with the CUDA context:")
     for case, report in _reports.items():
-        if case.fits:
-            peaks = [
-                f"{task} {peak:.1f} ({report['check'][task]['memory']['total'] / 2**30:.1f})"
-                for task, peak in report["peaks"].items()
-            ]
-            launches = [f"{len(report['layer'])} launches a layer"] if "layer" in report else []
-            others = [f"stranded {report['stranded']:.2f}", f"closed {report['after_close']:.3f}"]
-            facts = [report["device"], *["offload"] * report["offload"], *peaks, *others, *launches]
-            write(f"  {case}: {', '.join(facts)}, {report['seconds']:.0f} s")
+        facts = _facts(report) if case.fits else ["refused"]
+        write(f"  {case}: {report['device']}, {', '.join(facts)}, {report['seconds']:.0f} s of CPU")
+
+
+def _facts(report):
+    for name, check in report["check"].items():
+        if stage := report["stages"].get(name):
+            yield f"{name} {stage['peak']:.1f} ({check['memory']['total'] / 2**30:.1f})"
+    yield f"stranded {report['stranded']:.2f}, closed {report['after_close']:.3f}"
+    if report["offload"]:
+        yield "offload"
+    if "layer" in report:
+        yield f"{len(report['layer'])} launches a layer"

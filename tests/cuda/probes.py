@@ -1,15 +1,20 @@
 """Ways to observe and to constrain the CUDA path, on a real card and on the null GPU alike."""
 
 import ctypes
+import logging
 import warnings
 import weakref
+from collections import Counter
 from contextlib import contextmanager
 
 import torch
 import triton
 from torch._dynamo.utils import counters
 
+from emu_gen.engine.job import Job
 from tests.cuda.cards import CONTEXT_MIB
+
+log = logging.getLogger(__name__)
 
 MIB, GIB = 2**20, 2**30
 
@@ -28,6 +33,22 @@ def cap_memory(card):
     """Leaves as much free as that card would have."""
     torch.cuda.synchronize()
     take_memory(torch.cuda.mem_get_info()[0] - (card.mib - CONTEXT_MIB) * MIB)
+
+
+def end_text_after(tokens):
+    """Weights of zeros would write text up to its limit, which is most of a scenario's passes.
+
+    A lower `max_text_tokens` would end it too, but would reserve less cache than a user's request.
+    """
+    accept = Job.accept
+
+    def accept_or_start_image(job, work, samples):
+        image_start = job.method.vocabulary.image_start
+        if samples and image_start in work.draw.allowed.ids and len(job.answer.tokens) >= tokens:
+            samples = [image_start]
+        accept(job, work, samples)
+
+    Job.accept = accept_or_start_image
 
 
 def peak_since_last_call():
@@ -52,26 +73,29 @@ def counting_syncs():
 
 
 class Activity:
-    """Counts compilations, and the CUDA graphs that were captured and destroyed."""
+    """Counts compilations, and the CUDA graphs that are captured, replayed and destroyed."""
 
     def __init__(self):
-        self.captured = self.destroyed = self._kernels = 0
-        begin = torch.cuda.CUDAGraph.capture_begin
+        counts = self._counts = Counter(kernels=0, captured=0, replayed=0, destroyed=0)
+        begin, replay = torch.cuda.CUDAGraph.capture_begin, torch.cuda.CUDAGraph.replay
 
-        def capture_begin(graph, *args, **kwargs):
-            self.captured += 1
-            weakref.finalize(graph, self._count_destroyed)
-            return begin(graph, *args, **kwargs)
+        def counted_begin(graph, *args, **kwargs):
+            counts["captured"] += 1
+            weakref.finalize(graph, counts.update, ["destroyed"])
+            begin(graph, *args, **kwargs)
 
-        torch.cuda.CUDAGraph.capture_begin = capture_begin
+        def counted_replay(graph):
+            counts["replayed"] += 1
+            replay(graph)
+
+        torch.cuda.CUDAGraph.capture_begin = counted_begin
+        torch.cuda.CUDAGraph.replay = counted_replay
         triton.knobs.runtime.jit_post_compile_hook = self._count_kernel
 
-    def _count_destroyed(self):
-        self.destroyed += 1
+    def _count_kernel(self, key, fn, **_):
+        self._counts["kernels"] += 1
+        log.info("Triton compiled %s for %s", fn.name, key)
 
-    def _count_kernel(self, **_):
-        self._kernels += 1
-
-    @property
-    def compiled(self):
-        return self._kernels + counters["stats"]["unique_graphs"]
+    def counts(self):
+        counts = dict(self._counts)
+        return {"compiled": counts.pop("kernels") + counters["stats"]["unique_graphs"]} | counts

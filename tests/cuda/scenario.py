@@ -7,8 +7,9 @@ import gc
 import io
 import json
 import logging
+import os
 import sys
-import time
+from collections import Counter
 from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
@@ -18,7 +19,7 @@ from PIL import Image
 
 from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.cli.main import main
-from emu_gen.pipeline import Done, Picture
+from emu_gen.pipeline import Failed, Picture
 from tests.cuda import null_gpu, probes
 from tests.cuda.cards import CARDS, CASES
 from tests.cuda.probes import GIB
@@ -34,45 +35,58 @@ def write_photograph(path, size):
     return path
 
 
+def edit_of(photograph):
+    return replace(PICTURE, task="x2i", images=(photograph,))
+
+
 def check(flags):
     with redirect_stdout(io.StringIO()) as output:
         main(["check", "--json", "--size", "1024x1024", *flags])
     return json.loads(output.getvalue())
 
 
-def pictures_made(pipeline, requests):
-    events = list(pipeline.stream(requests))
-    sizes = [event.image.size for event in events if isinstance(event, Picture)]
-    assert set(sizes) <= {(1024, 1024)}, sizes
-    return sum(isinstance(event, Done) for event in events)
-
-
-def after_warm_up(pipeline, activity):
-    """Three pictures whose prompts differ by 200 tokens: the stand-in table has one a letter."""
-    compiled, destroyed, syncs_a_pass, made = activity.compiled, activity.destroyed, set(), 0
-    for length in (1, 100, 200):
-        pipeline.submit(replace(PICTURE, prompt=PICTURE.prompt + "x" * length))
+def run_stage(pipeline, activity, *batches):
+    """Runs each batch of requests to its end, and says what happened on the card."""
+    before, passes, outcomes, syncs_a_pass = activity.counts(), pipeline.passes, [], Counter()
+    for batch in batches:
+        for request in batch:
+            pipeline.submit(request)
         while pipeline.active:
-            passes, captured = pipeline.passes, activity.captured
+            earlier = pipeline.passes, activity.counts()["captured"]
             with probes.counting_syncs() as syncs:
                 events = pipeline.step()
-            decoded = any(isinstance(event, Picture) for event in events)
-            made += decoded
-            if pipeline.passes > passes and activity.captured == captured and not decoded:
-                syncs_a_pass.add(len(syncs))
-    return {
-        "pictures": made,
-        "compiled": activity.compiled - compiled,
-        "graphs_lost": activity.destroyed - destroyed,
+            pictures = [event.image.size for event in events if isinstance(event, Picture)]
+            outcomes += ["{}x{}".format(*size) for size in pictures]
+            outcomes += [str(event.error) for event in events if isinstance(event, Failed)]
+            sampled = pipeline.passes > earlier[0]
+            if sampled and not pictures and activity.counts()["captured"] == earlier[1]:
+                syncs_a_pass[len(syncs)] += 1
+    return {name: count - before[name] for name, count in activity.counts().items()} | {
+        "outcomes": outcomes,
+        "passes": pipeline.passes - passes,
         "syncs_a_pass": sorted(syncs_a_pass),
+        "allocated": torch.cuda.max_memory_allocated() / GIB,
+        "peak": probes.peak_since_last_call(),
     }
 
 
-def layer_launches(layers):
+def stages(case, photograph, other_photograph):
+    """Each stage's name and its batches."""
+    yield "picture", [[PICTURE]]
+    # The stand-in vocabulary has a token for each letter.
+    yield "longer prompts", [[replace(PICTURE, prompt=PICTURE.prompt + "x" * n)] for n in (1, 200)]
+    if case.edits:
+        yield "edit", [[edit_of(photograph)]]
+    eight = [replace(PICTURE, prompt=PICTURE.prompt + " again" * n, seed=n) for n in range(8)]
+    yield "eight", [eight]
+    if case.edits:  # the cache has grown as far as it can, and a new reference needs the encoder
+        yield "edit among others", [[eight[0], edit_of(other_photograph), eight[1]]]
+
+
+def layer_launches():
     """The kernels of one layer, from one attention to the next, in the last graph captured."""
     kernels = null_gpu.last_graph()
     starts = [n for n, name in enumerate(kernels) if name == "attend_split"]
-    assert len(starts) == layers
     return kernels[starts[1] : starts[2]]
 
 
@@ -81,6 +95,7 @@ def run(case, folder, scratch):
     words = iter(flags)
     options = ModelOptions(**{flag[2:].replace("-", "_"): next(words) for flag in words})
     photo = write_photograph(scratch / "photo.jpg", (4032, 3024))
+    other = write_photograph(scratch / "other.jpg", (3024, 4032))
     activity = probes.Activity()
     report = {"check": {"picture": check(flags), "edit": check([*flags, "--image", str(photo)])}}
     if not case.fits:
@@ -92,21 +107,12 @@ def run(case, folder, scratch):
     report["offload"] = pipeline.placement.offload
     report["fast_paths"] = {one.name: one.passed for one in pipeline.engine.runner.checks}
     if null_gpu.is_active():
-        report["layer"] = layer_launches(pipeline.checkpoint.config.layers)
+        report["layer"] = layer_launches()
     probes.take_memory(0.4 * GIB)
-    made = report["made"] = {"picture": pictures_made(pipeline, [PICTURE])}
-    peaks = report["peaks"] = {"picture": probes.peak_since_last_call()}
-    report["warm"] = after_warm_up(pipeline, activity)
-    if case.edits:
-        made["edit"] = pictures_made(pipeline, [replace(PICTURE, task="x2i", images=(photo,))])
-        peaks["edit"] = probes.peak_since_last_call()
-    eight = [replace(PICTURE, prompt=PICTURE.prompt + " again" * n, seed=n) for n in range(8)]
-    made["eight"] = pictures_made(pipeline, eight)
-    if case.edits:  # the cache has grown as far as it can, and a new reference needs the encoder
-        other = write_photograph(scratch / "other.jpg", (3024, 4032))
-        edit = replace(PICTURE, task="x2i", images=(other,))
-        made["edit among others"] = pictures_made(pipeline, [eight[0], edit, eight[1]])
-
+    report["stages"] = {
+        name: run_stage(pipeline, activity, *batches)
+        for name, batches in stages(case, photo, other)
+    }
     gc.disable()  # closing must not depend on the collector
     pipeline.close()
     report["after_close"] = torch.cuda.memory_allocated() / GIB
@@ -119,10 +125,11 @@ if __name__ == "__main__":
     name, folder, path = sys.argv[1], *map(Path, sys.argv[2:])
     [case] = [case for case in CASES if str(case) == name]
     logging.basicConfig(format="%(relativeCreated)d ms: %(message)s")
+    probes.log.setLevel(logging.INFO)
     if null_gpu.is_active():
         cudnn = null_gpu.replace_cudnn()
         null_gpu.skip_reading_weights()
+    probes.end_text_after(32)
     probes.cap_memory(CARDS[case.gigabytes])
-    began = time.perf_counter()
     report = run(case, folder, path.parent)
-    path.write_text(json.dumps(report | {"seconds": time.perf_counter() - began}, indent=1))
+    path.write_text(json.dumps(report | {"seconds": sum(os.times()[:4])}, indent=1))

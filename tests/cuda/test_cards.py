@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from emu_gen.engine.cost import LAUNCHES
 from tests.cuda.cards import CASES
 from tests.cuda.server_load import SIZES
 
@@ -14,10 +15,16 @@ def for_cases(condition=lambda case: case.fits):
     return pytest.mark.parametrize("case", list(filter(condition, CHOSEN)), ids=str)
 
 
+def by_stage(report, fact):
+    return {name: stage[fact] for name, stage in report["stages"].items()}
+
+
 @for_cases()
 def test_every_picture_is_made_although_another_program_takes_memory(case, report):
-    edits = {"edit": 1, "edit among others": 3} if case.edits else {}
-    assert report["made"] == {"picture": 1, "eight": 8} | edits, report["log"]
+    counts = {"picture": 1, "longer prompts": 2, "eight": 8}
+    counts |= {"edit": 1, "edit among others": 3} if case.edits else {}
+    expected = {name: ["1024x1024"] * count for name, count in counts.items()}
+    assert by_stage(report, "outcomes") == expected, report["log"]
 
 
 @for_cases()
@@ -33,17 +40,35 @@ def test_loading_strands_little_memory(case, report):
 
 
 @for_cases()
-def test_after_warm_up_nothing_is_compiled_or_lost_and_a_pass_waits_once(case, report):
-    assert report["warm"] == {"pictures": 3, "compiled": 0, "graphs_lost": 0, "syncs_a_pass": [1]}
+def test_nothing_is_compiled_after_warm_up(case, report):
+    assert by_stage(report, "compiled") == dict.fromkeys(report["stages"], 0), report["log"]
+
+
+@for_cases()
+def test_a_sampling_pass_waits_for_the_card_once(case, report):
+    assert by_stage(report, "syncs_a_pass") == {name: [1] for name in report["stages"]}
+
+
+@for_cases()
+def test_a_picture_runs_from_graphs_that_outlive_longer_prompts(case, report):
+    for name in ("picture", "longer prompts"):
+        stage = report["stages"][name]
+        assert stage["destroyed"] == 0, name
+        assert stage["replayed"] >= 0.95 * stage["passes"], name
+
+
+@for_cases(lambda case: case.model == "u0-flash")
+def test_a_picture_takes_one_pass_a_diagonal_and_warm_up_captured_them_all(case, report):
+    stage = report["stages"]["picture"]
+    assert (stage["passes"], stage["captured"]) == (64 + 64 - 1, 0)
 
 
 @for_cases()
 def test_check_estimates_the_peak(case, report):
-    for task, peak in report["peaks"].items():
-        check = report["check"][task]
+    for name in ["picture", "edit"] if case.edits else ["picture"]:
+        check, peak = report["check"][name], report["stages"][name]["peak"]
         assert check["ok"]
-        if check["placement"]["offload"] == report["offload"]:
-            assert check["memory"]["total"] / 2**30 == pytest.approx(peak, rel=0.1), task
+        assert check["memory"]["total"] / 2**30 == pytest.approx(peak, rel=0.1), name
 
 
 @for_cases()
@@ -52,11 +77,13 @@ def test_closing_frees_the_card_and_a_server_then_answers_everyone(case, report)
     assert report["server"] == {"exit_code": 0, "replies": [[size, size] for size in SIZES]}
 
 
-@for_cases(lambda case: "fp8" in case.options)
-def test_an_fp8_layer_takes_few_launches(case, report):
+@for_cases()
+def test_a_layer_takes_no_more_launches_than_the_projections_assume(case, report):
     if "layer" not in report:
         pytest.skip("only the null GPU lists the kernels of a graph")
-    assert len(report["layer"]) <= 17, report["layer"]
+    assert LAUNCHES["fp8"] <= 17
+    scheme = report["check"]["picture"]["placement"]["quantize"]
+    assert len(report["layer"]) <= LAUNCHES[scheme], report["layer"]
 
 
 @for_cases(lambda case: not case.fits)
