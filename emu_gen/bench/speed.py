@@ -10,6 +10,7 @@ from emu_gen.bench.passes import Timer
 from emu_gen.bench.report import Row
 from emu_gen.bench.subject import PROMPT_LENGTHS, Subject, release
 from emu_gen.engine.cost import pass_weight_bytes
+from emu_gen.engine.methods.window import assumed_codes
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
 from emu_gen.model.cache import slot_bytes
@@ -18,9 +19,7 @@ from emu_gen.sizes import PRESETS, Grid
 BATCH = 8
 ROUNDS = 3  # for ratios that should be near 1, which a single timing's noise would decide
 PICTURE = PRESETS[1, 1]
-# Speculative Jacobi decoding with coupling is published at 4.2 to 4.5 codes a pass at window 64,
-# on Emu3 and Lumina-mGPT, and our rule reached 80% of that or more in a simulation.
-ASSUMED_CODES = 3.5
+ASSUMED_CODES = round(assumed_codes(64), 1)
 
 _TARGETS = {  # by shape, precision and kind of device
     ("medium", "float32", "cpu"): {"sampling": 2.5, "batch": 2.0},

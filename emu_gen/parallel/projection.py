@@ -7,12 +7,18 @@ from typing import NamedTuple
 
 import torch
 
+from emu_gen.checkpoint.fitting import TEXT_TOKENS
 from emu_gen.checkpoint.footprint import Demand, estimate
-from emu_gen.engine.cost import GPU_RATES, Rates, pass_cost
-from emu_gen.engine.methods.window import WINDOWS, AutoWindow
-from emu_gen.model.config import EMU35
+from emu_gen.engine import cost
+from emu_gen.engine.cost import GPU_RATES, PassCost, Rates, pass_cost
+from emu_gen.engine.graphs import ROW_BUCKETS
+from emu_gen.engine.methods.diagonal import rows_of
+from emu_gen.engine.methods.window import WINDOWS, assumed_codes
+from emu_gen.families.catalog import FLASHAR, U0_4B
+from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement
+from emu_gen.options import BATCH_SIZE
 from emu_gen.parallel.traffic import (
     NVLINK,
     PCIE,
@@ -37,11 +43,16 @@ class AssumedCard(NamedTuple):
     link: Interconnect
 
 
-CARDS = (
-    AssumedCard("24 GB, PCIe", 23 * 2**30, GPU_RATES[8, 9], PCIE),
-    AssumedCard("48 GB, PCIe", 44 * 2**30, Rates(0.75e12, 200e12), PCIE._replace(rate=20e9)),
-    AssumedCard("80 GB, NVLink", 78 * 2**30, GPU_RATES[9, 0], NVLINK),
-)
+H100 = AssumedCard("H100, 80 GB", 78 * 2**30, GPU_RATES[9, 0], NVLINK)
+L40S = AssumedCard("L40S, 48 GB", 44 * 2**30, Rates(0.75e12, 200e12), PCIE._replace(rate=20e9))
+RTX_4090 = AssumedCard("RTX 4090, 24 GB", 23.5 * 2**30, GPU_RATES[8, 9], PCIE)
+RTX_4080 = AssumedCard("RTX 4080, 16 GB", 15.5 * 2**30, Rates(0.6e12, 80e12), PCIE)
+RTX_4060 = AssumedCard("RTX 4060, 8 GB", 7.6 * 2**30, Rates(0.22e12, 24e12), PCIE)
+CARDS = (RTX_4090, L40S, H100)  # those that are projected in groups
+
+_LARGE = ((H100, None), (H100, "fp8"), (H100, "int4"), (L40S, "fp8"), (RTX_4090, "int4"))
+_SMALL = ((H100, None), (RTX_4090, None), (RTX_4080, None), (RTX_4060, "int4"))
+_ONE_CARD = (("`u0-flash`", FLASHAR, _LARGE), ("`u0-4b`", U0_4B, _SMALL), ("34B", EMU35, _LARGE))
 
 
 def _placement(ranks: int, scheme: str | None) -> Placement:
@@ -53,7 +64,7 @@ def _traffic(ranks: int, window: int) -> Traffic:
 
 
 def peak_bytes(ranks: int, scheme: str | None) -> int:
-    demand = Demand(2 * PICTURE.tokens + 1200, 2048, WINDOWS[-1], PICTURE)
+    demand = Demand(2 * PICTURE.tokens + TEXT_TOKENS, 2048, WINDOWS[-1], PICTURE)
     placement = replace(_placement(ranks, scheme), offload=ranks == 1)
     return estimate(EMU35, VQ, placement, demand).total
 
@@ -66,8 +77,7 @@ def pass_seconds(card: AssumedCard, ranks: int, scheme: str | None, window: int)
 
 
 def picture_seconds(card: AssumedCard, ranks: int, scheme: str | None, window: int) -> float:
-    settled = 1 + AutoWindow.PRIOR * math.log2(window)
-    return PICTURE.codes / settled * pass_seconds(card, ranks, scheme, window)
+    return PICTURE.codes / assumed_codes(window) * pass_seconds(card, ranks, scheme, window)
 
 
 def _time(card: AssumedCard, ranks: int, scheme: str | None) -> str:
@@ -78,9 +88,51 @@ def _time(card: AssumedCard, ranks: int, scheme: str | None) -> str:
     return f"{times[1]:.0f} / {times[best]:.0f} (window {best})"
 
 
-def _table(labels: list[str], rows: Iterable[list[str]], counts: Iterable[int] = RANKS) -> str:
-    head = [*labels, *(f"{ranks} card{'s' * (ranks > 1)}" for ranks in counts)]
+def _sampling(config: ModelConfig, one_pass: PassCost, jobs: int, prefix: int) -> tuple[int, float]:
+    """The passes and the seconds for `jobs` pictures together, each after `prefix` tokens."""
+    if not config.vertical_layers:
+        counts = {window: PICTURE.codes / assumed_codes(window) for window in WINDOWS}
+        seconds, count = min(
+            (count * one_pass(window, jobs, prefix + CONTEXT), count)
+            for window, count in counts.items()
+        )
+        return round(count), seconds
+    # The first pass feeds the prompt's last token, and the last diagonal is never fed.
+    lengths = [1] + [len(rows_of(PICTURE, diagonal)) for diagonal in range(sum(PICTURE) - 2)]
+    seconds = 0.0
+    for index, length in enumerate(lengths):
+        rows = 2 * jobs * length
+        padding = next((size for size in ROW_BUCKETS if size >= rows), rows) - rows
+        padded = replace(one_pass, multiply=one_pass.multiply * (rows + padding) / rows)
+        seconds += padded(length, jobs, prefix + sum(lengths[: index + 1]))
+    return len(lengths), seconds
+
+
+def _one_card_cells(config: ModelConfig, card: AssumedCard, scheme: str | None) -> Iterator[str]:
+    """The passes for a picture, then seconds for a picture, an edit, and each of a batch."""
+    placement = replace(_placement(1, scheme), offload=True)
+    one_pass = pass_cost(config, placement, card.rates)
+    yield f"{_sampling(config, one_pass, 1, 0)[0]:,}"
+    for jobs, reference in ((1, None), (1, PICTURE), (BATCH_SIZE, None)):
+        prefix = reference.tokens if reference else 0
+        tokens = jobs * (2 * (PICTURE.tokens + prefix) + TEXT_TOKENS)
+        demand = Demand(tokens, 2048, WINDOWS[-1], PICTURE, reference)
+        # A batch has to keep its cache while the VQ network works. A lone request may release it.
+        room = card.memory if jobs == 1 else math.inf
+        if estimate(config, VQ, placement, demand, low_memory=True, room=room).total > card.memory:
+            yield "does not fit" if jobs == 1 else "fewer fit"
+            continue
+        seconds = _sampling(config, one_pass, jobs, prefix)[1] / jobs
+        seconds += one_pass(prefix, context=prefix // 2) if reference else 0
+        yield f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+
+
+def _markdown(head: list[str], rows: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+
+
+def _table(labels: list[str], rows: Iterable[list[str]]) -> str:
+    return _markdown([*labels, *(f"{ranks} cards" for ranks in RANKS)], rows)
 
 
 def tables() -> Iterator[str]:
@@ -110,12 +162,49 @@ def tables() -> Iterator[str]:
 
 
 def one_card() -> str:
-    """Seconds a picture, for docs/performance.md."""
-    small, _, large = CARDS
-    cases = ((large, None), (large, "fp8"), (large, "int4"), (small, "int4"))
-    rows = ([card.name, scheme or "bfloat16", _time(card, 1, scheme)] for card, scheme in cases)
-    return _table(["Card", "Weights"], rows, [1])
+    """Seconds a picture, for each kind of model."""
+    head = [
+        "Model",
+        "Card",
+        "Weights",
+        "Passes",
+        "Picture",
+        "Edit",
+        f"Each of {BATCH_SIZE} at once",
+    ]
+    return _markdown(
+        head,
+        (
+            [name, card.name, scheme or "bfloat16", *_one_card_cells(config, card, scheme)]
+            for name, config, cases in _ONE_CARD
+            for card, scheme in cases
+        ),
+    )
+
+
+def assumptions() -> Iterator[str]:
+    """The cards, and what depends on the weights' format."""
+    yield _markdown(
+        ["Card", "Reads", "bfloat16 arithmetic", "Link to other cards", "Start of an all-reduce"],
+        (
+            [
+                name,
+                f"{rates.read / 1e12:g} TB/s",
+                f"{rates.operations / 1e12:g} TFLOP/s",
+                f"{link.rate / 1e9:g} GB/s",
+                f"{link.latency * 1e6:g} µs",
+            ]
+            for name, _, rates, link in (H100, L40S, RTX_4090, RTX_4080, RTX_4060)
+        ),
+    )
+    yield _markdown(
+        ["Weights", "Arithmetic against bfloat16", "Launches a layer"],
+        (
+            [scheme or "bfloat16", f"{speed:g}×", str(cost.LAUNCHES[scheme])]
+            for scheme, speed in cost.MATMUL_SPEED.items()
+        ),
+    )
 
 
 if __name__ == "__main__":
-    print(one_card(), *tables(), sep="\n\n")
+    print(one_card(), *tables(), *assumptions(), sep="\n\n")

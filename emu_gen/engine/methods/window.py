@@ -103,3 +103,8 @@ class AutoWindow:
         else:
             # Slowly, since a narrower window throws the work on its far guesses away.
             self._gain += 0.1 * ((settled - 1) / math.log2(window) - self._gain)
+
+
+def assumed_codes(window: int) -> float:
+    """The codes that a pass settles, as `--window auto` first assumes and every projection does."""
+    return 1 + AutoWindow.PRIOR * math.log2(window)
