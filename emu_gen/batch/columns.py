@@ -3,7 +3,7 @@
 import difflib
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,20 @@ class ColumnOptions:
         sources = [normalise(theirs) for ours, theirs in self.renamed if ours == name]
         return bool(sources) and normalise(key) not in sources
 
+    def doubtful(self, unknown: Mapping[str, Any]) -> dict[str, Any]:
+        """The unknown columns that are errors. Whoever gives `--column` has a file made for other
+        tools, so then they are only those that name pictures or look like a mistyped option."""
+        free = [name for name in COLUMNS if name not in dict(self.renamed)]
+        return {
+            key: sample
+            for key, sample in unknown.items()
+            if not self.renamed or is_picture(sample) or _closest(key, free)
+        }
+
+
+def _closest(key: str, names: Sequence[str] = COLUMNS) -> str | None:
+    return next(iter(difflib.get_close_matches(column_name(key), names, n=1, cutoff=0.7)), None)
+
 
 def read_renamed(value: Any) -> tuple[tuple[str, str], ...]:
     """From `prompt=prompt_en` texts, or from a config's mapping."""
@@ -87,8 +101,8 @@ def describe_unknown(samples: Mapping[str, Any]) -> str:
             parts.append(f"If {key} is the edit's mask, add {column_flag('mask', key)}.")
         elif is_picture(samples[key]):
             parts.append(f"If {key} is the picture to edit, add {column_flag('image', key)}.")
-        elif close := difflib.get_close_matches(column_name(key), COLUMNS, n=1, cutoff=0.7):
-            parts.append(f"Did you mean {close[0]}{f' for {key}' if plural else ''}?")
+        elif close := _closest(key):
+            parts.append(f"Did you mean {close}{f' for {key}' if plural else ''}?")
     is_explained = len(parts) > len(keys)
     keep = shlex.quote(",".join(keys))
     parts.append(f"If {'they are' if plural else 'it is'} just data, add --keep {keep}.")

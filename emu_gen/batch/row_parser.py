@@ -58,7 +58,7 @@ class _RowParser:
         self._next_offset: dict[bytes, int] = {}
         self._meanings: dict[str, tuple[list[str], bool]] = {}  # by column: options, and is data
         self._unknown: dict[str, Any] = {}  # a value from each unknown column
-        self._unknown_at: list[Place] = []
+        self._unknown_at: dict[str, list[Place]] = {}
         self._unused_pictures: dict[str, None] = {}  # columns that name pictures, in rows with none
         self._uses_prompt_flag = self._has_edits = False
 
@@ -110,8 +110,8 @@ class _RowParser:
             options, is_data = self._meanings[key]
             if not options and not is_data:
                 self._unknown.setdefault(key, value)
-                self._unknown_at.append(raw.place)
-            if is_data or (not options and self._options.verbatim):
+                self._unknown_at.setdefault(key, []).append(raw.place)
+            if not options:
                 data[key] = value
             if (is_data or options == ["id"]) and names.is_picture(value):
                 pictures.append(key)
@@ -183,14 +183,15 @@ class _RowParser:
         seen |= {columns.column_name(key) for key in self._meanings}
         if unused := [name for name in given.keep if normalise(name) not in seen]:
             log.warning("--keep: no row has a value under %s.", ", ".join(unused))
-        if self._unknown and self._options.verbatim:
-            log.info("Kept as data, with no effect on the pictures: %s.", ", ".join(self._unknown))
-        elif self._unknown:
-            cause = columns.describe_unknown(self._unknown)
-            for place in self._unknown_at:
+        if doubtful := {} if self._options.verbatim else given.doubtful(self._unknown):
+            cause = columns.describe_unknown(doubtful)
+            for place in {place for key in doubtful for place in self._unknown_at[key]}:
                 errors.add(place, cause)
         if errors:
             return
+        if self._unknown:
+            kept = ", ".join(itertools.islice(self._unknown, 20))
+            log.info("Kept as data, with no effect on the pictures: %s.", kept)
         for name in _EDIT_ONLY:
             if name in self._options.defaults and not self._has_edits:
                 raise OptionError(name, "applies to edits, and no row has a picture to edit")

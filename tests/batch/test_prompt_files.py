@@ -161,6 +161,7 @@ def test_a_fault_names_the_line_where_its_row_begins(name, content, lines):
         ("p.csv", "prompt,source\nx,a.JPG\n", "add --column image=source."),
         ("p.csv", "category,id,prompt_en\na,0,b\n", "add --column prompt=prompt_en."),
         ("p.jsonl", '{"caption": "a"}', "add --column prompt=caption."),
+        ("p.json", '{"a": "x", "b": "y", "b": "z"}', "'b' is given twice"),
         ("p.json", EDITS, "add --column image=id."),
         ("p.py", "x = 1", "is a script or source file"),
         ("p.txt", "#!/bin/sh\nls\n", "is a script or source file"),
@@ -264,6 +265,16 @@ def test_edits_whose_id_is_the_picture(caplog):
     assert not caplog.records
     read(path, columns=ColumnOptions(keep=("id", "edit_type")))
     assert "To edit those pictures, add --column image=id." in caplog.text
+
+
+def test_beside_a_named_column_only_doubtful_ones_are_errors(caplog):
+    caplog.set_level("INFO")
+    columns = ColumnOptions(read_renamed("prompt=prompt_en"))
+    (row,) = read(write("p.csv", "category,prompt_en,prompt_zh\na,b,c\n"), columns=columns)
+    assert (row.request.prompt, row.data) == ("b", {"category": "a", "prompt_zh": "c"})
+    assert "no effect on the pictures: category, prompt_zh." in caplog.text
+    table = "category,prompt_en,guidence,source\na,b,2,c.jpg\n"
+    assert "unknown columns 'guidence', 'source'." in refusal("p.csv", table, columns=columns)
 
 
 def test_a_named_column_must_be_there():
