@@ -12,7 +12,7 @@ from emu_gen.cli import arguments, stdio
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
-from emu_gen.io.urls import KEY_VARIABLE, SERVER_VARIABLE, server_url
+from emu_gen.io.urls import KEY_VARIABLE, SERVER_VARIABLE, server_from_environment, server_or_none
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.request import Request, overlay
 
@@ -87,15 +87,10 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
 
 
 def _server(given: Mapping[str, Any]) -> str | None:
-    named = given.get("server", os.environ.get(SERVER_VARIABLE, ""))
-    if str(named).strip().lower() in ("", "none"):
-        return None
-    if "server" in given:
-        return str(arguments.read(given, "server", server_url))
-    try:
-        return server_url(named)
-    except ValueError as error:
-        raise InputError(f"{SERVER_VARIABLE} {error}") from None
+    if "server" not in given:
+        return server_from_environment()
+    server: str | None = arguments.read(given, "server", server_or_none)
+    return server
 
 
 @contextmanager

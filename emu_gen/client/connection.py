@@ -21,6 +21,10 @@ _SILENT_SECONDS = 300  # A stream has a comment every 15 s, but planning comes b
 _RETRY_TICK = 0.25  # seconds
 
 
+class KeyRefusedError(InputError):
+    """The server wants a key, or another one."""
+
+
 class ServerConnection:
     def __init__(self, url: str, key: str | None, on_wait: Callable[[], None]) -> None:
         """`on_wait` is called now and then while nothing happens. It may raise, to stop."""
@@ -102,7 +106,9 @@ class ServerConnection:
     def _refusal(self, response: httpx2.Response) -> EmuError:
         if response.status_code == 401:
             problem = "refused the API key" if self._key else "needs an API key"
-            return InputError(f"the server at {self.url} {problem}. Set {KEY_VARIABLE} to its key.")
+            return KeyRefusedError(
+                f"the server at {self.url} {problem}. Set {KEY_VARIABLE} to its key."
+            )
         try:
             return _error_from(response.json()["error"])
         except (ValueError, TypeError, LookupError):  # such as a proxy's error page

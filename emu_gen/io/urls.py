@@ -1,8 +1,11 @@
 """The address of a server, and the environment variables that name it and hold its key."""
 
 import ipaddress
+import os
 from typing import Any
 from urllib.parse import urlsplit
+
+from emu_gen.errors import InputError
 
 SERVER_VARIABLE = "EMU_GEN_SERVER"
 KEY_VARIABLE = "EMU_GEN_API_KEY"
@@ -31,6 +34,17 @@ def server_url(value: Any) -> str:
     if parts.scheme not in ("http", "https") or not has_address or not is_plain:
         raise wrong
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
+
+
+def server_or_none(value: Any) -> str | None:
+    return None if str(value).strip().lower() in ("", "none") else server_url(value)
+
+
+def server_from_environment() -> str | None:
+    try:
+        return server_or_none(os.environ.get(SERVER_VARIABLE, ""))
+    except ValueError as error:
+        raise InputError(f"{SERVER_VARIABLE} {error}") from None
 
 
 def is_on_this_machine(url: str) -> bool:
