@@ -1,4 +1,4 @@
-"""Trains the demo model from nothing. Every random choice is seeded."""
+"""Trains the demo model from nothing, or demo-flash from it. Every random choice is seeded."""
 
 import argparse
 from collections.abc import Iterator
@@ -6,13 +6,15 @@ from pathlib import Path
 from random import Random
 
 import torch
+from safetensors.torch import load_file
 from tqdm import tqdm
 
-from emu_gen.demo.train import folder, language, pictures
+from emu_gen.demo.train import flash, folder, language, pictures
 from emu_gen.demo.train.codes import Codes
 from emu_gen.demo.train.examples import Examples
+from emu_gen.demo.train.flash_examples import FlashExamples
 
-STEPS = {"language": 4000, "encoder": 3000, "decoder": 4000}
+STEPS = {"language": 4000, "encoder": 3000, "decoder": 4000, "flash": 3000}
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -22,8 +24,11 @@ def main(arguments: list[str] | None = None) -> None:
         parser.add_argument(
             f"--{part}-steps", type=int, default=steps, metavar="N", help=f"default: {steps}"
         )
+    parser.add_argument(
+        "--flash", action="store_true", help="post-train the shipped demo to decode along diagonals"
+    )
     options = parser.parse_args(arguments)
-    if min(options.language_steps, options.encoder_steps, options.decoder_steps) < 1:
+    if min(getattr(options, f"{part}_steps") for part in STEPS) < 1:
         parser.error("each part needs at least one step")
     output = options.output.expanduser()
     try:
@@ -31,6 +36,15 @@ def main(arguments: list[str] | None = None) -> None:
     except OSError as error:
         parser.error(f"{output}: {error.strerror}. Give -o a folder that can be written.")
 
+    if options.flash:
+        _train_flash(options.flash_steps, output)
+    else:
+        _train_demo(options, output)
+    model = f"{output} --vq demo" if options.flash else output
+    print(f"Wrote {output}. Try: emu-gen generate 'a red circle' --model {model}")
+
+
+def _train_demo(options: argparse.Namespace, output: Path) -> None:
     codes = Codes()
     examples = Examples(codes, Random(0))
     torch.manual_seed(0)
@@ -46,7 +60,16 @@ def main(arguments: list[str] | None = None) -> None:
     _run("decoder", pictures.train_decoder(vq, codes, steps), steps)
 
     folder.write(learner.tensors(), vq, output)
-    print(f"Wrote {output}. Try: emu-gen generate 'a red circle' --model {output}")
+
+
+def _train_flash(steps: int, output: Path) -> None:
+    codes = Codes()
+    examples = FlashExamples(codes, Random(0))
+    torch.manual_seed(0)
+    raster = load_file(Path(__file__).parents[1] / "model" / folder.SHARD)
+    learner = flash.FlashLearner(raster, codes, examples.vocabulary)
+    _run("diagonals", flash.train(learner, examples, steps), steps)
+    folder.write_flash(learner.tensors(), codes.size, output)
 
 
 def _run(name: str, training: Iterator[dict[str, float]], steps: int) -> None:

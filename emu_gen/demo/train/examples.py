@@ -56,9 +56,12 @@ class Examples:
             (1 if edit.old_colour else 6) * (1 if edit.new_colour else 2) for edit in self.edits
         ]
 
+    def scene_for(self, drawing: Drawing, size: Size) -> Scene:
+        return lay_out(drawing.things, drawing.relation, size, self.random)
+
     def drawing(self, size: Size) -> Example:
         drawing = self._some_drawing()
-        scene = lay_out(drawing.things, drawing.relation, size, self.random)
+        scene = self.scene_for(drawing, size)
         text = str(drawing)
         if self.random.random() < 0.1:
             text = " ".join(word for word in text.split() if word != "a")
@@ -97,7 +100,7 @@ class Examples:
     def story(self, size: Size) -> Example:
         """The scene asked for, then an edit of the model's choosing and its result."""
         drawing = self._some_drawing()
-        scene = lay_out(drawing.things, drawing.relation, size, self.random)
+        scene = self.scene_for(drawing, size)
         while (edit := self._some_edit()).old_colour or edit.apply(scene) in (scene, ()):
             pass
         first, second = self._image(scene, size), self._image(edit.apply(scene), size)

@@ -3,6 +3,7 @@
 import base64
 import json
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -16,6 +17,16 @@ from vq_decoder import checkpoint
 from vq_decoder.model import VQModel
 
 SHARD = "model-00001-of-00001.safetensors"
+EXAMPLES = {
+    "t2i": [
+        "a red circle",
+        "a red triangle left of a blue circle",
+        "a yellow square above a purple triangle",
+    ],
+    "x2i": ["make the circle green", "remove the square", "make the red triangle purple"],
+    "story": ["a red circle", "a green square left of a purple triangle"],
+    "ask": [prompts.QUESTION],
+}
 SETTINGS = {
     "format_version": 1,
     # One unlikely code in 64 is enough to spoil a shape, so top-p cuts those off.
@@ -23,29 +34,41 @@ SETTINGS = {
     "tasks": {"story": {"max_images": 2}},
     "size_digits": 1,
     "words": prompts.WORDS,
-    "examples": {
-        "t2i": [
-            "a red circle",
-            "a red triangle left of a blue circle",
-            "a yellow square above a purple triangle",
-        ],
-        "x2i": ["make the circle green", "remove the square", "make the red triangle purple"],
-        "story": ["a red circle", "a green square left of a purple triangle"],
-        "ask": [prompts.QUESTION],
-    },
+    "examples": EXAMPLES,
+}
+
+FLASH_SETTINGS = {name: value for name, value in SETTINGS.items() if name != "tasks"} | {
+    "words": [word for word in prompts.WORDS if word not in ("what", "is", "in", "picture")],
+    "examples": {task: EXAMPLES[task] for task in ("t2i", "x2i")},
 }
 
 
 def write(tensors: dict[str, Tensor], vq: VQModel, folder: Path) -> None:
     checkpoint.save(vq, folder / "vq")
+    kind = {"architectures": ["Emu3ForCausalLM"], "model_type": "Emu3"}
+    _write_language_model(tensors, kind, SETTINGS, vq.config.codebook_size, folder)
+
+
+def write_flash(tensors: dict[str, Tensor], codebook_size: int, folder: Path) -> None:
+    """In U0-FlashAR's layout, which has no VQ network."""
+    kind = {"architectures": ["UNISFlashARForCausalLM"], "model_type": "UNIS"}
+    _write_language_model(tensors, kind, FLASH_SETTINGS, codebook_size, folder)
+
+
+def _write_language_model(
+    tensors: dict[str, Tensor],
+    kind: dict[str, Any],
+    settings: dict[str, Any],
+    codebook_size: int,
+    folder: Path,
+) -> None:
     table = text_table()
     lines = [b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in table.items()]
     (folder / VOCABULARY_FILE).write_bytes(b"".join(lines))
 
-    vocabulary = Tokenizer(table).vocabulary(vq.config.codebook_size)
+    vocabulary = Tokenizer(table).vocabulary(codebook_size)
     config = {
-        "architectures": ["Emu3ForCausalLM"],
-        "model_type": "Emu3",
+        **kind,
         "vocab_size": vocabulary.size,
         **SHAPE,
         "pad_token_id": vocabulary.padding,
@@ -63,7 +86,7 @@ def write(tensors: dict[str, Tensor], vq: VQModel, folder: Path) -> None:
         "metadata": {"total_size": sum(tensor.nbytes for tensor in tensors.values())},
         "weight_map": dict.fromkeys(sorted(tensors), SHARD),
     }
-    documents = {"config": config, "model.safetensors.index": index, "emu_gen": SETTINGS}
+    documents = {"config": config, "model.safetensors.index": index, "emu_gen": settings}
     for name, document in documents.items():
         (folder / f"{name}.json").write_text(json.dumps(document, indent=2) + "\n", "utf-8")
     save_file(tensors, folder / SHARD, metadata={"format": "pt"})

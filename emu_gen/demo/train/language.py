@@ -88,14 +88,14 @@ class Learner(nn.Module):
         losses = F.nll_loss(logs, labels[scored], reduction="none")
         loss = losses.lerp(-logs.mean(-1), spread.expand_as(labels)[scored]).mean()
 
-        inside, places = _places(ids, self.vocabulary)
-        probe_loss = _probe(self.place_probe, states.hidden_states[2][inside], places[inside])
+        inside, places = places_of(ids, self.vocabulary)
+        probes = probe_loss(self.place_probe, states.hidden_states[2][inside], places[inside])
         if hints := [hint for one in batch for hint in one.hints]:
             ends = [len(one.prompt) + len(one.answer) - 1 for one in batch]
             spans = zip(states.hidden_states[3], ends, batch, strict=True)
             hinted = torch.cat([row[end - len(one.hints) : end] for row, end, one in spans])
-            probe_loss = probe_loss + 5 * _probe(self.hint_probe, hinted, torch.tensor(hints))
-        return loss, probe_loss
+            probes = probes + 5 * probe_loss(self.hint_probe, hinted, torch.tensor(hints))
+        return loss, probes
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights under their released names."""
@@ -126,15 +126,15 @@ def train(learner: Learner, examples: Examples, steps: int) -> Iterator[dict[str
             batches.append((examples.drawing, (width, random.choice((width, height))), 1, 0.2))
         losses = {}
         for make, size, count, weight in batches:
-            loss, probe_loss = learner([make(size) for _ in range(count)])
-            (weight * loss + 0.1 * min(1, 2 * weight) * probe_loss).backward()
+            loss, probes = learner([make(size) for _ in range(count)])
+            (weight * loss + 0.1 * min(1, 2 * weight) * probes).backward()
             if size == SQUARE:
                 losses[make.__name__] = loss.item()
         optimiser.step(step, steps)
         yield losses
 
 
-def _probe(probe: nn.Linear, states: Tensor, wanted: Tensor) -> Tensor:
+def probe_loss(probe: nn.Linear, states: Tensor, wanted: Tensor) -> Tensor:
     """The loss of reading classes [tokens, questions] from states [tokens, WIDTH]."""
     logits = probe(F.rms_norm(states, (WIDTH,)))
     return F.cross_entropy(logits.view(wanted.numel(), -1), wanted.flatten())
@@ -144,7 +144,7 @@ def _pad(rows: list[list[int]], value: int) -> Tensor:
     return pad_sequence([torch.tensor(row) for row in rows], batch_first=True, padding_value=value)
 
 
-def _places(ids: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
+def places_of(ids: Tensor, vocabulary: Vocabulary) -> tuple[Tensor, Tensor]:
     """Which of ids [batch, length] are codes, and the row and column [batch, length, 2] of each."""
     is_header_end, is_row_end = ids == vocabulary.header_end, ids == vocabulary.row_end
     position, rows = torch.arange(ids.shape[1]), is_row_end.cumsum(1)
