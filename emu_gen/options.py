@@ -91,7 +91,10 @@ class ModelOptions:
     """An option left at None is chosen to suit the machine and the task."""
 
     model: str | None = option(
-        _name, "MODEL", "a hub id, a folder, or demo (default: BAAI's model for the task)"
+        _name,
+        "MODEL",
+        "a hub id, a folder, or a name from `emu-gen models` such as u0-4b, u0-flash or demo "
+        "(default: BAAI's model for the task)",
     )
     revision: str | None = option(
         _revision, "REF", "the model's branch, tag or commit on the hub (default: main)"

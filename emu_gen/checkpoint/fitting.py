@@ -151,7 +151,9 @@ class Fitter:
         if self.config == EMU35 and not (listed and verdict.placement.on_gpu):
             ways.append("A GPU with 24 GB free runs it with --quantize int4 --kv-cache int8.")
         if self.name != DEMO:
-            ways.append("To try emu-gen on a small model, use --model demo.")
+            ways.append(
+                "`emu-gen models` shows which models fit here. For a toy, use --model demo."
+            )
         return " ".join(ways)
 
 

@@ -28,6 +28,7 @@ __all__ = [
     "fitter_for",
     "judge",
     "refuse_early",
+    "share",
     "usual_demand",
 ]
 
@@ -36,7 +37,8 @@ log = logging.getLogger("emu_gen")
 _SPARE = 2**29  # bytes that the cache leaves free, for other programs and for fragments
 
 
-def _share(placement: Placement) -> int:
+def share(placement: Placement) -> int:
+    """The bytes that one rank can use."""
     return available(placement.device) // placement.sharers
 
 
@@ -50,7 +52,7 @@ def judge(
     checkpoint: Checkpoint, placement: Placement, demand: Demand, options: ModelOptions
 ) -> Verdict:
     """What `fit` decides by. Raises only for a scheme that the device cannot run."""
-    room = _share(placement)
+    room = share(placement)
     return fitter_for(checkpoint).judge(placement, demand, room, options.offload is None)
 
 
@@ -81,7 +83,7 @@ def refuse_early(options: ModelOptions, task: str) -> None:
     if (known := known_model(options.model or default_model(task))) is None:
         return
     fitter, placement = Fitter(known.hub_id, known.config, vq_decoder.EMU35), place(options)
-    room, may_offload = _share(placement), options.offload is None
+    room, may_offload = share(placement), options.offload is None
     if not fitter.judge(placement, Demand(0, 1, 1, None), room, may_offload).fits:
         demand = usual_demand(task, placement.on_gpu, family=known.family)
         grid = demand.decode_grid
@@ -93,7 +95,7 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     """The slots that the cache may grow to. Call it with both networks loaded, and no cache yet."""
     config, vq_config = checkpoint.config, checkpoint.vq_config
     need = estimate(config, vq_config, placement, demand, low_memory=True)
-    free = _share(placement) - need.workspace - _SPARE
+    free = share(placement) - need.workspace - _SPARE
     # While the cache grows, one layer of it exists twice.
     slot: float = slot_bytes(shard_config(config, placement.ranks), placement)
     slot += slot / config.all_layers

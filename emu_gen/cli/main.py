@@ -11,8 +11,9 @@ from typing import NoReturn
 from emu_gen import __version__
 from emu_gen.cli import mistakes, stdio
 from emu_gen.cli.notes import showing_notes
+from emu_gen.cli.other_model import command_that_fits
 from emu_gen.cli.ranks import on_rank_0
-from emu_gen.errors import EmuError, InputError, naming_flags
+from emu_gen.errors import DoesNotFitError, EmuError, InputError, naming_flags
 from emu_gen.io.signals import sigterm_as_interrupt
 from emu_gen.io.terminal import printable
 
@@ -24,6 +25,7 @@ COMMANDS = {
     "batch": "make many prompts from a file, resumably, on one machine or many",
     "score": "measure how likely the model finds a picture, given a prompt",
     "train": "fine-tune a model on your pictures, edit pairs or stories",
+    "models": "list the known models, and the options that fit each on this machine",
     "check": "see whether a model is complete and a request fits this machine",
     "convert": "save a quantised copy of a model",
     "bench": "measure speed and memory beside the baseline",
@@ -114,7 +116,12 @@ def _run(argv: Sequence[str]) -> int:
     with showing_notes():
         args = _parse(argv)
         with on_rank_0(args):
-            return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
+            try:
+                return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
+            except DoesNotFitError as error:
+                if (command := command_that_fits(args, argv)) is None:
+                    raise
+                raise DoesNotFitError(f"{error}\nThis fits: {command}") from None
 
 
 def _report(message: str) -> None:
