@@ -151,9 +151,7 @@ class Fitter:
         if self.config == EMU35 and not (listed and verdict.placement.on_gpu):
             ways.append("A GPU with 24 GB free runs it with --quantize int4 --kv-cache int8.")
         if self.name != DEMO:
-            ways.append(
-                "`emu-gen models` shows which models fit here. For a toy, use --model demo."
-            )
+            ways.append("`emu-gen models` lists what fits here, and --model demo always does.")
         return " ".join(ways)
 
 

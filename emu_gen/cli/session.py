@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from tqdm import tqdm
@@ -16,13 +16,14 @@ from emu_gen.io.signals import deferring_interrupts
 from emu_gen.io.terminal import printable
 from emu_gen.media.story_page import ENDINGS
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Progress, Result, Text
+from emu_gen.pipeline.stepping import run_passes
 from emu_gen.request import Request
 from emu_gen.stream.parser import TextSegment
 from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
 
 if TYPE_CHECKING:
     from emu_gen.client import RemotePipeline
-    from emu_gen.pipeline import Pipeline
+    from emu_gen.pipeline import Pipeline, Plan
 
 log = logging.getLogger("emu_gen")
 
@@ -59,18 +60,17 @@ class Session:
 
         A file that cannot be written stops them all, since theirs would fail too.
         """
-        pipeline, submitted, ending = self._pipeline, 0, "failed"
+        pipeline, ending = self._pipeline, "failed"
+        # A signal waits for a local pass, whose finished pictures it would drop. It does not wait
+        # for a server, which may be silent for long.
+        around_pass = contextlib.nullcontext if self._server else deferring_interrupts
         try:
-            while submitted < len(self._requests) or pipeline.active:
-                while submitted < len(self._requests) and pipeline.active < pipeline.batch_size:
-                    # The requests differ only in their seeds, so one plan serves them all.
-                    request, plan = self._requests[submitted], pipeline.first_plan
-                    pipeline.submit(plan.with_seed(request.seed) if plan else request, submitted)
-                    self._open.add(submitted)
-                    submitted += 1
-                self._step()
-                if stdio.output_is_lost() and not self._places[0].is_saved:
-                    return  # nobody can read the rest of the answer
+            with contextlib.closing(run_passes(pipeline, self._queue(), around_pass)) as passes:
+                for events in passes:
+                    with deferring_interrupts():
+                        self._handle_all(events)
+                    if stdio.output_is_lost() and not self._places[0].is_saved:
+                        return  # nobody can read the rest of the answer
         except KeyboardInterrupt:
             ending = "interrupted"
             raise
@@ -89,14 +89,11 @@ class Session:
             "%d tokens in %d passes, %.1f s (%s).", self._tokens, pipeline.passes, working, where
         )
 
-    def _step(self) -> None:
-        """A signal waits for a local step, whose finished pictures it would drop.
-
-        It does not wait for a server, which may be silent for long.
-        """
-        events = self._pipeline.step() if self._server else []
-        with deferring_interrupts():
-            self._handle_all(events if self._server else self._pipeline.step())
+    def _queue(self) -> Iterator["Request | Plan"]:
+        plan = self._pipeline.first_plan  # the requests differ only in their seeds
+        for index, request in enumerate(self._requests):
+            self._open.add(index)
+            yield plan.with_seed(request.seed) if plan else request
 
     def _handle_all(self, events: Sequence[Event]) -> None:
         """Saves the tokens first, because they took far longer to make than anything else."""

@@ -13,6 +13,7 @@ from emu_gen.io import values
 from emu_gen.media.pictures import name_of
 from emu_gen.options import OPTIONS, ModelOptions
 from emu_gen.pipeline.events import Done, Event, Result
+from emu_gen.pipeline.stepping import run_passes
 from emu_gen.request import Encoded, Request
 
 MAX_COUNT = 10  # the server's limit for `n`
@@ -123,12 +124,11 @@ class RemotePipeline:
 
     def stream(self, requests: Iterable[Request]) -> Generator[Event, None, None]:
         """Each request is keyed by its index. Closing the generator cancels the rest."""
-        keys = [self.submit(request, index) for index, request in enumerate(requests)]
         try:
-            while self.active:
-                yield from self.step()
+            for events in run_passes(self, requests):
+                yield from events
         finally:
-            for key in keys:
+            for key in list(self._answers):
                 self.cancel(key)
 
     def close(self) -> None:

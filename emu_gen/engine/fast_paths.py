@@ -27,7 +27,7 @@ KERNEL, COMPILED, GRAPHS = "attention kernel", "compiled layer", "CUDA graphs"
 CHECK_SLOTS = 400
 
 
-class Check(NamedTuple):
+class FastPathCheck(NamedTuple):
     name: str
     passed: bool
     detail: str
@@ -37,7 +37,7 @@ def wanted(placement: Placement) -> list[str]:
     return [KERNEL, GRAPHS] * placement.on_gpu + [COMPILED] * placement.compile
 
 
-def switch_on(forward: Forward, names: Collection[str]) -> list[Check]:
+def switch_on(forward: Forward, names: Collection[str]) -> list[FastPathCheck]:
     if not names:
         return []
     use_disk_cache()  # Triton's own cache follows it
@@ -53,17 +53,17 @@ def switch_on(forward: Forward, names: Collection[str]) -> list[Check]:
     return [_attempt(forward, *trial) for trial in trials if trial[0] in names]
 
 
-def _attempt(forward: Forward, name: str, trial: Callable[[Forward], float], limit: float) -> Check:
+def _attempt(forward: Forward, name: str, trial: Callable[[Forward], float], limit: float) -> FastPathCheck:
     before = forward.kernel, forward.compiled, forward.graphs
     try:
         error = trial(forward)
-        check = Check(name, error <= limit, f"differs from the plain path by {error:.1e}")
+        check = FastPathCheck(name, error <= limit, f"differs from the plain path by {error:.1e}")
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # a missing compiler, Triton or driver feature: many classes
-        check = Check(name, False, first_line(failure))
+        check = FastPathCheck(name, False, first_line(failure))
     if forward.compiled is not None and forward.compiled.failure:
-        check = Check(name, False, forward.compiled.failure)  # and it has said so itself
+        check = FastPathCheck(name, False, forward.compiled.failure)  # and it has said so itself
     elif not check.passed:
         log.warning("Not using the %s (%s). Passes will be slower.", name, check.detail)
     if not check.passed:

@@ -11,7 +11,7 @@ import torch
 
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
-from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, Check
+from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, FastPathCheck
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Samples, Work
 from emu_gen.model.config import ModelConfig
@@ -76,13 +76,13 @@ class Rank:
             part = make(shard_config(config, self.placement.ranks), self.placement, *arguments)
         self.shard = Shard(part, self.placement)
 
-    def try_paths_alone(self, paths: Collection[str] | None) -> list[Check]:
+    def try_paths_alone(self, paths: Collection[str] | None) -> list[FastPathCheck]:
         with collectives.alone():
             self.runner = Runner(self.shard, self.placement, paths)
         self._drop_graphs()  # they hold no sums
         return self.runner.checks
 
-    def try_capture(self) -> Check:
+    def try_capture(self) -> FastPathCheck:
         """Captures a sum and never replays it, so a rank that fails leaves no other waiting."""
         if self.placement.on_gpu:
             x = torch.zeros(2, self.shard.config.width, device=self.placement.device)
@@ -93,10 +93,10 @@ class Rank:
                     with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
                         collectives.sum_over_ranks(x)
             except RuntimeError as failure:
-                return Check(GRAPHS, False, first_line(failure))
-        return Check(GRAPHS, True, "")
+                return FastPathCheck(GRAPHS, False, first_line(failure))
+        return FastPathCheck(GRAPHS, True, "")
 
-    def try_graphs_together(self) -> Check:
+    def try_graphs_together(self) -> FastPathCheck:
         self.runner.forward.graphs = None
         with torch.inference_mode(), self.on_device():
             return fast_paths.switch_on(self.runner.forward, [GRAPHS])[0]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from emu_gen.engine.fast_paths import GRAPHS, Check
+from emu_gen.engine.fast_paths import GRAPHS, FastPathCheck
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Samples, Work
 from emu_gen.model.config import ModelConfig
@@ -74,7 +74,7 @@ def start_runner(
         return ParallelRunner(group, paths)
 
 
-def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[Check]:
+def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[FastPathCheck]:
     """A path is used if it passed on every rank: first alone, and for graphs then with the sums."""
     by_rank = group.ask(Rank.try_paths_alone, paths)
     checks = {same[0].name: _worst(same) for same in zip(*by_rank, strict=True)}
@@ -91,7 +91,7 @@ def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[Check]:
     return list(checks.values())
 
 
-def _worst(checks: Sequence[Check]) -> Check:
+def _worst(checks: Sequence[FastPathCheck]) -> FastPathCheck:
     for rank, check in enumerate(checks):
         if not check.passed:
             return check._replace(detail=f"rank {rank}: {check.detail}")

@@ -29,6 +29,7 @@ from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.run import Run
 from emu_gen.pipeline.sizing import Sizing, size_up
+from emu_gen.pipeline.stepping import run_passes
 from emu_gen.request import Reference, Request
 from emu_gen.stream.parser import ImageSegment
 from vq_decoder.memory import is_out_of_memory
@@ -253,14 +254,10 @@ class Pipeline:
     def stream(self, requests: Request | Iterable[Request | Plan]) -> Generator[Event, None, None]:
         """Runs the requests together, each keyed by its index. Closing it cancels the rest."""
         self._check_idle()
-        queue = enumerate([requests] if isinstance(requests, Request) else requests)
+        queue = [requests] if isinstance(requests, Request) else requests
         try:
-            while True:
-                for index, request in itertools.islice(queue, self.batch_size - self.active):
-                    self.submit(request, index)
-                if not self._runs:
-                    return
-                yield from self.step()
+            for events in run_passes(self, queue):
+                yield from events
         finally:
             for key in list(self._runs):
                 self.cancel(key)
