@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import math
+import os
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ import torch
 from safetensors.torch import save_file
 
 DATA = Path(__file__).parent / "data"
-REAL_VOCABULARY = Path(__file__).parents[2] / "shared" / "data" / "emu3.tiktoken"
+_BESIDE_THE_CLONE = Path(__file__).parents[2] / "shared" / "data" / "emu3.tiktoken"
+REAL_VOCABULARY = Path(os.environ.get("EMU_GEN_TEST_VOCABULARY", _BESIDE_THE_CLONE))
 
 
 def read_data(name):

@@ -39,7 +39,7 @@ class Verdict(NamedTuple):
 
 @dataclass(frozen=True)
 class Fitter:
-    """All that memory depends on, which is known of the released models with no file at hand."""
+    """The shapes that memory depends on. For a known model they need no downloaded file."""
 
     name: str
     config: ModelConfig
@@ -92,7 +92,7 @@ class Fitter:
                 if total := self._advisable(tried, demand, room, may_offload):
                     verdict.remedies[f"--tensor-parallel {ranks}"] = total
                     break
-        # The first size that some options fit, and for each scheme the mildest of them.
+        # Find the largest size that fits at all, and for each scheme the fewest options it needs.
         for size, smaller in _sizes(demand, self.vq_config.stride):
             for ladder in self.ladders(placement, may_offload):
                 for flags, tried in ladder:
@@ -104,7 +104,7 @@ class Fitter:
         return verdict
 
     def ladders(self, placement: Placement, may_offload: bool) -> Iterator[list[_Step]]:
-        """For each scheme from the present one down, ever more options that save memory."""
+        """For each scheme from the present one down, a list of ever more memory-saving options."""
         milder = _SCHEMES.index(placement.quantize)
         for scheme in [placement.quantize] if self.scheme else _SCHEMES[milder:]:
             is_new = scheme != placement.quantize

@@ -127,7 +127,7 @@ def _packed_by(tool: str) -> str:
 
 
 def kind_of_tensors(names: Collection[str]) -> str | None:
-    """What the tensors give away, where the config does not. Needs the names of all of them."""
+    """Names another kind of model from all its tensors' names, where the config does not."""
     if any(name.endswith((".absmax", ".SCB")) or "bitsandbytes" in name for name in names):
         return _packed_by("bitsandbytes")
     if any("q_proj.weight" in name for name in names) and not any("q_norm" in n for n in names):
@@ -162,7 +162,7 @@ def malformed_keys(config: Mapping[str, Any]) -> list[str]:
 
 
 def unsupported_keys(config: Mapping[str, Any]) -> list[str]:
-    """Settings that would load, and then give other results than their authors saw."""
+    """Settings that we do not compute. The model would load, and give wrong results."""
     problems = [
         f"{key} is {config[key]!r}, and only {value!r} is supported"
         for key, value in _FIXED.items()

@@ -42,7 +42,7 @@ _GATES = {
 
 
 def recipes(config: ModelConfig) -> dict[str, Recipe]:
-    """By our names, the largest first: their passing copies come while memory is still empty."""
+    """Keyed by our names. The largest come first, so their temporary copies fit most easily."""
     c, heads = config, config.head_shapes()
     body, codes = "backbone" if c.vertical_layers else "model", range(c.first_code, c.vocab_size)
     found = {"embedding": _whole(f"{body}.embed_tokens", c.vocab_size, c.width)}

@@ -51,7 +51,7 @@ def fitter_for(checkpoint: Checkpoint) -> Fitter:
 def judge(
     checkpoint: Checkpoint, placement: Placement, demand: Demand, options: ModelOptions
 ) -> Verdict:
-    """What `fit` decides by. Raises only for a scheme that the device cannot run."""
+    """The estimate against the free memory. Raises only for a scheme that the device cannot run."""
     room = share(placement)
     return fitter_for(checkpoint).judge(placement, demand, room, options.offload is None)
 

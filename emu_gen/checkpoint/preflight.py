@@ -114,7 +114,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     source = raw = None
     with _gathering(problems):
         opened = locate.open_source(options.model or default_model(task), "model", options)
-        # Of a model of another kind, whatever else it lacks is beside the point.
+        # A model of another kind is refused at once, since its other faults do not matter.
         source, raw = opened, identify.read_model_config(opened)
 
     contents, family = Contents(), None

@@ -39,7 +39,7 @@ def read_config(source: Source) -> VQConfig:
 
 
 def weight_files(source: Source) -> list[str]:
-    """The one to use: a copy that is already here, before the better format."""
+    """The weights to use. A copy that is already downloaded wins over safetensors."""
     names = [name for name in _WEIGHTS if name in source.files]
     return sorted(names, key=lambda name: bool(source.absent([name])))[:1]
 
@@ -57,7 +57,7 @@ def find_problems(source: Source, config: VQConfig) -> list[str]:
         return []  # A pickle has no header. It is checked once it is here.
     wanted: layout.Wanted = {n: (s, None) for n, s in checkpoint.tensor_shapes(config).items()}
     found = headers.read_header(source, headers.SINGLE)
-    # Which extra tensors do no harm is for the codec to say, when it loads them.
+    # The codec judges extra tensors itself, when it loads them.
     found = {name: entry for name, entry in found.items() if name in wanted}
     return [f"{source.where(files[0])}: {one}" for one in layout.compare(found, wanted, ())]
 

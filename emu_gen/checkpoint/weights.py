@@ -35,7 +35,7 @@ def read_block(
 
 
 def _columns(folder: Path, entry: StoredTensor, row: int, column: int, shape: torch.Size) -> Tensor:
-    """Mapped, since reading them would take a system call a row."""
+    """Reads some columns through a memory map, which saves a system call for each row."""
     path, size = folder / entry.file, entry.dtype.itemsize
     try:
         mapped = np.memmap(

@@ -77,7 +77,7 @@ def self_test(options: ModelOptions, sizing: Sizing, request: Request) -> dict[s
 
 @contextmanager
 def _reporting(name: str, checks: list[Check]) -> Iterator[None]:
-    """A crash is what the report is for, so it becomes a line of it."""
+    """Turns an exception into a failed check, so that the report still appears."""
     try:
         yield
     except Exception as error:
@@ -127,7 +127,7 @@ def _loss(pipeline: Pipeline) -> Iterator[Check]:
         yield Check("loss", None, "not measured, because this model writes no text")
         return
     question, sentence = TEXT_PROMPT, SENTENCE
-    if checkpoint.settings.words:  # it knows no other language than that of its examples
+    if checkpoint.settings.words:  # it knows only the words of its examples
         question = sentence = example_prompt(checkpoint.settings.examples, "story")
     prompt = checkpoint.family.prompt(
         checkpoint.tokenizer, checkpoint.vocabulary, "story", question
@@ -188,7 +188,7 @@ def _sampling(pipeline: Pipeline, request: Request) -> Iterator[Check]:
         pairs = list(zip(*drawn, strict=False))
         same = next((n for n, (one, other) in enumerate(pairs) if one != other), len(pairs))
         detail = f"the first {same} of {len(pairs)} codes are the same"
-        # Rounding differs with the shape of a pass, and in fewer bits that soon forks a picture.
+        # Rounding depends on the shape of a pass, and in low precision it soon changes a code.
         passed = same == len(pairs) if _is_exact(pipeline) else None
         yield Check("window against serial", passed, detail)
     score = _there_and_back(pipeline, rows)

@@ -19,7 +19,7 @@ GROWTH = 1.5
 
 
 def prefill_chunk(placement: Placement) -> int:
-    """Enough rows to keep the arithmetic busy, and few enough not to stall the other jobs."""
+    """Prompt tokens a pass: enough to fill the device, and too few to stall other jobs."""
     return 2048 if placement.on_gpu else 256
 
 
@@ -90,7 +90,7 @@ class Engine:
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
-        if moved is None:  # out here the traceback is gone, and with it the pass's tensors
+        if moved is None:  # the traceback is gone by now, so the pass's tensors are free
             moved = self._recover()
         moved += [job for job in self.scheduler.running if job.done and job not in moved]
         for job in moved:
@@ -131,7 +131,7 @@ class Engine:
         self.runner.reserve(min(whole_steps(needed), self.scheduler.max_slots))
 
     def _shrink_cache(self) -> bool:
-        """To what the running jobs use. Returns whether that frees anything."""
+        """Shrinks it to what the running jobs use. Returns whether that frees anything."""
         slots = whole_steps(self.scheduler.slots_needed)
         if shrinks := slots < self.runner.slots:
             self.scheduler.forget_finished_jobs()

@@ -1,4 +1,4 @@
-"""Each fast path is compared with the plain one before it is used, and steps aside if it differs.
+"""Each fast path is compared with the plain one before it is used, and is turned off if it differs.
 
 The checks write to the start of the cache, so they run before any job does.
 """
@@ -53,7 +53,9 @@ def switch_on(forward: Forward, names: Collection[str]) -> list[FastPathCheck]:
     return [_attempt(forward, *trial) for trial in trials if trial[0] in names]
 
 
-def _attempt(forward: Forward, name: str, trial: Callable[[Forward], float], limit: float) -> FastPathCheck:
+def _attempt(
+    forward: Forward, name: str, trial: Callable[[Forward], float], limit: float
+) -> FastPathCheck:
     before = forward.kernel, forward.compiled, forward.graphs
     try:
         error = trial(forward)
@@ -63,7 +65,7 @@ def _attempt(forward: Forward, name: str, trial: Callable[[Forward], float], lim
     except Exception as failure:  # a missing compiler, Triton or driver feature: many classes
         check = FastPathCheck(name, False, first_line(failure))
     if forward.compiled is not None and forward.compiled.failure:
-        check = FastPathCheck(name, False, forward.compiled.failure)  # and it has said so itself
+        check = FastPathCheck(name, False, forward.compiled.failure)  # it has logged the cause
     elif not check.passed:
         log.warning("Not using the %s (%s). Passes will be slower.", name, check.detail)
     if not check.passed:
@@ -72,7 +74,7 @@ def _attempt(forward: Forward, name: str, trial: Callable[[Forward], float], lim
 
 
 def _difference(fast: Tensor, plain: Tensor) -> float:
-    """Of the worst row, relative to its size. NaN fails every limit."""
+    """The largest relative difference of any row. NaN fails every limit."""
     fast, plain = fast.float(), plain.float()
     return float(((fast - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-20)).max())
 

@@ -66,7 +66,7 @@ class Forward:
         return upload(x, self.placement.device).to(self.placement.dtype)
 
     def step(self, x: Tensor, table: Tensor, packed: Packed | None = None) -> Tensor:
-        """All that a graph holds. Only plain attention needs `packed`."""
+        """The part of a pass that a CUDA graph captures. Only plain attention needs `packed`."""
         tiles, positions, slots = split_table(table, len(x))
         if self.kernel:
             tilings = tiles.chunk(2 if self.model.vertical else 1)

@@ -20,7 +20,7 @@ Step = Callable[[Tensor, Tensor], Tensor]  # embedded tokens and the table -> hi
 
 
 def bucket(rows: int, tiles: int) -> tuple[int, int] | None:
-    """None for a pass so large that launches cost nothing beside it."""
+    """The padded row count. None for a pass so large that launch times do not matter."""
     if rows > ROW_BUCKETS[-1]:
         return None
     return next(size for size in ROW_BUCKETS if size >= rows), 1 << (tiles - 1).bit_length()

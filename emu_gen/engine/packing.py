@@ -57,7 +57,7 @@ def integers(numbers: Sequence[int]) -> Tensor:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """From pinned memory, since any other copy to a GPU makes the host wait for it."""
+    """Copies through pinned memory, since any other copy to a GPU makes the host wait."""
     if tensor.device == device:
         return tensor
     return tensor.pin_memory().to(device, non_blocking=True)

@@ -139,7 +139,7 @@ class Runner:
         return ids, {k: log_probabilities(scores[k], ids[k]) for k in kinds if k.logprobs}
 
     def _scores(self, guided: dict[_SamplingKind, Tensor]) -> dict[_SamplingKind, Tensor]:
-        """Reads each head once at most."""
+        """Scores for every kind of draw. Each head is multiplied at most once."""
         scores, model = {}, self.forward.model
         for codes, head in ((True, model.code_logits), (False, model.text_logits)):
             kinds = [k for k in guided if (k.allowed.span.start == self.config.first_code) == codes]

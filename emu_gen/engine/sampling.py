@@ -63,7 +63,7 @@ def candidates(scores: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     else:
         kept, ids = scores.topk(k, sorted=sampling.top_p < 1)
     if k > 1 and sampling.temperature != 1:
-        # From the peak down, so that a tiny temperature cannot overflow.
+        # Subtract the largest score first, so that a tiny temperature cannot overflow.
         kept = (kept - kept.amax(1, keepdim=True)) / max(sampling.temperature, 1e-30)
     if sampling.top_p < 1:
         shares = kept.double().softmax(1)  # a GPU's running sum has no fixed order in float32

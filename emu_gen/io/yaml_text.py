@@ -21,7 +21,7 @@ _KEPT_TAGS = (_NULL, "tag:yaml.org,2002:merge")
 
 
 class _Problem(yaml.MarkedYAMLError):
-    """One of our own refusals, which quotes would not mend."""
+    """One of our own refusals. Its message gets no advice to add quotes."""
 
     def __init__(self, problem: str, where: Any) -> None:
         super().__init__(problem=problem, problem_mark=where.start_mark)

@@ -18,7 +18,7 @@ class CompiledLayer:
     """Passes need two rows or more: the compiler would treat one row as a new case."""
 
     def __init__(self, autotune: bool) -> None:
-        # Choosing a reduction by timing it would round differently from run to run.
+        # Autotuning picks reductions by timing, so rounding would differ between runs.
         options = {} if autotune else {"deterministic": True}
         self._before, self._after = (
             Compiled(half, autotune=autotune, options=options, logger="emu_gen")

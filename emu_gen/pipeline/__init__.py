@@ -37,7 +37,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """These two load torch, and a client of the server needs only the events."""
+    """Imports `Pipeline` and `Plan` late, because they load torch and a client needs neither."""
     if name not in ("Pipeline", "Plan"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{name.lower()}"), name)

@@ -15,7 +15,7 @@ def decode_draft(codec: ImageCodec, grid: Grid, codes: Sequence[int | None]) -> 
     """The whole picture, grey where `codes` has None. None if all of it would be grey."""
     if codes[0] is None:
         return None
-    # The VQ network needs a code in every place. A neighbour's disturbs the drawn part least.
+    # The VQ network needs a code in every place, and a neighbour's code distorts the least.
     filled: list[int] = []
     for place, code in enumerate(codes):
         neighbour = place - (grid.columns if place >= grid.columns else 1)

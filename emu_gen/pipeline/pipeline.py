@@ -186,7 +186,7 @@ class Pipeline:
         if (room := self.engine.room(lengths)) < lengths.room(self.checkpoint.config.max_positions):
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
         images = self._encode(plan.references)
-        said = {note for run in self._runs.values() for note in run.notes}  # by its company
+        said = {note for run in self._runs.values() for note in run.notes}  # so each is logged once
         for note in (note for note in plan.notes if note not in said):
             log.warning("%s", note)
         job = self.engine.submit(plan.spec(images))

@@ -115,6 +115,6 @@ def _plans(requests: Sequence[Request], checkpoint: Checkpoint) -> Iterator[Plan
 
 
 def _likely_grid(request: Request, checkpoint: Checkpoint) -> Grid:
-    """Where the model chooses, it keeps near the area that it was trained on for the task."""
+    """The grid to plan memory for. A model that chooses stays near the task's area."""
     side = max(1, round((request.area or 0) ** 0.5 / checkpoint.vq_config.stride))
     return Grid(side, side)

@@ -30,7 +30,7 @@ def read_segments(
     *,
     partial: bool = False,
 ) -> list[Segment]:
-    """The form shows by the content. With `partial`, the stream and the file may be cut off."""
+    """The content tells the form. With `partial`, the stream and the file may be cut off."""
     if data.startswith(b"\x93NUMPY"):
         ids = _from_npy(data, name)
     elif data.startswith((b"PK\x03\x04", b"\x89PNG", b"\xff\xd8\xff", b"RIFF")):
@@ -149,7 +149,7 @@ def _thousands_mark(text: str) -> str | None:
 
 
 def _other_number(item: str) -> int | None:
-    """Quoted, or a float as pandas and numpy.savetxt write them."""
+    """An id in quotes, or written as a float, as pandas and numpy.savetxt do."""
     if len(item) > 2 and item[0] == item[-1] == '"':
         item = item[1:-1].strip()
     if not _NUMBER.fullmatch(item):

@@ -26,7 +26,7 @@ def image_tokens(vocabulary: Vocabulary, grid: Grid, codes: Sequence[int]) -> li
 
 
 def write(segments: Iterable[Segment], vocabulary: Vocabulary) -> list[int]:
-    """Without the closing tokens, so that the result can also stand inside a prompt."""
+    """The segments' ids. The closing tokens are left out, so they can stand inside a prompt."""
     v = vocabulary
     ids: list[int] = []
     for segment in segments:

@@ -9,7 +9,8 @@ from emu_gen import EmuError, InputError, ModelOptions, Pipeline, Request
 from emu_gen.parallel import launch, loading
 from emu_gen.parallel.peers import start_peer
 from tests.parallel import steps
-from tests.pipeline.test_reference_runs import RUNS, assert_matches, load, request_for
+from tests.pipeline.test_reference_runs import RUNS, load
+from tests.runs import assert_matches, plan_for
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -24,8 +25,8 @@ def pipeline(request, small):
         yield pipeline
 
 
-def test_the_ids_and_pictures_of_the_reference_runs(pipeline, real_vocabulary):
-    results = pipeline.generate_all(request_for(run, window=3) for run in RUNS)
+def test_the_ids_and_pictures_of_the_reference_runs(pipeline):
+    results = pipeline.generate_all(plan_for(pipeline, run, window=3) for run in RUNS)
     for result, run in zip(results, RUNS, strict=True):
         assert_matches(result, run)
     assert all(check.passed for check in pipeline.engine.runner.checks)

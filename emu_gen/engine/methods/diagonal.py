@@ -54,7 +54,7 @@ class Diagonal(Method):
         return Draft(self._codes, self._finished)
 
     def _places(self) -> list[int]:
-        """Those of the first unfinished diagonal, as indices in raster order."""
+        """The places on the first unfinished diagonal, as indices in raster order."""
         columns, diagonal = self._grid.columns, self._finished
         return [row * columns + diagonal - row for row in rows_of(self._grid, diagonal)]
 

@@ -87,7 +87,7 @@ class AutoWindow:
         self._credit = self.ALLOWANCE * codes  # serial passes saved so far, plus the allowance
 
     def _price(self, window: int, jobs: int, context: int) -> float:
-        """In serial passes."""
+        """The cost of a pass with this window, as a multiple of a serial pass's."""
         return self._cost(window, jobs, context) / self._cost(1, jobs, context)
 
     def choose(self, jobs: int, context: int = 0) -> int:
@@ -101,7 +101,7 @@ class AutoWindow:
         if window == 1:  # another part of the picture may be easier to guess
             self._gain += 0.02 * (self.PRIOR - self._gain)
         else:
-            # Slowly, since a narrower window throws the work on its far guesses away.
+            # Narrow it slowly, because a narrower window discards the guesses beyond its end.
             self._gain += 0.1 * ((settled - 1) / math.log2(window) - self._gain)
 
 

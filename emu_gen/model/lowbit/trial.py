@@ -29,7 +29,7 @@ _announced: set[str] = set()
 def choose_product(
     parts: Parts, format_: str, dtype: torch.dtype, head: bool
 ) -> tuple[Product, Verdict]:
-    """The device's fast product if it gives the right results, or else the slow one."""
+    """The device's fast matmul if it gives the right results, or else the dequantising one."""
     device, shape = parts["weight"].device, matrix_shape(parts)
     name = f"{format_} {'head' if head else 'matrix'} {shape[0]}×{shape[1]}"
     product = fast_product(format_, device)
