@@ -115,4 +115,6 @@ class RemoteAnswer:
             seconds=event["seconds"],
             ended=event["ended"],
             notes=self._notes,
+            prompt_tokens=event["prompt_tokens"],
+            logprobs=event.get("logprobs"),
         )

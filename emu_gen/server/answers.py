@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from emu_gen.pipeline import Done, Passage, Picture, Progress, Rows, Text
-from emu_gen.server.images import ApiCall
+from emu_gen.server.images import ApiCall, likelihoods
 from emu_gen.server.planning import usage
 from emu_gen.server.previews import PartialImage
 from emu_gen.server.replies import KEEP_ALIVE, Events, encoded
@@ -59,9 +59,12 @@ async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
             }
     assert isinstance(update, Done)
     result = update.result
+    prompt = {"prompt_tokens": result.prompt_tokens} if call.options.tokens else {}
     return "completed", {
         "ended": result.ended,
         "usage": usage(call.plan, [result]),
         "passes": result.passes,
         "seconds": result.seconds,
+        **likelihoods(result),
+        **prompt,
     }

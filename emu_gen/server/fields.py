@@ -47,7 +47,7 @@ API_FIELDS = {
     "stream": _switch("reply with server-sent events"),
     "partial_images": _whole(0, MAX_PARTIALS, "evenly spaced partial pictures for each picture"),
     "previews": _switch("partial pictures in JPEG, as many as the preview budget allows"),
-    "tokens": _switch("also send the generated ids, in answer.tokens events"),
+    "tokens": _switch("also send the generated ids, in answer.tokens events, and the prompt's"),
     "output_format": _choice(("png", "jpeg", "webp"), "the format of the pictures (default: png)"),
     "output_compression": _whole(0, 100, "the quality of a jpeg or webp"),
     "response_format": _choice(("b64_json", "url"), "url gives each picture as a data: URL"),

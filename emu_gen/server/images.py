@@ -36,9 +36,13 @@ def describe(image: Image, options: ApiOptions) -> dict[str, Any]:
     }
 
 
+def likelihoods(result: Result) -> dict[str, Any]:
+    return {} if result.logprobs is None else {"tokens": result.tokens, "logprobs": result.logprobs}
+
+
 async def _picture(result: Result, options: ApiOptions) -> dict[str, Any]:
     data = await encoded(result.images[0], options, result.settings[0])
-    about = {"seed": result.request.seed, "text": result.text}
+    about = {"seed": result.request.seed, "text": result.text} | likelihoods(result)
     if options.as_url and not options.stream:
         return {"url": f"data:image/{options.format};base64,{data}"} | about
     return {"b64_json": data} | about

@@ -87,7 +87,7 @@ def _body(task: str | None) -> dict[str, Any]:
 def _request_body(fields: Schema, required: list[str], references: int) -> dict[str, Any]:
     def schema(picture: Schema, mask: Schema) -> Schema:
         several = {"type": "array", "items": picture, "maxItems": references}
-        pictures = {"image": {"oneOf": [picture, several]}} if references else {}
+        pictures: Schema = {"image": {"oneOf": [picture, several]}} if references else {}
         pictures |= {"mask": mask | {"description": _MASK}} if references > 1 else {}
         return {"type": "object", "properties": fields | pictures, "required": required}
 

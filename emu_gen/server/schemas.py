@@ -49,6 +49,7 @@ _FORMAT = _one_of("png", "jpeg", "webp")
 _PICTURE = {"size": TEXT, "output_format": _FORMAT, "background": TEXT, "quality": TEXT}
 _SUMMARY = {"model": TEXT, "notes": _list(TEXT)}
 _RESULT = {"seed": _WHOLE, "text": _list(TEXT)}
+_LIKELIHOODS = {"tokens": _list(_WHOLE), "logprobs": _list(_NUMBER)}
 _USAGE = {"usage": named("Usage")}
 _PASSAGE = {"kind": _one_of("text", "global_cot", "image_cot"), "text": TEXT}
 _PROGRESS = {"index": _WHOLE, "rows": _WHOLE, "grid": _list(_WHOLE), "progress": _NUMBER}
@@ -68,7 +69,10 @@ REPLIES: dict[str, Schema] = {
         }
     ),
     "Images": _object(
-        {"created": _WHOLE, "data": _list(_object(_RESULT, b64_json=_BASE64, url=TEXT))}
+        {
+            "created": _WHOLE,
+            "data": _list(_object(_RESULT, b64_json=_BASE64, url=TEXT, **_LIKELIHOODS)),
+        }
         | _USAGE
         | _PICTURE
         | _SUMMARY,
@@ -79,7 +83,9 @@ REPLIES: dict[str, Schema] = {
             _image_event(
                 "partial_image", {"partial_image_index": _WHOLE, "finished_height": _WHOLE}
             ),
-            _image_event("completed", _RESULT | _USAGE | _SUMMARY, safety_identifier=TEXT),
+            _image_event(
+                "completed", _RESULT | _USAGE | _SUMMARY, safety_identifier=TEXT, **_LIKELIHOODS
+            ),
             _ERROR_EVENT,
         ]
     },
@@ -102,7 +108,12 @@ REPLIES: dict[str, Schema] = {
                 "image.done",
                 {"index": _WHOLE, "size": TEXT, "output_format": _FORMAT, "b64_json": _BASE64},
             ),
-            _answer_event("completed", {"ended": TEXT, "passes": _WHOLE, "seconds": _MAP} | _USAGE),
+            _answer_event(
+                "completed",
+                {"ended": TEXT, "passes": _WHOLE, "seconds": _MAP} | _USAGE,
+                prompt_tokens=_list(_WHOLE),
+                **_LIKELIHOODS,
+            ),
             _ERROR_EVENT,
         ]
     },

@@ -57,7 +57,7 @@ def contents(folder):
         ["edit", "redder", *PHOTO, *QUICK[2:], "-o", "a.jpg"],
         ["edit", "redder", *PHOTO, "--mask", "../photo.jpg", *QUICK[2:], "-o", "a.png"],
         ["generate", "a", "--task", "story", *QUICK, *TALE],
-        ["ask", "why?", *PHOTO, "--max-text-tokens", 9, "--seed", 1, "-o", "a.txt"],
+        ["ask", "why?", *PHOTO, "--max-text-tokens", 9, "--seed", 1, "--logprobs", "-o", "a.txt"],
     ],
     ids=["generate", "edit", "mask", "story", "ask"],
 )

@@ -1,3 +1,4 @@
+import pytest
 from PIL import Image
 
 from emu_gen.stream.parser import TextSegment
@@ -60,6 +61,18 @@ def test_several_answers_are_told_apart(served, pipeline):
         assert (first["seed"], last["type"]) == (5 + number, "answer.completed")
         expected = library_result(pipeline, "a", seed=5 + number).images[0]
         assert picture(done["b64_json"]).tobytes() == expected.tobytes()
+
+
+def test_every_route_gives_logprobs_when_asked(served, pipeline):
+    expected = library_result(pipeline, "a", seed=2, logprobs=True)
+    body = {"prompt": "a", "seed": 2, "logprobs": True}
+    answer = served.call(ANSWER, body | {"task": "t2i", "tokens": True}).events[-1]
+    whole, streamed = served.call(GENERATE, body), served.call(GENERATE, body | {"stream": True})
+    for got in (answer, whole.json["data"][0], streamed.events[-1]):
+        assert got["tokens"] == expected.tokens
+        assert got["logprobs"] == pytest.approx(expected.logprobs, abs=1e-4)
+    assert answer["prompt_tokens"] == expected.prompt_tokens
+    assert "logprobs" not in served.call(GENERATE, {"prompt": "a"}).json["data"][0]
 
 
 def test_the_model_lists_its_tasks_with_the_servers_defaults(served):

@@ -39,8 +39,9 @@ def test_it_is_an_openapi_document(document):
     ("route", "body"),
     [
         (GENERATE, SMALL | {"n": 2, "seed": 1, "guidance_scale": 1.5, "quality": "hd"}),
-        (GENERATE, SMALL | {"response_format": "url"}),
-        (GENERATE, SMALL | STREAM),
+        (GENERATE, SMALL | {"response_format": "url", "logprobs": True}),
+        (GENERATE, SMALL | STREAM | {"logprobs": True}),
+        (ANSWER, SMALL | {"task": "t2i", "tokens": True, "logprobs": True}),
         (GENERATE, {"prompt": ""}),
         (EDIT, SMALL | STREAM | {"image": [RED, RED]}),
         (EDIT, SMALL | {"image": RED, "mask": data_url(file_of(Image.new("RGBA", (20, 20))))}),
