@@ -17,12 +17,12 @@ def random_model(config: ModelConfig, placement: Placement) -> Transformer:
     """Every layer has the same values in memory of its own, so quantising is done once."""
     generator = torch.Generator(placement.device).manual_seed(0)
 
-    def noise(shape: tuple[int, int], scale: float) -> Tensor:
-        weight = torch.empty(shape, dtype=placement.dtype, device=placement.device)
+    def noise(shape: tuple[int, int], scale: float, dtype: torch.dtype) -> Tensor:
+        weight = torch.empty(shape, dtype=dtype, device=placement.device)
         return weight.normal_(std=scale, generator=generator)
 
     def linears(shape: tuple[int, int], count: int, head: bool) -> list[Linear]:
-        weight, scheme = noise(shape, shape[1] ** -0.5), placement.quantize
+        weight, scheme = noise(shape, shape[1] ** -0.5, placement.dtype), placement.quantize
         if scheme is None:
             return [Dense(weight), *(Dense(weight.clone()) for _ in range(count - 1))]
         parts = quantize(weight, scheme, head=head, device=placement.device)
@@ -32,7 +32,7 @@ def random_model(config: ModelConfig, placement: Placement) -> Transformer:
     model = Transformer(config)
     for name, shape in config.head_shapes().items():
         model.add_module(name, *linears(shape, 1, head=True))
-    model.embedding = noise((config.vocab_size, config.width), 1.0)
+    model.embedding = noise((config.vocab_size, config.width), 1.0, placement.embedding_dtype)
     if placement.offload:
         model.embedding = model.embedding.cpu()
     for name, shape in config.layer_shapes().items():

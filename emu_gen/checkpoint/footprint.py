@@ -9,6 +9,7 @@ import torch
 from emu_gen.checkpoint import layout
 from emu_gen.model.cache import STEP, slot_bytes
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.cpu.processor import has_fused_kernels
 from emu_gen.model.linear import linear_bytes
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement
@@ -22,6 +23,7 @@ _START = {"cuda": 420 * MIB, "cpu": 250 * MIB}
 # Added by the first pass: the libraries' code and workspaces.
 _LIBRARIES = {"cuda": 180 * MIB, "cpu": 50 * MIB}
 _COMPILER = 250 * MIB  # in host memory
+_LLVM = 80 * MIB  # which compiles the CPU's kernels
 _NCCL = 512 * MIB
 _GRAPH_ROWS = 512  # the widest pass that is captured. Its activations stay reserved
 _QUANTISING = {"cuda": 512 * MIB, "cpu": 16 * MIB}  # the temporaries of a few rows
@@ -71,6 +73,8 @@ def estimate(
     runtime = _START[kind] + _LIBRARIES[kind]
     if placement.compile and not placement.on_gpu:
         runtime += _COMPILER
+    if has_fused_kernels(placement):
+        runtime += _LLVM
     if placement.on_gpu:
         runtime += _NCCL * (placement.ranks > 1)
         runtime += _activations(config, placement, min(_GRAPH_ROWS, 2 * demand.sampled_rows))
@@ -106,7 +110,8 @@ def _load(config: ModelConfig, placement: Placement) -> tuple[int, int]:
     held = peak = 0
     for index, (name, shape) in enumerate(tensors):
         linear = layout.linear_name(name, shape)
-        size = sizes[index] * placement.dtype.itemsize
+        dtype = placement.embedding_dtype if name == "embedding" else placement.dtype
+        size = sizes[index] * dtype.itemsize
         if linear is not None:
             size = linear_bytes(shape, placement, layout.is_head(linear))
         elif name == "embedding":
@@ -115,7 +120,7 @@ def _load(config: ModelConfig, placement: Placement) -> tuple[int, int]:
         if quantised := linear is not None and placement.quantize is not None:
             passing = _QUANTISING[placement.device.type] + size  # it is rearranged for its kernel
         if not placement.on_gpu:  # this tensor as stored, in 16 bits, and the one read ahead
-            is_kept = placement.dtype == torch.bfloat16 and not quantised
+            is_kept = dtype == torch.bfloat16 and not quantised
             passing += 2 * sizes[index] * (not is_kept) + 2 * sizes[index + 1]
         peak = max(peak, held + passing)
     return held, peak

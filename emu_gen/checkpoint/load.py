@@ -67,8 +67,9 @@ def assign(
     owner = layout.linear_name(name, tuple(model.get_buffer(name).shape))
     if owner is None:
         device = "cpu" if name == "embedding" and placement.offload else placement.device
+        dtype = placement.embedding_dtype if name == "embedding" else placement.dtype
         module, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(module), attribute, parts["weight"].to(device, placement.dtype))
+        setattr(model.get_submodule(module), attribute, parts["weight"].to(device, dtype))
         return
     head = layout.is_head(owner)
     if scheme is None:

@@ -12,6 +12,7 @@ import torch
 
 from emu_gen.model.cache import slot_bytes
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.cpu.processor import has_fused_kernels, instruction_set
 from emu_gen.model.linear import linear_bytes
 from emu_gen.model.placement import Placement
 
@@ -38,6 +39,9 @@ ATTENTION_SPEED = 0.45
 LAUNCHES = {None: 13, "fp8": 17, "int8": 17, "int4": 19}  # a layer, counted by `make test-cuda`
 LAUNCH_SECONDS = 3e-6  # for a kernel in a graph to start and to drain
 SAMPLING_SECONDS = 0.7e-3  # with the wait for the host
+# Fitted to `bench` on two cores of an EPYC. The operations are attention's, in float32.
+CPU_KERNEL_RATES = Rates(30e9, 130e9)
+VNNI_SPEED, AVX2_INTEGER_SPEED = 4.5, 1.8  # of an integer matmul, against those operations
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,12 @@ def pass_cost(config: ModelConfig, placement: Placement, rates: Rates | None = N
         matmul, attention = operations * MATMUL_SPEED[scheme], operations * ATTENTION_SPEED
         read, per_position = rates.read, 0.0
         per_pass = config.all_layers * LAUNCHES[scheme] * LAUNCH_SECONDS + SAMPLING_SECONDS
+    elif has_fused_kernels(placement):
+        instructions = instruction_set()
+        assert instructions is not None
+        read, attention = CPU_KERNEL_RATES
+        matmul = attention * (VNNI_SPEED if instructions.vnni else AVX2_INTEGER_SPEED)
+        per_pass, per_position = config.all_layers * 0.3e-3, config.codebook_size * 4e-9
     else:
         matmul = attention = 80e9 if placement.dtype == torch.float32 and not scheme else 40e9
         read, per_pass, per_position = (

@@ -18,12 +18,14 @@ from emu_gen.engine.work import Feed
 from emu_gen.model import attention
 from emu_gen.model.attention import Span
 from emu_gen.model.compiled import CompiledLayer
+from emu_gen.model.cpu.processor import has_fused_kernels
 from emu_gen.model.placement import Placement
 from vq_decoder.compiling import first_line, use_disk_cache
 
 log = logging.getLogger("emu_gen")
 
 KERNEL, COMPILED, GRAPHS = "attention kernel", "compiled layer", "CUDA graphs"
+CPU_KERNELS = "CPU kernels"
 CHECK_SLOTS = 400
 
 
@@ -34,19 +36,22 @@ class FastPathCheck(NamedTuple):
 
 
 def wanted(placement: Placement) -> list[str]:
-    return [KERNEL, GRAPHS] * placement.on_gpu + [COMPILED] * placement.compile
+    names = [KERNEL, GRAPHS] * placement.on_gpu + [COMPILED] * placement.compile
+    return names + [CPU_KERNELS] * has_fused_kernels(placement)
 
 
 def switch_on(forward: Forward, names: Collection[str]) -> list[FastPathCheck]:
     if not names:
         return []
-    use_disk_cache()  # Triton's own cache follows it
+    if KERNEL in names or COMPILED in names:
+        use_disk_cache()  # Triton's own cache follows it
     forward.reserve(CHECK_SLOTS)
     exact = forward.placement.dtype == torch.float32
     rounds = forward.placement.quantize or forward.placement.kv_cache
     trials: list[tuple[str, Callable[[Forward], float], float]] = [
         (KERNEL, _try_kernel, 1e-4 if exact else 0.03),
         # Fused code keeps more bits, which moves some 8-bit activations to the next level.
+        (CPU_KERNELS, _try_cpu_kernels, 0.15),
         (COMPILED, _try_compiled, 0.15 if rounds else 1e-4 if exact else 0.05),
         (GRAPHS, _try_graphs, 1e-4 if exact else 0.01),
     ]
@@ -56,7 +61,7 @@ def switch_on(forward: Forward, names: Collection[str]) -> list[FastPathCheck]:
 def _attempt(
     forward: Forward, name: str, trial: Callable[[Forward], float], limit: float
 ) -> FastPathCheck:
-    before = forward.kernel, forward.compiled, forward.graphs
+    before = forward.kernel, forward.cpu_kernels, forward.compiled, forward.graphs
     try:
         error = trial(forward)
         check = FastPathCheck(name, error <= limit, f"differs from the plain path by {error:.1e}")
@@ -69,7 +74,7 @@ def _attempt(
     elif not check.passed:
         log.warning("Not using the %s (%s). Passes will be slower.", name, check.detail)
     if not check.passed:
-        forward.kernel, forward.compiled, forward.graphs = before
+        forward.kernel, forward.cpu_kernels, forward.compiled, forward.graphs = before
     return check
 
 
@@ -115,6 +120,16 @@ def _first_layers(forward: Forward) -> Iterator[None]:
         yield
     finally:
         model.layers, model.vertical = layers, vertical
+
+
+def _try_cpu_kernels(forward: Forward) -> float:
+    config = forward.model.config
+    if config.head_size < 16 or config.head_size.bit_count() > 1:
+        raise RuntimeError("they need a head size that is a power of two, and at least 16")
+    with _first_layers(forward):
+        plain = _probe(forward, (70, 3))
+        forward.cpu_kernels = True
+        return _difference(_probe(forward, (70, 3)), plain)
 
 
 def _try_compiled(forward: Forward) -> float:

@@ -14,7 +14,7 @@ from emu_gen.model.attention import Span
 from emu_gen.model.cache import Cache
 from emu_gen.model.compiled import CompiledLayer
 from emu_gen.model.placement import Placement
-from emu_gen.model.transformer import EAGER, Attend, Transformer
+from emu_gen.model.transformer import EAGER, Attend, LayerFunctions, Transformer
 
 NO_TILE = Span(0, 0, 0, 0)
 
@@ -27,6 +27,7 @@ class Forward:
         self.cache = Cache(model.config, placement)
         self.compiled: CompiledLayer | None = None
         self.kernel = False  # Triton's attention
+        self.cpu_kernels = False  # attention and the small operations, from `model.cpu`
         self.graphs: Graphs | None = None  # needs the kernel, whose lengths live on the device
         self._multiprocessors = 8  # under the interpreter, any number does
         if placement.on_gpu:
@@ -66,17 +67,31 @@ class Forward:
         return upload(x, self.placement.device).to(self.placement.dtype)
 
     def step(self, x: Tensor, table: Tensor, packed: Packed | None = None) -> Tensor:
-        """The part of a pass that a CUDA graph captures. Only plain attention needs `packed`."""
+        """The part of a pass that a CUDA graph captures. Triton's attention needs no `packed`."""
         tiles, positions, slots = split_table(table, len(x))
         if self.kernel:
             tilings = tiles.chunk(2 if self.model.vertical else 1)
             backbone, vertical = (self.kernel_attention(tilings[n]) for n in (0, -1))
         else:
             assert packed is not None
-            backbone = partial(attention.attend, packed.spans)
-            vertical = partial(attention.attend, packed.vertical_spans)
-        functions = self.compiled.functions if self.compiled else EAGER
-        return self.model(x, positions, slots, self.cache, backbone, functions, vertical)
+            backbone, vertical = map(self.span_attention, (packed.spans, packed.vertical_spans))
+        return self.model(x, positions, slots, self.cache, backbone, self._functions(), vertical)
+
+    def _functions(self) -> LayerFunctions:
+        if self.compiled:
+            return self.compiled.functions
+        if self.cpu_kernels:
+            from emu_gen.model.cpu.layer import FUSED  # llvmlite may be missing
+
+            return FUSED
+        return EAGER
+
+    def span_attention(self, spans: Sequence[Span]) -> Attend:
+        if self.cpu_kernels:
+            from emu_gen.model.cpu.attention import attend, tile_table
+
+            return partial(attend, tile_table(spans, self.cache.slots))
+        return partial(attention.attend, spans)
 
     def kernel_attention(self, tiles: Tensor) -> Attend:
         from emu_gen.model.kernels.attention import attend  # Triton may be missing

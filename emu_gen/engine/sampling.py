@@ -3,12 +3,14 @@
 So a token is a function of the tokens before it, whichever pass, batch or device samples it.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 NOT_FINITE = -1  # sampled from a row whose scores overflowed
+TopK = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # a faster `topk(k, sorted=False)`
 
 # SplitMix64's constants.
 _STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
@@ -55,11 +57,15 @@ def gumbel_from_bits(bits: Tensor) -> Tensor:
     return -(-uniform.log()).log()
 
 
-def candidates(scores: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
+def candidates(
+    scores: Tensor, sampling: Sampling, top_k: TopK | None = None
+) -> tuple[Tensor, Tensor]:
     """Temperature, top-k and top-p. scores [rows, ids] -> the kept scores and ids, [rows, k]."""
     k = min(sampling.top_k, scores.shape[1]) if sampling.temperature else 1
     if k == scores.shape[1] and sampling.top_p == 1:
         kept, ids = scores, torch.arange(k, device=scores.device).expand_as(scores)
+    elif top_k is not None and sampling.top_p == 1:
+        kept, ids = top_k(scores, k)
     else:
         kept, ids = scores.topk(k, sorted=sampling.top_p < 1)
     if k > 1 and sampling.temperature != 1:
@@ -71,9 +77,9 @@ def candidates(scores: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:
     return kept, ids
 
 
-def sample(scores: Tensor, keys: Tensor, sampling: Sampling) -> Tensor:
+def sample(scores: Tensor, keys: Tensor, sampling: Sampling, top_k: TopK | None = None) -> Tensor:
     """scores [rows, ids] in float32 and keys [rows] -> ids [rows]. No host sync."""
-    kept, ids = candidates(scores, sampling)
+    kept, ids = candidates(scores, sampling, top_k)
     best, place = (kept + gumbel(keys, ids)).max(1, keepdim=True)
     return ids.gather(1, place).masked_fill(~best.isfinite(), NOT_FINITE)[:, 0]
 

@@ -27,6 +27,12 @@ class Placement:
         return self.device.type == "cuda"
 
     @property
+    def embedding_dtype(self) -> torch.dtype:
+        """In float32 the table would be nearly as large as the rest of a quantised 4B model."""
+        is_wide = self.dtype == torch.float32
+        return torch.bfloat16 if is_wide and self.quantize and not self.on_gpu else self.dtype
+
+    @property
     def sharers(self) -> int:
         """The ranks that draw on this device's memory."""
         return 1 if self.on_gpu else self.ranks

@@ -11,7 +11,7 @@ import torch
 
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
-from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, FastPathCheck
+from emu_gen.engine.fast_paths import COMPILED, CPU_KERNELS, GRAPHS, KERNEL, FastPathCheck
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Samples, Work
 from emu_gen.model.config import ModelConfig
@@ -106,6 +106,8 @@ class Rank:
         forward = self.runner.forward
         if KERNEL in names:
             forward.kernel = False
+        if CPU_KERNELS in names:
+            forward.cpu_kernels = False
         if COMPILED in names:
             forward.compiled = None
         if KERNEL in names or GRAPHS in names:

@@ -16,6 +16,7 @@ from emu_gen.checkpoint.preflight import inspect
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Feed
 from emu_gen.media.metadata import read_settings
+from emu_gen.model.lowbit import products, trial
 from tests.adapters import PROJECTIONS, save_adapter
 from tests.cli.commands import refuses, succeeds
 from tests.engines import CPU, checkpoint_of, qwen3
@@ -95,7 +96,9 @@ def test_scale_zero_changes_nothing(tiny, tmp_path):
     assert torch.equal(logits(tiny, f"{tmp_path}:0"), logits(tiny))
 
 
-def test_beside_quantised_matrices_it_adds_no_error(tiny, int8, style):
+def test_beside_quantised_matrices_it_adds_no_error(tiny, int8, style, monkeypatch):
+    """With the plain product, so that the weights' rounding is the only error."""
+    monkeypatch.setattr(trial, "fast_product", lambda *_: products.DEQUANTISING)
     exact, beside = logits(tiny, style), logits(int8, style, quantize="int8")
     rounding = (logits(int8, quantize="int8") - logits(tiny)).norm()
     assert (beside - exact).norm() < 1.5 * rounding < 0.1 * (exact - logits(tiny)).norm()

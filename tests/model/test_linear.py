@@ -54,6 +54,15 @@ def test_a_scheme_stays_near_the_exact_product(scheme, limit, dtype, shape):
     assert made.verdict.passed
 
 
+@pytest.mark.parametrize(("scheme", "limit"), [("int8", 0.015), ("int4", 0.11)])
+def test_other_processors_use_pytorchs_kernels(scheme, limit, monkeypatch):
+    monkeypatch.setattr(products, "instruction_set", lambda: None)
+    (weight, made), x = make(scheme), torch.randn(9, 192)
+    assert distance(made(x), x @ weight.T) < limit
+    assert made.verdict.passed
+    assert f"PyTorch's {scheme} kernel" in made.verdict.detail
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_heads_keep_eight_bits_and_return_float32(scheme):
     weight, head = make(scheme, head=True, placement=replace(CPU, dtype=torch.bfloat16))
@@ -88,7 +97,11 @@ def test_the_34b_model_leaves_room_on_a_24_gb_card():
 
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_parts_at_odd_addresses_load(scheme):
+@pytest.mark.parametrize("is_x86", [True, False])
+def test_parts_at_odd_addresses_load(scheme, is_x86, monkeypatch):
+    if not is_x86:
+        monkeypatch.setattr(products, "instruction_set", lambda: None)
+
     def shifted(part):
         return torch.cat([part.flatten()[:1], part.flatten()])[1:].view_as(part)
 
@@ -170,7 +183,8 @@ def test_running_out_of_memory_is_not_taken_for_a_fault(monkeypatch):
     def multiply(*arguments):
         raise torch.OutOfMemoryError
 
-    monkeypatch.setattr(products, "CPU_INT8", products.CPU_INT8._replace(multiply=multiply))
+    greedy = products.CPU_INT8._replace(multiply=multiply)
+    monkeypatch.setattr(trial, "fast_product", lambda *_: greedy)
     with pytest.raises(torch.OutOfMemoryError):
         make("int8")
 

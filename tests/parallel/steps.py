@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.model import attention
+from emu_gen.model.lowbit import products, trial
 from emu_gen.options import ModelOptions
 from emu_gen.parallel.shard import Shard
 from emu_gen.parallel.slices import load_slices
@@ -20,6 +21,15 @@ def load(rank, folder, changes):
     rank.placement = replace(rank.placement, **{"quantize": None, "kv_cache": None} | changes)
     part = load_slices(inspect(ModelOptions(model=folder)), rank.placement, rank.check)
     rank.shard = Shard(part, rank.placement)
+
+
+def plain_products():
+    return patch.object(trial, "fast_product", lambda *_: products.DEQUANTISING)
+
+
+def load_with_plain_products(rank, folder, changes):
+    with plain_products():
+        load(rank, folder, changes)
 
 
 def tensors(rank):

@@ -94,11 +94,11 @@ def test_a_row_keeps_the_scale_of_the_whole_row(group, tiny, scheme):
 
 @pytest.mark.parametrize(
     ("scheme", "converted", "limit"),
-    [("int8", False, 0.02), ("int4", True, 0.02), ("fp8", True, 0.15), ("int4", False, 0.4)],
+    [("int8", False, 0.02), ("fp8", True, 0.15), ("int4", False, 0.4)],
 )
 def test_quantised_ranks_stay_near_one_process(group, tiny, tmp_path, scheme, converted, limit):
-    """Near and not equal: the CPU's kernels round each rank's product, fp8 scales the activations
-    by slice, and int4 made while loading is fitted to the slice."""
+    """Near and not equal: the activations are rounded by slice, and int4 made while loading is
+    fitted to the slice."""
     folder, feeds = tiny, [Feed(list(range(20)), 1, 0)]
     if converted:
         convert(checkpoint_of(tiny), folder := tmp_path / "converted", scheme, CPU.device)
@@ -112,6 +112,20 @@ def test_quantised_ranks_stay_near_one_process(group, tiny, tmp_path, scheme, co
     first, second = group.ask(steps.hidden_states, feeds)
     assert torch.equal(first, second)
     assert (first - expected).norm() / expected.norm() < limit
+
+
+def test_slices_of_converted_int4_are_the_same_weights(group, tiny, tmp_path):
+    """With the plain product, which rounds no activation."""
+    feeds = [Feed(list(range(20)), 1, 0)]
+    convert(checkpoint_of(tiny), folder := tmp_path / "converted", "int4", CPU.device)
+    with steps.plain_products():
+        alone = make_engine(folder, quantize="int4").runner
+    group.ask(steps.load_with_plain_products, folder, {"quantize": "int4"})
+    alone.reserve(30), ParallelRunner(group, ()).reserve(30)
+    with torch.inference_mode():
+        expected = alone.forward(feeds)
+    first, _ = group.ask(steps.hidden_states, feeds)
+    assert (first - expected).norm() / expected.norm() < 1e-4
 
 
 @pytest.mark.parametrize("top_k", [20, 400])

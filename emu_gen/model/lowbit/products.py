@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from emu_gen.model.cpu.processor import instruction_set
 from emu_gen.model.lowbit.formats import (
     FP8,
     Parts,
@@ -28,6 +29,8 @@ class Product(NamedTuple):
 
 def fast_product(format_: str, device: torch.device) -> Product | None:
     if device.type == "cpu":
+        if instruction_set() is not None:
+            return None if format_ == "fp8" else CPU_INTEGER
         return {"int8": CPU_INT8, "int4": CPU_INT4}.get(format_)
     return SCALED_MM if format_ == "fp8" else TRITON
 
@@ -129,6 +132,32 @@ def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[1]), dtype=dtype)
 
 
+def _arrange_integer(parts: Parts) -> tuple[Tensor, Tensor]:
+    from emu_gen.model.cpu.integer_matmul import arrange
+
+    return arrange(parts)
+
+
+def _integer_eager(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    from emu_gen.model.cpu.integer_matmul import matmul
+
+    return matmul(x, weight, scale).to(dtype)
+
+
+_integer_op = torch.library.custom_op("emu_gen::integer_matmul", _integer_eager, mutates_args=())
+
+
+@_integer_op.register_fake
+def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0] * weight.shape[2]), dtype=dtype)
+
+
+def _integer(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # Only the compiler needs the op, whose dispatch takes as long as a small product.
+    run = _integer_op if torch.compiler.is_compiling() else _integer_eager
+    return run(x, weight, scale, dtype)
+
+
 def _arrange_cpu_int8(parts: Parts) -> tuple[Tensor, Tensor]:
     # The kernel's vector loads crash on the unaligned addresses that a mapped file can have.
     return parts["weight"].clone(), parts["scale"].flatten().clone()
@@ -153,5 +182,7 @@ def _cpu_int4(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> T
 DEQUANTISING = Product("dequantising on every pass", _as_stored, _dequantising)
 SCALED_MM = Product("torch._scaled_mm", _as_stored, _scaled_mm)
 TRITON = Product("the Triton kernel", _arrange_triton, _triton)
+CPU_INTEGER = Product("the integer kernel", _arrange_integer, _integer)
+# For the processors that the integer kernel is not written for.
 CPU_INT8 = Product("PyTorch's int8 kernel", _arrange_cpu_int8, _cpu_int8)
 CPU_INT4 = Product("PyTorch's int4 kernel", _arrange_cpu_int4, _cpu_int4)

@@ -16,26 +16,26 @@ TOLERANCE = 0.02  # of a row's largest output; bfloat16 alone accounts for about
 ROWS = {"cpu": (5,), "cuda": (2, 16, 32, 64, 130)}
 
 
-class Verdict(NamedTuple):
+class ProductCheck(NamedTuple):
     name: str
     passed: bool
     detail: str
 
 
-_verdicts: dict[tuple[object, ...], Verdict] = {}
+_verdicts: dict[tuple[object, ...], ProductCheck] = {}
 _announced: set[str] = set()
 
 
 def choose_product(
     parts: Parts, format_: str, dtype: torch.dtype, head: bool
-) -> tuple[Product, Verdict]:
+) -> tuple[Product, ProductCheck]:
     """The device's fast matmul if it gives the right results, or else the dequantising one."""
     device, shape = parts["weight"].device, matrix_shape(parts)
     name = f"{format_} {'head' if head else 'matrix'} {shape[0]}×{shape[1]}"
     product = fast_product(format_, device)
     if product is None:
         _announce(f"A CPU has no {format_} arithmetic", "For speed, use int8 or int4.")
-        return DEQUANTISING, Verdict(name, True, f"no fast path on a CPU; {DEQUANTISING.name}")
+        return DEQUANTISING, ProductCheck(name, True, f"no fast path on a CPU; {DEQUANTISING.name}")
     key = (product, name, device, dtype)
     if key not in _verdicts:
         try:
@@ -43,10 +43,12 @@ def choose_product(
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as failure:  # Triton's errors have no common base
-            _verdicts[key] = Verdict(name, False, f"{product.name} failed: {first_line(failure)}")
+            _verdicts[key] = ProductCheck(
+                name, False, f"{product.name} failed: {first_line(failure)}"
+            )
         else:
             detail = f"{product.name} is {error:.2%} from the plain product"
-            _verdicts[key] = Verdict(name, error <= TOLERANCE, detail)
+            _verdicts[key] = ProductCheck(name, error <= TOLERANCE, detail)
     verdict = _verdicts[key]
     if not verdict.passed:
         _announce(f"For {format_}, {verdict.detail}", "Please report `emu-gen check --self-test`.")

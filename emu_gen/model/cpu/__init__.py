@@ -1,0 +1,1 @@
+"""Kernels for x86 processors, which LLVM compiles in memory when they are first used."""
