@@ -21,6 +21,9 @@ def vq_rows(subject: Subject) -> Iterator[Row]:
     target = ("≥", 3.0) if placement.on_gpu else (">", 1.0)
     yield Row("that against plain eager", found["speedup"], "× faster", target)
     yield Row("agreement with it", min(found["decibels_against_baseline"], 999), "dB", ("≥", 40))
+    if "bfloat16_speedup" in found:
+        yield Row("bfloat16 against our float32", found["bfloat16_speedup"], "× faster", (">", 1.0))
+        yield Row("agreement in bfloat16", found["bfloat16_decibels"], "dB", ("≥", 40))
     yield Row(
         "extra for the first picture at a new size", found["new_size_extra_seconds"], "s", ("≤", 1)
     )

@@ -15,6 +15,7 @@ from emu_gen.bench.process import in_new_processes
 from emu_gen.bench.report import Row
 from emu_gen.bench.subject import Subject, release
 from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.load import decoding_precision
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.runner import Runner
@@ -75,7 +76,11 @@ def _measure(job: str) -> dict[str, float]:
     subject, grid = Subject(ModelOptions(**options), shape), Grid(*sides)
     placement, began = subject.placement, time.perf_counter()
     model, home = subject.model(), "cpu" if placement.offload else placement.device
-    wishes = {"compile": placement.compile and placement.on_gpu, "low_memory": tight or None}
+    wishes = {
+        "compile": placement.compile and placement.on_gpu,
+        "half": decoding_precision(placement),
+        "low_memory": tight or None,
+    }
     if subject.checkpoint:
         codec = Codec.load(subject.checkpoint.fetch_vq(), home, **wishes)  # type: ignore[arg-type]
     else:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from emu_gen.bench.measure import peak_bytes, seconds, timing
 from emu_gen.bench.process import in_new_processes
+from emu_gen.checkpoint.load import cpu_has_bfloat16
 from vq_decoder import Codec, VQConfig, VQModel, checkpoint, decibels, memory
 from vq_decoder.model import random_model, to_pixels
 
@@ -78,6 +79,7 @@ def measure(
         "cpu_time_speedup": baseline.cpu / ours.cpu if on_cpu else None,
         "decibels_against_baseline": decibels(pixels, expected, 255.0),
         "new_size_extra_seconds": first - later,
+        **(_bfloat16(model, codes, pixels, ours.cpu) if on_cpu and cpu_has_bfloat16() else {}),
         **starts,
         "search_peak_bytes": search_bytes,
         "decode_peak_bytes": decode_bytes(rows, columns),
@@ -87,6 +89,14 @@ def measure(
         "memory_10x": {"grid": list(large), "peak_bytes": decode_bytes(*large)},
         "checks": [list(check) for check in codec.self_check()],
     }
+
+
+def _bfloat16(model: VQModel, codes: Tensor, exact: Tensor, exact_time: float) -> dict[str, float]:
+    """How a CPU decodes beside a quantised model, against our float32 in processor time."""
+    codec = Codec(model, half="bfloat16")
+    agreement = decibels(codec.decode(codes), exact, 255.0)
+    taken = timing(lambda: codec.decode(codes), codec.device, 3)
+    return {"bfloat16_speedup": exact_time / taken.cpu, "bfloat16_decibels": agreement}
 
 
 def _model(source: Source, device: str | torch.device) -> VQModel:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from tqdm import tqdm
@@ -87,4 +88,16 @@ def load_codec(checkpoint: Checkpoint, placement: Placement) -> Codec:
             device="cpu" if placement.offload else placement.device,
             compile=placement.max_autotune or (placement.compile and placement.on_gpu),
             autotune=placement.max_autotune,
+            half=decoding_precision(placement),
         )
+
+
+def decoding_precision(placement: Placement) -> Literal["bfloat16"] | None:
+    """The codec's `half`. On a CPU, only a run that is already inexact trades bits for speed."""
+    is_worth_it = placement.quantize and placement.device.type == "cpu" and cpu_has_bfloat16()
+    return "bfloat16" if is_worth_it else None
+
+
+def cpu_has_bfloat16() -> bool:
+    """Without these instructions it is emulated, and slower than float32."""
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

@@ -91,7 +91,8 @@ def test_transformers_refuses_the_folder(folder, tmp_path):
     import transformers
 
     edit_json(folder / "config.json", model_type="qwen3", architectures=["Qwen3ForCausalLM"])
-    assert run(folder, target := tmp_path / "converted") == 0
+    target = tmp_path / "converted"
+    assert run(folder, target) == 0
     assert "architectures" not in json.loads((target / "config.json").read_text())
     with pytest.raises(ValueError, match="model type `emu-gen`"):
         transformers.AutoModelForCausalLM.from_pretrained(target)
@@ -155,7 +156,8 @@ def test_a_folder_of_version_1_is_converted_to_the_present_one(tiny, tmp_path):
     old = shutil.copytree(DATA / "converted-v1" / "int8", tmp_path / "old")
     shutil.copytree(tiny / "vq", old / "vq")
     shutil.copy(tiny / "emu3.tiktoken", old)
-    assert run(old, new := tmp_path / "new") == 0
+    new = tmp_path / "new"
+    assert run(old, new) == 0
     assert json.loads((new / "config.json").read_text())["emu_gen"]["format_version"] == 2
     assert tokens(new) == tokens(old)
 

@@ -1,14 +1,16 @@
 import threading
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
-from emu_gen.checkpoint import layout, weights
+from emu_gen.checkpoint import layout, load, weights
 from emu_gen.checkpoint.load import load_codec, load_model
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.checkpoint.reader import read_fused
 from emu_gen.checkpoint.weights import read_ahead
+from emu_gen.demo.scenes import Shape, render
 from emu_gen.errors import CheckpointError
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.linear import quantize
@@ -17,6 +19,7 @@ from emu_gen.model.transformer import Transformer
 from emu_gen.options import ModelOptions
 from tests.checkpoint.damage import SECOND, all_tensors, edit_json, refusal, store
 from tests.checkpoints import read_data
+from vq_decoder import Codec, decibels
 
 CPU = Placement(torch.device("cpu"), torch.float32)
 
@@ -136,3 +139,21 @@ def test_a_converted_folder_is_checked_as_strictly(folder):
     message = refusal(folder)
     assert "1 missing tensor: layers.1.down.zero" in message
     assert "code_head.scale is float32" in message
+
+
+@pytest.mark.parametrize(
+    ("scheme", "has_it", "is_used"),
+    [("int8", True, True), ("int8", False, False), (None, True, False)],
+)
+def test_a_cpu_decodes_in_bfloat16_only_beside_a_quantised_model(
+    monkeypatch, scheme, has_it, is_used
+):
+    monkeypatch.setattr(load, "cpu_has_bfloat16", lambda: has_it)
+    demo = checked("demo")
+    codec, exact = load_codec(demo, replace(CPU, quantize=scheme)), Codec.load(demo.fetch_vq())
+    pixels = torch.from_numpy(np.array(render((Shape("red", "circle", 8, 8, 48, 48),), (64, 64))))
+    codes = exact.encode(pixels[None])
+    assert torch.equal(codec.encode(pixels[None]), codes)
+    picture, expected = codec.decode(codes), exact.decode(codes)
+    assert decibels(picture, expected, 255) > 40
+    assert torch.equal(picture, expected) != is_used
