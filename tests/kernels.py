@@ -14,6 +14,7 @@ The interpreter computes with numpy, which has no bfloat16: loads, stores and ca
 from float32 truncates), but `tl.dot` and arithmetic on bfloat16 values do not.
 """
 
+import importlib
 import os
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -33,6 +34,8 @@ def interpreted():
     import triton.language as tl
     from triton.runtime import interpreter
 
+    # The engine imports this on first use, and below its kernels would stay interpreted for good.
+    importlib.import_module("emu_gen.model.kernels.attention")
     launched = []
 
     def launch(kernel, *args, **kwargs):

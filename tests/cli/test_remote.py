@@ -102,7 +102,7 @@ def test_the_server_checks_a_reference_in_codes(server, pipeline, reference, mes
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--model", "demo"], "--model: the server runs with tiny"),
+        (["--model", "demo"], "--model: the server runs with Emu3.5-Image-tiny"),
         (["--quantize", "int4"], "--quantize: the server runs with none, not int4"),
         (["--dtype", "bf16"], "with float32, not bfloat16"),
         (["--vq", "other"], "--vq: a server fixes this"),

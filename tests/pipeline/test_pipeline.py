@@ -3,6 +3,7 @@ import torch
 from PIL import Image
 
 from emu_gen import EmuError, InputError, ModelOptions, Pipeline, Request
+from emu_gen.engine.work import Samples
 from emu_gen.errors import DecodeError, OutOfMemoryError
 from emu_gen.pipeline import Done, Failed, Passage, Picture, Rows, Text
 from emu_gen.stream.parser import parse
@@ -22,7 +23,7 @@ def script(pipeline, monkeypatch, tokens):
     def scripted(works):
         samples = run(works)
         is_text = works[0].draw and works[0].draw.allowed.span.start == 0
-        return [[next(left)]] if is_text else samples
+        return [Samples([next(left)], [])] if is_text else samples
 
     monkeypatch.setattr(pipeline.engine.runner, "run", scripted)
 
