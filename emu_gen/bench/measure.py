@@ -2,37 +2,22 @@
 
 import itertools
 import os
-import statistics
-import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 
-
-class Timing(NamedTuple):
-    """Seconds on the clock, and of processor time, which other programs disturb less."""
-
-    wall: float
-    cpu: float
-
-
-def timing(function: Callable[[], object], device: str | torch.device, repeats: int = 3) -> Timing:
-    """The medians over `repeats` calls, waiting for the device. Warming up is the caller's job."""
-    walls, cpus = [], []
-    for _ in range(repeats):
-        _wait(device)
-        wall, cpu = time.perf_counter(), time.process_time()
-        function()
-        _wait(device)
-        walls.append(time.perf_counter() - wall)
-        cpus.append(time.process_time() - cpu)
-    return Timing(statistics.median(walls), statistics.median(cpus))
+from emu_gen.bench.process import median_seconds
 
 
 def seconds(function: Callable[[], object], device: str | torch.device, repeats: int = 3) -> float:
-    """The median time on the clock; see `timing`."""
-    return timing(function, device, repeats).wall
+    """As `median_seconds`, and it waits for the device. Warming up is the caller's job."""
+
+    def wait() -> None:
+        if torch.device(device).type != "cpu":
+            torch.accelerator.synchronize(device)
+
+    wait()
+    return median_seconds(lambda: (function(), wait()), repeats)
 
 
 def peak_bytes(function: Callable[[], object], device: str | torch.device) -> int:
@@ -51,8 +36,3 @@ def peak_bytes(function: Callable[[], object], device: str | torch.device) -> in
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0))
-
-
-def _wait(device: str | torch.device) -> None:
-    if torch.device(device).type != "cpu":
-        torch.accelerator.synchronize(device)

@@ -1,14 +1,20 @@
-"""Measuring in new processes, for what a running one cannot show."""
+"""Measuring in new processes, for what a running one cannot show. It loads no torch."""
 
 import json
 import os
+import resource
+import statistics
 import subprocess
 import sys
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from emu_gen.errors import EmuError
+
+_ENOUGH_SECONDS = 3  # after which a slow call is repeated no further, once it has three timings
 
 
 def in_new_processes(module: str, job: Any, count: int) -> list[Any]:
@@ -27,3 +33,20 @@ def in_new_processes(module: str, job: Any, count: int) -> list[Any]:
                 raise EmuError(f"the measuring process failed: {cause}")
             results.append(json.loads(done.stdout.splitlines()[-1]))
     return results
+
+
+def median_seconds(function: Callable[[], object], repeats: int) -> float:
+    """On the clock, over at most `repeats` calls."""
+    times: list[float] = []
+    while len(times) < repeats and (len(times) < 3 or sum(times) < _ENOUGH_SECONDS):
+        began = time.perf_counter()
+        function()
+        times.append(time.perf_counter() - began)
+    return statistics.median(times)
+
+
+def peak_resident_bytes() -> int:
+    """Of this process, as `top` would show it."""
+    if (status := Path("/proc/self/status")).exists():  # `getrusage` counts the parent's too
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS

@@ -1,13 +1,14 @@
 """What quantising costs in quality. A busy machine gives the same figures: none is a timing."""
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from emu_gen.bench.report import Figure
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.engine.forward import Forward
@@ -25,6 +26,7 @@ from emu_gen.stream.vocabulary import Vocabulary
 
 PROMPTS = ("a red fox in deep snow", "a street market at night", "a poster that says OPEN")
 _CODES = 256  # scored a picture. Each keeps 0.5 MiB of the real model's scores in host memory
+_PICTURES = 100  # for each of the demo's scores
 _CHUNK = 512  # tokens a pass
 
 
@@ -45,7 +47,7 @@ def runnable_schemes(device: torch.device) -> list[str]:
     return schemes
 
 
-def divergence(options: ModelOptions, size: tuple[int, int] | None = None) -> dict[str, Any]:
+def divergences(options: ModelOptions, size: tuple[int, int] | None = None) -> Iterator[Figure]:
     """Each scheme's guided distribution of codes against the unquantised one, before top-k.
 
     All read the pictures that the unquantised model draws. One model is in memory at a time.
@@ -75,12 +77,11 @@ def divergence(options: ModelOptions, size: tuple[int, int] | None = None) -> di
         ]
 
     exact, cached = logits(None)
-    figures = {"none": {"kl": 0.0, "kl_int8_cache": kl_divergence(exact, cached)}}
+    name = f"KL on {checkpoint.name}"
+    yield Figure(f"{name}, unquantised with int8 cache", kl_divergence(exact, cached), "nats")
     for scheme in runnable_schemes(placement.device):
-        alone, with_cache = (kl_divergence(exact, other) for other in logits(scheme))
-        figures[scheme] = {"kl": alone, "kl_int8_cache": with_cache}
-    guidance = drawn[0][0].guidance
-    return {"model": checkpoint.name, "guidance": guidance, "codes": len(exact), **figures}
+        for cache, other in zip(("", " with int8 cache"), logits(scheme), strict=True):
+            yield Figure(f"{name}, {scheme}{cache}", kl_divergence(exact, other), "nats")
 
 
 @torch.inference_mode()
@@ -104,11 +105,18 @@ def _hidden(forward: Forward, tokens: Sequence[int]) -> Tensor:
     return torch.cat([forward([Feed(tokens[n : n + _CHUNK], 1, n)]) for n in starts])
 
 
-def demo_scores(count: int = 100, device: str | None = None) -> dict[str, Any]:
-    """The demo's score in float32, and under each scheme with the int8 cache."""
+def demo_scores(device: str | None) -> Iterator[Figure]:
+    """In float32, and under each scheme with the int8 cache, which should cost 3 points at most."""
     from emu_gen.demo.score import evaluate
 
-    cases = {"float32": ModelOptions(model=DEMO, device=device, dtype="float32")}
+    def scores(**options: Any) -> dict[str, float]:
+        pipeline = Pipeline.load(ModelOptions(model=DEMO, device=device, **options))
+        return {task: 100 * share for task, share in evaluate(pipeline, _PICTURES).items()}
+
+    exact = scores(dtype="float32")
+    for task, score in exact.items():
+        yield Figure(f"the demo's score, {task}, float32", score, "%")
     for scheme in runnable_schemes(choose_device(device)):
-        cases[scheme] = ModelOptions(model=DEMO, device=device, quantize=scheme, kv_cache="int8")
-    return {name: evaluate(Pipeline.load(options), count) for name, options in cases.items()}
+        for task, score in scores(quantize=scheme, kv_cache="int8").items():
+            name = f"the demo's score, {task}, {scheme} with int8 cache"
+            yield Figure(name, score, "%", ("≥", round(exact[task] - 3, 1)))

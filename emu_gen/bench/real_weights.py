@@ -1,6 +1,7 @@
 """The schemes on trained weights that a laptop can hold, beside int4 by plain rounding."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from emu_gen.bench.quality import kl_divergence
+from emu_gen.bench.report import Figure
 from emu_gen.errors import EmuError, InputError
-from emu_gen.model.lowbit.formats import dequantize, group_size, quantize
-from emu_gen.model.lowbit.products import round_to_fp8
+from emu_gen.model.linear import Dense, Linear, linear_from_stored
+from emu_gen.model.lowbit.formats import group_size, quantize
+from emu_gen.model.placement import Placement
 from vq_decoder.compiling import first_line
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PLAIN_INT4 = "plain int4"
+_CPU = Placement(torch.device("cpu"), torch.float32)
 _OPENINGS = "The In A Once Why def Dear How When Our She It Water To My For This We After Each"
 
 
@@ -25,7 +30,7 @@ def plain_rounding(weight: Tensor) -> Tensor:
     return (((groups - low) / step).round() * step + low).flatten(1)
 
 
-def measure(name: str = MODEL, tokens: int = 64) -> dict[str, Any]:
+def figures(name: str = MODEL, tokens: int = 64) -> Iterator[Figure]:
     """Downloads the model (270 MB), which writes its own test text, `tokens` from each opening."""
     try:
         from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -41,30 +46,24 @@ def measure(name: str = MODEL, tokens: int = 64) -> dict[str, Any]:
         torch.manual_seed(0)
         length = {"min_new_tokens": tokens - 1, "max_new_tokens": tokens - 1}
         ids = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, **length)
-    return {"model": name, "tokens": ids.numel(), "kl": compare(model, ids)}
+    found = compare(model, ids)
+    for scheme, divergence in found.items():
+        target = ("<", round(found[PLAIN_INT4], 4)) if scheme == "int4" else None
+        yield Figure(f"KL on {name}, {scheme}", divergence, "nats", target)
 
 
 @torch.no_grad()
 def compare(model: Any, ids: Tensor) -> dict[str, float]:
-    """KL divergence on `ids` with the layers of a Llama-like model quantised, which it alters."""
-    groups = list(_fused_groups(model))
-    weights = [torch.cat([linear.weight for linear in group]) for group in groups]
+    """KL divergence on `ids`, with a Llama-like model's layers multiplied by our own products."""
     exact = model(ids).logits.flatten(0, 1)
-
-    def divergence(change: Callable[[Tensor], Tensor]) -> float:
-        for group, weight in zip(groups, weights, strict=True):
-            pieces = change(weight).split([linear.out_features for linear in group])
-            for linear, piece in zip(group, pieces, strict=True):
-                linear.weight.copy_(piece)
-        return kl_divergence(exact, model(ids).logits.flatten(0, 1))
-
-    figures = {"plain int4": divergence(plain_rounding)}
-    for scheme in ("int4", "int8"):
-        figures[scheme] = divergence(partial(_round_trip, scheme))
-    for group in groups:
-        for linear in group:
-            linear.register_forward_pre_hook(_fp8_inputs)
-    return figures | {"fp8": divergence(partial(_round_trip, "fp8"))}
+    found = {}
+    for scheme in (PLAIN_INT4, "int4", "int8", "fp8"):
+        with ExitStack() as hooks:
+            for group in _fused_groups(model):
+                for linear, product in zip(group, _products(group, scheme), strict=True):
+                    hooks.enter_context(linear.register_forward_hook(partial(_instead, product)))
+            found[scheme] = kl_divergence(exact, model(ids).logits.flatten(0, 1))
+    return found
 
 
 def _fused_groups(model: Any) -> Iterator[list[nn.Linear]]:
@@ -76,10 +75,17 @@ def _fused_groups(model: Any) -> Iterator[list[nn.Linear]]:
         yield [mlp.down_proj]
 
 
-def _round_trip(scheme: str, weight: Tensor) -> Tensor:
-    return dequantize(quantize(weight, scheme))
+def _products(group: list[nn.Linear], scheme: str) -> Iterator[Linear]:
+    """The group is quantised as one matrix, as loading does, and then cut up again."""
+    if scheme == PLAIN_INT4:
+        yield from (Dense(plain_rounding(linear.weight)) for linear in group)
+        return
+    parts, first = quantize(torch.cat([linear.weight for linear in group]), scheme), 0
+    for linear in group:
+        rows = slice(first, first := first + linear.out_features)
+        own = {name: part if name == "column_scale" else part[rows] for name, part in parts.items()}
+        yield linear_from_stored(own, scheme, _CPU)
 
 
-def _fp8_inputs(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    values, scale = round_to_fp8(inputs[0].flatten(0, 1))
-    return (values.float() * scale).view_as(inputs[0])
+def _instead(product: Linear, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+    return product(inputs[0].flatten(0, 1)).reshape(output.shape)

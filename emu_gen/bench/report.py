@@ -10,12 +10,12 @@ _RELATIONS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": ope
 
 
 @dataclass(frozen=True)
-class Row:
+class Figure:
     measure: str
     value: float | None  # None where it was left out, and then `unit` says why
     unit: str
     target: tuple[str, float] | None = None
-    kind: str = "measured"  # or "projected", or "computed"
+    kind: str = "measured"  # or "projected", or "failed"
     section: str = ""
 
     @property
@@ -28,21 +28,26 @@ class Row:
         return asdict(self) | {"met": self.met}
 
 
+def left_out(reason: str) -> list[Figure]:
+    """What stands for a whole section that cannot be measured."""
+    return [Figure("all", None, reason)]
+
+
 def _number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def table(rows: Sequence[Row]) -> str:
-    lines, width = [], max((len(row.measure) for row in rows), default=0)
-    for section, part in itertools.groupby(rows, lambda row: row.section):
+def table(figures: Sequence[Figure]) -> str:
+    lines, width = [], max((len(figure.measure) for figure in figures), default=0)
+    for section, part in itertools.groupby(figures, lambda figure: figure.section):
         lines += ["", section]
-        for row in part:
-            remarks = [row.kind] * (row.kind != "measured")
-            if row.target is not None and row.value is not None:
-                verdict = "met" if row.met else "MISSED"
-                remarks.append(f"target {row.target[0]} {row.target[1]:g}: {verdict}")
-            figure = f"{_number(row.value):>8} {row.unit:<10}"
-            lines.append(f"  {row.measure:<{width}} {figure} {', '.join(remarks)}".rstrip())
+        for figure in part:
+            remarks = [figure.kind] * (figure.kind != "measured")
+            if figure.target is not None and figure.value is not None:
+                verdict = "met" if figure.met else "MISSED"
+                remarks.append(f"target {figure.target[0]} {figure.target[1]:g}: {verdict}")
+            amount = f"{_number(figure.value):>8} {figure.unit:<10}"
+            lines.append(f"  {figure.measure:<{width}} {amount} {', '.join(remarks)}".rstrip())
     return "\n".join(lines)

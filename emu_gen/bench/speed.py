@@ -1,14 +1,17 @@
-"""The language model's rows: each precision's passes, beside the baseline and the bandwidth."""
+"""The language model's figures: each precision's passes, beside the baseline and the bandwidth."""
 
 from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
 
 import torch
 
-from emu_gen.bench.baseline import Baseline
+from emu_gen.bench.baseline import DiagonalBaseline, RasterBaseline
 from emu_gen.bench.measure import seconds
-from emu_gen.bench.passes import Timer
-from emu_gen.bench.report import Row
-from emu_gen.bench.subject import PROMPT_LENGTHS, Subject, release
+from emu_gen.bench.model import PROMPT_LENGTHS, BenchModel, release
+from emu_gen.bench.passes import PassTimer, picture_seconds, slots_for
+from emu_gen.bench.report import Figure
+from emu_gen.bench.shapes import FLASH
 from emu_gen.engine.cost import pass_weight_bytes
 from emu_gen.engine.methods.window import assumed_codes
 from emu_gen.engine.runner import Runner
@@ -20,14 +23,6 @@ BATCH = 8
 ROUNDS = 3  # for ratios that should be near 1, which a single timing's noise would decide
 PICTURE = PRESETS[1, 1]
 ASSUMED_CODES = round(assumed_codes(64), 1)
-
-_TARGETS = {  # by shape, precision and kind of device
-    ("medium", "float32", "cpu"): {"sampling": 2.5, "batch": 2.0},
-    ("medium", "int8", "cpu"): {"sampling": 6.0},
-    ("full", "bfloat16", "H100"): {"bandwidth": 80.0, "wide": 1.3},
-    ("full", "fp8", "H100"): {"window 32": 17.0},
-    ("full", "int4", "H100"): {"window 1": 12.0},
-}
 
 
 def bandwidth(device: torch.device) -> float:
@@ -42,9 +37,9 @@ def bandwidth(device: torch.device) -> float:
     return max(size / min(seconds(run, device, 1) for _ in range(5)) for size, run in trials)
 
 
-def pass_bytes(subject: Subject, context: int) -> int:
+def pass_bytes(model: BenchModel, context: int) -> int:
     """What a serial pass has to read: the layers, the codes' head, and both branches' caches."""
-    config, placement = subject.share, subject.placement
+    config, placement = model.share, model.placement
     return pass_weight_bytes(config, placement) + 2 * context * slot_bytes(config, placement)
 
 
@@ -53,90 +48,119 @@ class Speed:
         self.grid, self.context = grid, context
         self.bandwidth = bandwidth(device)
         self._baseline: float | None = None  # seconds for the picture
-        self._machine = device.type
-        if device.type == "cuda" and "H100" in torch.cuda.get_device_name(device):
-            self._machine = "H100"
 
-    def baseline(self, subject: Subject) -> Iterator[Row]:
-        baseline = Baseline(subject.model())
+    def baseline(self, model: BenchModel) -> Iterator[Figure]:
+        name = f"sampling a {self.grid} picture"
+        if model.is_diagonal:
+            self._baseline = DiagonalBaseline(model.transformer()).seconds(
+                PROMPT_LENGTHS, self.grid
+            )
+            yield Figure(name, self._baseline, "s")
+            return
+        baseline = RasterBaseline(model.transformer())
         self._baseline = baseline.seconds(PROMPT_LENGTHS, self.grid.tokens)
-        yield Row(f"sampling a {self.grid} picture", self._baseline, "s")
+        yield Figure(name, self._baseline, "s")
         token = baseline.seconds([self.context] * 2, 8) / 8
-        yield Row(f"a token, after {self.context:,}", 1e3 * token, "ms")
-        yield Row("a 1024×1024 picture", token * PICTURE.tokens, "s", kind="projected")
+        yield Figure(f"a token, after {self.context:,}", 1e3 * token, "ms")
+        yield Figure("a 1024×1024 picture", token * PICTURE.tokens, "s", kind="projected")
 
-    def ours(self, subject: Subject, runner: Runner, thorough: bool) -> Iterator[Row]:
-        for name, passed, detail in runner.checks:
-            yield Row(f"the {name} is in use", float(passed), "" if passed else detail, ("≥", 1))
-        timer = Timer(subject, runner, self.context)
-        yield Row(f"prefill of {self.context:,} tokens", timer.prefill(), "tokens/s")
-        yield from self._windows(timer)
-        if thorough:
-            yield from self._lengths(timer)
-        yield from self._batches(timer)
-        yield from self._pictures(timer, thorough)
+    def ours(self, model: BenchModel, thorough: bool) -> Iterator[Figure]:
+        """`thorough` adds what depends little on the precision."""
+        with closing(model.runner()) as runner:
+            for name, passed, detail in runner.checks:
+                verb = "are" if name.endswith("s") else "is"
+                yield Figure(f"the {name} {verb} in use", float(passed), "" if passed else detail)
+            timer = PassTimer(model, runner, self.context)
+            yield Figure(f"prefill of {self.context:,} tokens", timer.prefill(), "tokens/s")
+            yield from self._passes(timer)
+            if thorough:
+                yield from self._lengths(timer)
+            yield from _projections(timer)
+            sampling, alone = picture_seconds(model, runner, self.grid)
+            order = "by diagonals" if model.is_diagonal else "serial"
+            yield Figure(f"sampling a {self.grid} picture, {order}", sampling, "s")
+            if self._baseline is not None:
+                yield Figure("that against the baseline", self._baseline / sampling, "× faster")
+            if not model.is_diagonal:
+                yield self._worst_case_of_auto(model, runner)
+            if thorough:
+                yield from self._batch_of_pictures(timer, alone)
+        if model.shape and model.is_diagonal:
+            backbone = replace(model, shape=model.shape.removesuffix(FLASH))
+            with closing(backbone.runner()) as runner:
+                serial, _ = picture_seconds(backbone, runner, self.grid)
+            yield Figure("that picture in serial raster order, on the backbone alone", serial, "s")
+            name = f"diagonals against serial raster order, {self.grid}"
+            yield Figure(name, serial / sampling, "× faster")
 
-    def _target(self, timer: Timer, name: str, relation: str) -> tuple[str, float] | None:
-        subject = timer.subject
-        targets = _TARGETS.get((str(subject.shape), subject.label, self._machine), {})
-        return (relation, targets[name]) if name in targets else None
+    def _passes(self, timer: PassTimer) -> Iterator[Figure]:
+        unit = "diagonal" if timer.model.is_diagonal else "window"
+        times = {width: timer.one_pass(width) for width in (1, 8, 32, 64)}
+        for width, time in times.items():
+            yield Figure(f"a pass at {unit} {width}", 1e3 * time, "ms")
+        share = pass_bytes(timer.model, self.context) / times[1] / self.bandwidth
+        yield Figure(f"bandwidth used at {unit} 1", 100 * share, "%")
+        yield Figure(f"{unit} 32 against {unit} 1", times[32] / times[1], "×")
+        for width in (1, 8):
+            name = f"a pass at {unit} {width}, batch {BATCH}"
+            if _has_room(timer, slots_for(2 * BATCH, self.context)):
+                yield Figure(name, 1e3 * timer.one_pass(width, BATCH), "ms")
+            else:
+                yield Figure(name, None, "does not fit")
 
-    def _windows(self, timer: Timer) -> Iterator[Row]:
-        times = {window: timer.one_pass(window) for window in (1, 8, 32, 64)}
-        for window, time in times.items():
-            name = f"window {window}"
-            yield Row(f"a pass at {name}", 1e3 * time, "ms", self._target(timer, name, "≤"))
-        share = 100 * pass_bytes(timer.subject, self.context) / times[1] / self.bandwidth
-        yield Row("bandwidth used at window 1", share, "%", self._target(timer, "bandwidth", "≥"))
-        wide = times[32] / times[1]
-        yield Row("window 32 against window 1", wide, "×", self._target(timer, "wide", "≤"))
-        yield Row("a 1024×1024 picture, serial", times[1] * PICTURE.codes, "s", kind="projected")
-        if timer.subject.placement.on_gpu:
-            name = f"the same at window 64, if {ASSUMED_CODES} codes settle a pass"
-            yield Row(name, times[64] * PICTURE.codes / ASSUMED_CODES, "s", kind="projected")
-
-    def _has_room(self, timer: Timer, sequences: int) -> bool:
-        release()
-        subject = timer.subject
-        size = sequences * timer.stride * slot_bytes(subject.share, subject.placement)
-        return 1.1 * size + 2**30 < subject.room()
-
-    def _lengths(self, timer: Timer) -> Iterator[Row]:
+    def _lengths(self, timer: PassTimer) -> Iterator[Figure]:
         def best(cached: int) -> float:
             return min(timer.one_pass(1, cached=cached) for _ in range(ROUNDS))
 
         short, long = best(max(1, self.context // 10)), best(self.context)
-        yield Row("a pass at 10× the context", long / short, "×", ("≤", 10))
+        yield Figure("a pass at 10× the context", long / short, "×")
         name = "a pass with 10× the cache, unused"
-        if not self._has_room(timer, 18):
-            yield Row(name, None, "does not fit")
-            return
-        timer.reserve(20 * timer.stride)
-        yield Row(name, best(self.context) / long, "×", ("≤", 1.1))  # the same, but for noise
+        if _has_room(timer, slots := slots_for(20, self.context)):
+            timer.runner.reserve(slots)
+            yield Figure(name, best(self.context) / long, "×")
+        else:
+            yield Figure(name, None, "does not fit")
 
-    def _batches(self, timer: Timer) -> Iterator[Row]:
-        fits = timer.slots > 2 * BATCH * timer.stride or self._has_room(timer, 2 * BATCH)
-        for window in (1, 8):
-            name = f"a pass at window {window}, batch {BATCH}"
-            if fits:
-                yield Row(name, 1e3 * timer.one_pass(window, BATCH), "ms")
-            else:
-                yield Row(name, None, "does not fit")
-
-    def _pictures(self, timer: Timer, thorough: bool) -> Iterator[Row]:
-        sampling, alone = timer.pictures(self.grid, 1)
-        yield Row(f"sampling a {self.grid} picture, serial", sampling, "s")
-        if self._baseline is not None:
-            target = self._target(timer, "sampling", "≥")
-            yield Row("that against the baseline", self._baseline / sampling, "× faster", target)
-        # Greedy codes share no noise, so on random weights no guess holds: the worst case.
+    def _worst_case_of_auto(self, model: BenchModel, runner: Runner) -> Figure:
+        """Greedy codes share no noise, so on random weights no guess holds."""
         turns = [
-            timer.pictures(self.grid, 1, codes=Sampling(1), window=window)[0]
+            picture_seconds(model, runner, self.grid, codes=Sampling(1), window=window)[0]
             for window in (1, None) * ROUNDS
         ]
         serial, auto = min(turns[::2]), min(turns[1::2])
-        yield Row("--window auto against serial, greedy", auto / serial, "× the time", ("≤", 1.05))
-        if thorough:
-            gain = BATCH * alone / timer.pictures(self.grid, BATCH)[1]
-            name = f"pictures a second, batch {BATCH} against 1"
-            yield Row(name, gain, "×", self._target(timer, "batch", "≥"))
+        return Figure("--window auto against serial, greedy", auto / serial, "× the time")
+
+    def _batch_of_pictures(self, timer: PassTimer, alone: float) -> Iterator[Figure]:
+        name = f"pictures a second, batch {BATCH} against 1"
+        if not _has_room(timer, slots_for(2 * BATCH, self.grid.tokens)):
+            yield Figure(name, None, "does not fit")
+            return
+        each = picture_seconds(timer.model, timer.runner, self.grid, BATCH)[1] / BATCH
+        yield Figure(f"a {self.grid} picture in a batch of {BATCH}", each, "s")
+        yield Figure(name, alone / each, "×")
+
+
+def _projections(timer: PassTimer) -> Iterator[Figure]:
+    """Whole pictures, from a pass halfway through each: attention's cost grows linearly."""
+    model = timer.model
+    for side in (PICTURE.rows // 2, PICTURE.rows):
+        name, halfway = f"a {16 * side}×{16 * side} picture", PROMPT_LENGTHS[0] + side**2 // 2
+        # How it is sampled: the width of a pass, and the number of passes.
+        ways: dict[str, tuple[int, float]] = {"serial": (1, side**2)}
+        if model.is_diagonal:
+            ways = {"by diagonals": (side // 2, 2 * side - 1)}
+        elif model.placement.on_gpu:
+            assumption = f"window 64, if {ASSUMED_CODES} codes settle a pass"
+            ways[assumption] = (64, side**2 / ASSUMED_CODES)
+        for way, (width, passes) in ways.items():
+            if _has_room(timer, slots_for(2, halfway)):
+                time = passes * timer.one_pass(width, cached=halfway)
+                yield Figure(f"{name}, {way}", time, "s", kind="projected")
+            else:
+                yield Figure(f"{name}, {way}", None, "does not fit")
+
+
+def _has_room(timer: PassTimer, slots: int) -> bool:
+    release()
+    model, more = timer.model, slots - timer.runner.slots
+    return more <= 0 or 1.1 * more * slot_bytes(model.share, model.placement) + 2**30 < model.room()

@@ -10,21 +10,22 @@ from emu_gen.io import values
 from emu_gen.io.terminal import json_line, printable
 from emu_gen.sizes import MAX_SIDE, grid_for_size
 
-SHAPES = ("full", "medium")
+SHAPES = ("full", "4b", "medium", "full-flash", "medium-flash")
 USUAL = ("start", "baseline", "passes", "windows", "vq")
-SECTIONS = (*USUAL, "quality")
+SECTIONS = (*USUAL, "peers", "quality")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--shape",
         metavar="NAME",
-        help="random weights: full (34B; the default on a GPU) or medium (0.9B; on a CPU)",
+        help="random weights: full (34B; the default on a GPU), 4b, or medium (0.9B; on a CPU); "
+        "for diagonals, full-flash or medium-flash",
     )
     parser.add_argument(
         "--only",
         metavar="LIST",
-        help=f"some of {','.join(SECTIONS)} (default: all but quality, which downloads a model)",
+        help=f"some of {','.join(SECTIONS)} (default: all but the last two)",
     )
     parser.add_argument("--size", metavar="WxH", help="of the timed pictures (default: 128x128)")
     parser.add_argument(
@@ -54,17 +55,17 @@ def run(args: argparse.Namespace) -> int:
             raise OptionError(name, "belongs to a checkpoint. Give --model too.")
 
     from emu_gen.bench import report, suite
-    from emu_gen.bench.subject import Subject
+    from emu_gen.bench.model import BenchModel
     from emu_gen.model.placement import place
 
     on_gpu = place(model).on_gpu
-    subject = Subject(model, None if model.model else shape or ("full" if on_gpu else "medium"))
-    grid = grid_for_size(width, height, subject.vq_config.stride)
-    if max(grid) > MAX_SIDE or 2 * grid.tokens + 64 > subject.config.max_positions:
+    measured = BenchModel(model, None if model.model else shape or ("full" if on_gpu else "medium"))
+    grid = grid_for_size(width, height, measured.vq_config.stride)
+    if max(grid) > MAX_SIDE or 2 * grid.tokens + 64 > measured.config.max_positions:
         raise OptionError("size", "is too large for an edit within the model's positions")
-    machine, rows = suite.describe(subject), []
+    machine, rows = suite.describe(measured), []
     try:
-        for row in suite.run(subject, sections, grid, context or (2000 if on_gpu else 500)):
+        for row in suite.run(measured, sections, grid, context or (2000 if on_gpu else 500)):
             rows.append(row)
     finally:  # minutes of figures outlive Ctrl-C or a fault
         if as_json:

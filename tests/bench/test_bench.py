@@ -2,38 +2,49 @@
 
 import json
 import math
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 
+import emu_gen.bench
 from emu_gen import ModelOptions
-from emu_gen.bench import shapes, speed
-from emu_gen.bench.baseline import Baseline
-from emu_gen.bench.report import Row, table
-from emu_gen.bench.subject import Subject
+from emu_gen.bench import peers, shapes, speed
+from emu_gen.bench.baseline import DiagonalBaseline, RasterBaseline
+from emu_gen.bench.model import GUIDANCE, BenchModel
+from emu_gen.bench.report import Figure, table
+from emu_gen.bench.targets import with_target
+from emu_gen.cli import bench as command
+from emu_gen.cli.main import main
+from emu_gen.engine.methods.diagonal import rows_of
+from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.work import Feed
 from emu_gen.model.config import ModelConfig
+from emu_gen.sizes import Grid
+from emu_gen.stream.rules import Rules
 from tests.checkpoints import read_data
 from tests.cli.commands import refuses, reports
-from tests.engines import CPU, checkpoint_of, make_runner
+from tests.engines import CPU, checkpoint_of, make_engine, make_runner, make_spec, tokens_of
 
 
 def test_the_full_shape_is_the_released_one_and_a_pass_reads_65_gb():
     config = read_data("full-size.json")["model"]["config"]
     assert shapes.SHAPES["full"] == ModelConfig.from_dict(config, 131_072)
-    subject = Subject(ModelOptions(device="cpu", dtype="bfloat16"), "full")
+    model = BenchModel(ModelOptions(device="cpu", dtype="bfloat16"), "full")
     layers = sum(
         math.prod(shape)
         for name, shape in read_data("full-size.json")["model"]["tensors"].items()
         if "_proj" in name
     )
-    assert speed.pass_bytes(subject, 2000) == 2 * (layers + 131_072 * 5120) + 4000 * 256 * 1024
+    assert speed.pass_bytes(model, 2000) == 2 * (layers + 131_072 * 5120) + 4000 * 256 * 1024
 
 
 @pytest.mark.parametrize("quantize", [None, "int4"])
-def test_no_two_layers_of_a_random_model_share_memory(tiny, quantize):
-    model = shapes.random_model(checkpoint_of(tiny).config, replace(CPU, quantize=quantize))
+@pytest.mark.parametrize("folder", ["tiny", "tiny_flash"])
+def test_no_two_layers_of_a_random_model_share_memory(request, folder, quantize):
+    config = checkpoint_of(request.getfixturevalue(folder)).config
+    model = shapes.random_model(config, replace(CPU, quantize=quantize))
     buffers = list(model.buffers())
     assert not any(buffer.is_meta for buffer in buffers)
     assert len({buffer.data_ptr() for buffer in buffers}) == len(buffers)
@@ -44,7 +55,7 @@ def test_the_baseline_computes_what_we_do_from_the_same_memory(tiny):
     runner, ids = make_runner(tiny), [5, 600, 7, 800]
     runner.reserve(10)
     model, hidden = runner.forward.model, runner.forward([Feed(ids, 1, 0)])[-1:]
-    baseline = Baseline(model)
+    baseline = RasterBaseline(model)
     theirs, _ = baseline.logits(ids[3:], baseline.logits(ids[:3])[1])
     ours = torch.cat([model.text_logits(hidden), model.code_logits(hidden)], 1)[0]
     torch.testing.assert_close(theirs, ours, atol=2e-5, rtol=0)
@@ -52,8 +63,40 @@ def test_the_baseline_computes_what_we_do_from_the_same_memory(tiny):
     assert weight.data_ptr() == model.layers[0].qkv.weight.data_ptr()
 
 
+@pytest.mark.parametrize("grid", [Grid(3, 5), Grid(5, 2), Grid(1, 3), Grid(3, 1)], ids=str)
+def test_the_diagonal_baseline_draws_our_greedy_picture(tiny_flash, grid):
+    engine, vocabulary = make_engine(tiny_flash), checkpoint_of(tiny_flash).vocabulary
+    rules = Rules(grid, max_text_tokens=0)
+    spec = make_spec(tiny_flash, rules=rules, guidance=GUIDANCE, codes=Sampling(1))
+    tokens = tokens_of(engine, spec)
+    header = tokens[: tokens.index(vocabulary.header_end) + 1]
+    codes = [token for token in tokens if token >= vocabulary.first_code]
+    baseline = DiagonalBaseline(engine.runner.forward.model)
+    theirs = baseline.diagonals([[*prompt, *header] for prompt in spec.prompts], grid, top_k=1)
+    assert list(theirs) == [
+        [codes[row * grid.columns + diagonal - row] for row in rows_of(grid, diagonal)]
+        for diagonal in range(sum(grid) - 1)
+    ]
+
+
+def test_the_command_offers_every_shape():
+    assert tuple(shapes.SHAPES) == command.SHAPES
+
+
+def test_a_target_applies_only_where_its_conditions_hold():
+    def target(measure, shape, **options):
+        model = BenchModel(ModelOptions(device="cpu", **options), shape)
+        return with_target(Figure(measure, 1.0, "×"), model.conditions).target
+
+    assert target("that against the baseline", "medium") == ("≥", 2.5)
+    assert target("that against the baseline", "medium", quantize="int8") == ("≥", 6)
+    assert target("that against the baseline", "4b") is None
+    name = f"diagonals against serial raster order, {Grid(16, 16)}"
+    assert target(name, "medium-flash", quantize="int8") == ("≥", 2.5)
+
+
 def test_the_table_marks_projections_and_misses():
-    rows = [Row("a", 2.0, "×", ("≥", 2.5)), Row("b", 17.0, "s", kind="projected")]
+    rows = [Figure("a", 2.0, "×", ("≥", 2.5)), Figure("b", 17.0, "s", kind="projected")]
     assert table(rows).splitlines()[2:] == [
         "  a        2 ×          target ≥ 2.5: MISSED",
         "  b       17 s          projected",
@@ -70,8 +113,45 @@ def test_it_runs_on_a_checkpoint(tiny, capsys, monkeypatch):
     baseline, ours = rows["sampling a 2*2 picture"], rows["sampling a 2*2 picture, serial"]
     assert rows["that against the baseline"]["value"] == baseline["value"] / ours["value"]
     projected = {name for name, row in rows.items() if row["kind"] == "projected"}
-    assert projected == {name for name in rows if "1024×1024" in name} != set()
+    assert projected == {name for name in rows if "1024×1024" in name or "512×512" in name} != set()
     assert "peak memory of a 2*2 edit, float32" in rows
+
+
+def test_a_diagonal_shape_is_set_beside_its_baseline_and_raster_order(
+    tiny, tiny_flash, capsys, monkeypatch
+):
+    monkeypatch.setattr(speed, "bandwidth", lambda device: 1e10)
+    for name, folder in (("medium", tiny), ("medium-flash", tiny_flash)):
+        monkeypatch.setitem(shapes.SHAPES, name, checkpoint_of(folder).config)
+    monkeypatch.setattr(BenchModel, "vocabulary", checkpoint_of(tiny).vocabulary)
+    options = "--only", "baseline,passes,windows", "--size", "32x48", "--context", 20
+    shape = "--shape", "medium-flash", "--device", "cpu", "--quantize", "int8"
+    found = {r["measure"]: r["value"] for r in reports(capsys, "bench", *shape, *options)["rows"]}
+    ours = found["sampling a 3*2 picture, by diagonals"]
+    serial = found["that picture in serial raster order, on the backbone alone"]
+    assert found["that against the baseline"] == found["sampling a 3*2 picture"] / ours
+    assert found["diagonals against serial raster order, 3*2"] == serial / ours
+    assert not any("window" in name for name in found)
+
+
+def test_llama_cpp_is_timed_on_the_same_shape(tiny, capsys, monkeypatch):
+    pytest.importorskip("llama_cpp"), pytest.importorskip("gguf")
+    monkeypatch.setattr(peers, "ROWS", (2, 16))
+    options = "--only", "peers", "--quantize", "int4", "--context", 20
+    report = reports(capsys, "bench", "--model", tiny, "--device", "cpu", *options)
+    found = {row["measure"]: row["value"] for row in report["rows"]}
+    ratio = found["16 rows, llama.cpp Q4_0"] / found["16 rows, ours"]
+    assert found["16 rows, against llama.cpp"] == pytest.approx(ratio)
+    assert found["peak memory, llama.cpp Q4_0"] < found["peak memory, ours"]  # it loads no torch
+
+
+def test_peers_says_what_it_needs(tiny, capsys, monkeypatch):
+    arguments = ["bench", "--model", str(tiny), "--device", "cpu", "--only", "peers"]
+    assert reports(capsys, *arguments)["rows"][0]["unit"] == "needs --quantize int8 or int4"
+    monkeypatch.setitem(sys.modules, "emu_gen.bench.llama", None)
+    monkeypatch.delattr(emu_gen.bench, "llama", raising=False)
+    assert main([*arguments, "--quantize", "int8"]) == 1
+    assert "pip install llama-cpp-python gguf" in capsys.readouterr().out
 
 
 def test_the_demo_needs_a_third_of_the_passes_at_window_32(capsys, monkeypatch):

@@ -33,11 +33,11 @@ def test_the_scored_logits_are_those_that_the_engine_draws_from(tiny, monkeypatc
 
 def test_fewer_bits_diverge_further(tiny, monkeypatch):
     monkeypatch.setattr(quality, "PROMPTS", ["a fox"])
-    figures = quality.divergence(ModelOptions(model=tiny, device="cpu"), (64, 64))
-    assert figures["codes"] == 16
-    assert 0 < figures["int8"]["kl"] < figures["fp8"]["kl"]
-    assert 0 < figures["none"]["kl_int8_cache"] < figures["int4"]["kl"]
-    assert figures["int8"]["kl"] < figures["int4"]["kl"] / 10
+    figures = quality.divergences(ModelOptions(model=tiny, device="cpu"), (64, 64))
+    kl = {figure.measure.rpartition(", ")[2]: figure.value for figure in figures}
+    assert 0 < kl["int8"] < kl["fp8"]
+    assert 0 < kl["unquantised with int8 cache"] < kl["int4"]
+    assert kl["int8"] < kl["int4"] / 10
 
 
 def test_the_comparison_on_a_llama():

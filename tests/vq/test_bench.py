@@ -18,11 +18,10 @@ def test_peak_bytes_is_the_most_held_at_once():
 
 
 def test_the_benchmark_compares_the_same_picture_and_gives_json():
-    result = json.loads(json.dumps(vq.measure(LITTLE, "cpu", (8, 8))))
-    assert result["decibels_against_baseline"] > 60
-    assert result["cold_start_seconds"] > 0
-    assert result["warm_start_seconds"] is None
-    small, large = result["memory_1x"], result["memory_10x"]
-    assert (small["grid"], large["grid"]) == ([4, 4], [8, 20])
-    assert small["peak_bytes"] < large["peak_bytes"] <= 10 * small["peak_bytes"]
-    assert all(passed for _, passed, _ in result["checks"])
+    figures = list(vq.figures(LITTLE, torch.device("cpu"), compile=False))
+    json.dumps([figure.to_json() for figure in figures], allow_nan=False)
+    found = {figure.measure: figure.value for figure in figures}
+    assert found["agreement with it"] > 60
+    assert found["cold start, with the first picture"] > 0
+    assert "warm start, with the first picture" not in found
+    assert 1 < found["memory at 10× the pixels"] <= 10

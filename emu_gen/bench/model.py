@@ -37,7 +37,7 @@ DEMAND = Demand(4200, 2048, WINDOWS[-1], None)  # of the timed passes
 
 
 @dataclass(frozen=True)
-class Subject:
+class BenchModel:
     options: ModelOptions
     shape: str | None  # or None for the checkpoint that the options name
 
@@ -76,14 +76,25 @@ class Subject:
         ranks = f" on {placement.ranks} ranks" * (placement.ranks > 1)
         return weights + (" with int8 cache" if placement.kv_cache else "") + ranks
 
+    @property
+    def is_diagonal(self) -> bool:
+        return self.config.vertical_layers > 0
+
+    @property
+    def conditions(self) -> set[str]:
+        """What targets depend on: the weights, their precision, and the device."""
+        device, weights = self.placement.device, self.shape or self.options.model
+        card = torch.cuda.get_device_name(device).split() if self.placement.on_gpu else []
+        return {str(weights), self.label, device.type, *card}
+
     def room(self) -> int:
         """The free memory of one rank."""
         return available(self.placement.device) // self.placement.sharers
 
-    def but(self, **options: object) -> "Subject":
-        return Subject(replace(self.options, **options), self.shape)  # type: ignore[arg-type]
+    def but(self, **options: object) -> "BenchModel":
+        return BenchModel(replace(self.options, **options), self.shape)  # type: ignore[arg-type]
 
-    def model(self) -> Transformer:
+    def transformer(self) -> Transformer:
         release()
         if self.checkpoint:
             return load_model(self.checkpoint, self.placement)
@@ -92,7 +103,7 @@ class Subject:
     def runner(self) -> Runner:
         """On several ranks it is a `ParallelRunner`, which has to be closed."""
         if self.placement.ranks == 1:
-            return Runner(self.model(), self.placement)
+            return Runner(self.transformer(), self.placement)
         release()
         if self.checkpoint:
             return load_runner(self.checkpoint, self.placement, DEMAND, self.options)
