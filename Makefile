@@ -14,7 +14,7 @@ test: .venv/has-dev
 
 # The CUDA path at full size, on a card or on a stand-in for one. FULL=1 runs every case.
 test-cuda: .venv-cuda/has-cuda
-	OMP_NUM_THREADS=1 .venv-cuda/bin/python -m pytest tests/cuda/test_cards.py
+	OMP_NUM_THREADS=1 .venv-cuda/bin/python -m pytest tests/cuda/test_cards.py tests/cuda/test_training.py
 
 lint: .venv/has-dev node_modules
 	$(BIN)/ruff check .

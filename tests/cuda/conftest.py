@@ -19,7 +19,7 @@ ROOT = Path(__file__).parents[2]
 _reports = {}
 
 
-def _card_for(case):
+def card_for(case):
     """The variables of a null card, or none where a real card can imitate this one."""
     card = CARDS[case.gigabytes]
     if HAS_CARD:
@@ -33,7 +33,7 @@ def _card_for(case):
 
 def _run(case, scratch):
     folder = write_sparse_checkpoint(MANIFESTS[case.model], scratch / f"{case.model}-image")
-    card, report = _card_for(case), scratch / "report.json"
+    card, report = card_for(case), scratch / "report.json"
     command = [sys.executable, "-m", "tests.cuda.scenario", str(case), folder, report]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | card, capture_output=True, text=True)
     (scratch / "log.txt").write_text(done.stderr)

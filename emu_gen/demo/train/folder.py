@@ -27,6 +27,7 @@ EXAMPLES = {
     "story": ["a red circle", "a green square left of a purple triangle"],
     "ask": [prompts.QUESTION],
 }
+_TRAINING = {"steps": 300, "batch_size": 8, "gradient_checkpointing": False, "save_every": 100}
 SETTINGS = {
     "format_version": 1,
     # One unlikely code in 64 is enough to spoil a shape, so top-p cuts those off.
@@ -35,9 +36,13 @@ SETTINGS = {
     "size_digits": 1,
     "words": prompts.WORDS,
     "examples": EXAMPLES,
+    "training": {
+        "lora": _TRAINING | {"learning_rate": 4e-3},
+        "full": _TRAINING | {"learning_rate": 1e-3},
+    },
 }
 
-FLASH_SETTINGS = {name: value for name, value in SETTINGS.items() if name != "tasks"} | {
+FLASH_SETTINGS = {k: v for k, v in SETTINGS.items() if k not in ("tasks", "training")} | {
     "words": [word for word in prompts.WORDS if word not in ("what", "is", "in", "picture")],
     "examples": {task: EXAMPLES[task] for task in ("t2i", "x2i")},
 }

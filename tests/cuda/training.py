@@ -1,0 +1,43 @@
+"""Runs `emu-gen train` at full size, in this process, and writes what it saw as JSON.
+
+python -m tests.cuda.training GIGABYTES TASK SCRATCH_FOLDER FLAGS...
+"""
+
+import json
+import sys
+from pathlib import Path
+
+from emu_gen.cli.main import main
+from emu_gen.training import memory
+from tests.cuda import null_gpu, probes
+from tests.cuda.cards import CARDS
+from tests.cuda.scenario import write_photograph
+
+
+def run(scratch, flags, is_edit):
+    write_photograph(scratch / "photo.jpg", (1024, 1024))
+    row = {"file_name": "photo.jpg", "text": "A red fox asleep in the snow"}
+    row |= {"reference": "photo.jpg"} if is_edit else {}
+    (table := scratch / "metadata.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
+    estimates, estimate = [], memory.estimate
+
+    def recorded_estimate(*arguments):
+        estimates.append(estimate(*arguments))
+        return estimates[-1]
+
+    memory.estimate = recorded_estimate
+    # The second step is the first to run beside the optimiser's state.
+    steps = ["--steps", "2", "--batch-size", "1", "--held-out", "1", "--samples", "0"]
+    exit_code = main(["train", str(table), "-o", str(scratch / "adapter"), *steps, *flags])
+    peak = probes.peak_since_last_call()
+    return {"exit_code": exit_code, "peak": peak, "estimate": estimates[0].total / probes.GIB}
+
+
+if __name__ == "__main__":
+    gigabytes, task, scratch, *flags = sys.argv[1:]
+    if null_gpu.is_active():
+        cudnn = null_gpu.replace_cudnn()
+        null_gpu.skip_reading_weights()
+    probes.cap_memory(CARDS[int(gigabytes)])
+    report = run(Path(scratch), flags, is_edit=task == "x2i")
+    (Path(scratch) / "report.json").write_text(json.dumps(report))
