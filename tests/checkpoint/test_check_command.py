@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from emu_gen.checkpoint import load, memory
+from emu_gen.checkpoint import memory, reader
 from emu_gen.checkpoint.locate import DEMO_FOLDER
 from emu_gen.cli.main import main
 from emu_gen.diagnostics.bug_report import without_paths
-from emu_gen.engine import window
+from emu_gen.engine.methods import window
 from emu_gen.families.catalog import DEFAULT_VQ
 from emu_gen.model import attention
 from emu_gen.parallel import loading
@@ -31,7 +31,7 @@ def check(capsys):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(load, "read_ahead", None)
+    monkeypatch.setattr(reader, "read_ahead", None)
 
 
 @pytest.fixture
