@@ -11,7 +11,7 @@ import torch
 import triton
 from torch._dynamo.utils import counters
 
-from emu_gen.engine.job import Job
+from emu_gen.stream.rules import Answer
 from tests.cuda.cards import CONTEXT_MIB
 
 log = logging.getLogger(__name__)
@@ -40,15 +40,14 @@ def end_text_after(tokens):
 
     A lower `max_text_tokens` would end it too, but would reserve less cache than a user's request.
     """
-    accept = Job.accept
+    push = Answer.push
 
-    def accept_or_start_image(job, work, samples):
-        image_start = job.method.vocabulary.image_start
-        if samples and image_start in work.draw.allowed.ids and len(job.answer.tokens) >= tokens:
-            samples = [image_start]
-        accept(job, work, samples)
+    def push_or_start_image(answer, token):
+        image_start = answer._vocabulary.image_start
+        is_time = len(answer.tokens) >= tokens and image_start in answer.grammar.allowed().ids
+        push(answer, image_start if is_time else token)
 
-    Job.accept = accept_or_start_image
+    Answer.push = push_or_start_image
 
 
 def peak_since_last_call():
