@@ -299,7 +299,7 @@ class EngineLoop:
             if previews.is_due(at, answer.partials, watch.partials):
                 answer.partials += 1
                 self._preview(key, at)
-            elif watch.previews and at.done >= previews.MIN_ROWS:
+            elif watch.previews and previews.is_far_enough(at):
                 watched += [] if key.submission.preview_unread else [(key, at)]
         if not any(key.submission.subscription.previews for key in self._answers):
             self._budget.reset()

@@ -56,6 +56,11 @@ class PreviewBudget:
         self._credit -= seconds
 
 
+def is_far_enough(at: Progress) -> bool:
+    """A diagonal preview costs a whole decode, which is wasted on a small corner."""
+    return at.done >= (MIN_ROWS if at.diagonals is None else at.total / 4)
+
+
 def is_due(at: Progress, sent: int, wanted: int) -> bool:
     """Whether it is time for the next of `wanted` evenly spaced partial pictures."""
     return sent < wanted and at.done * (wanted + 1) >= (sent + 1) * at.total

@@ -211,9 +211,9 @@ def expect_filling_in(page, shape):
     expect(page.locator("#time-left")).to_have_text(re.compile(r"\d+%, about \d+ (s|min) left"))
 
 
-def slow_down(server, monkeypatch):
+def slow_down(server, monkeypatch, after=0):
     monkeypatch.setattr(previews, "SHARE", 1)
-    server.before_pass = lambda: time.sleep(0.15)
+    server.before_pass = lambda: server.steps > after and time.sleep(0.15)
 
 
 def test_rows_fill_in_until_stop_or_the_tab_closes(page, server, pipeline, monkeypatch):
@@ -237,7 +237,7 @@ def test_rows_fill_in_until_stop_or_the_tab_closes(page, server, pipeline, monke
 def test_a_diagonal_model_fills_in_from_a_corner(browser, flash_pipeline, monkeypatch):
     with running(flash_pipeline, page=True) as server, visiting(browser, server) as page:
         expect(page.locator("#composer .segments label:visible")).to_have_text(["Generate", "Edit"])
-        slow_down(server, monkeypatch)
+        slow_down(server, monkeypatch, after=60)
         set_size(page, "4096x32")  # so wide that no row is finished while the test looks
         start(page, "a wall")
         expect_filling_in(page, r"polygon\(0px 0px, [\d.]+% 0px, 0px [\d.]+%\)")

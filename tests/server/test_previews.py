@@ -1,7 +1,7 @@
 import pytest
 
-from emu_gen.pipeline import Rows
-from emu_gen.server.previews import PreviewBudget, is_due
+from emu_gen.pipeline import Diagonals, Rows
+from emu_gen.server.previews import PreviewBudget, is_due, is_far_enough
 from emu_gen.sizes import Grid
 
 
@@ -19,6 +19,11 @@ def test_previews_stay_within_a_tenth(decode, overhead):
     assert sum(costs) <= 3
     if decode == 0.1:
         assert len(costs) >= (7 if overhead else 30)
+
+
+def test_a_diagonal_preview_waits_for_more_than_a_corner():
+    steps = (Diagonals(0, 0, Grid(64, 64), 0, done) for done in range(127))
+    assert next(filter(is_far_enough, steps)).diagonals == 32
 
 
 def test_partial_pictures_are_evenly_spaced():
