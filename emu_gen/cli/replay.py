@@ -39,6 +39,8 @@ def stored_options(
             options["images"][0] = replace(options["images"][0], picture=data)
     if settings.mask:
         options["mask"] = settings.mask
+        if "image" in given and "mask" not in given:
+            log.info("The mask stored in %s is used. --mask gives another.", path)
     if "image" in given and options.get("task") == "t2i":
         del options["task"]  # it becomes an edit
     if "size" in overlay(options, given) and not settings.references and "image" not in given:

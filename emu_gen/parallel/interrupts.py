@@ -39,7 +39,7 @@ class SignalGuard:
             return
         caught: list[int] = []
         with ExitStack() as after:  # its callbacks run last to first
-            after.callback(lambda: caught and signal.raise_signal(caught[0]))
+            after.callback(lambda: signal.raise_signal(caught[0]) if caught else None)
             for one in _SIGNALS:
                 if callable(handler := signal.getsignal(one)):
                     after.callback(signal.signal, one, handler)

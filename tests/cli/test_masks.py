@@ -46,7 +46,8 @@ def test_a_replay_says_when_it_needs_the_source(capsys, model):
     assert "first.jpg is lossy" in succeeds(capsys, *MASKED, *model, "-o", "first.jpg").err
     assert "--image" in refuses(capsys, "edit", "--from", "first.jpg", *model)
     assert "--image" in refuses(capsys, "edit", "--from", "first.png", "--mask", "mask.png", *model)
-    succeeds(capsys, "edit", "--from", "first.jpg", "--image", "photo.png", *model, "-o", "a.png")
+    replay = ("edit", "--from", "first.jpg", "--image", "photo.png", "-o", "a.png")
+    assert "The mask stored in first.jpg is used" in succeeds(capsys, *replay, *model).err
     assert same("a.png", "first.png")
 
 
