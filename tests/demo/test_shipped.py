@@ -8,7 +8,7 @@ import pytest
 from PIL import Image, ImageDraw
 
 from emu_gen import ModelOptions, Pipeline, Request
-from emu_gen.checkpoint.locate import DEMO_FOLDER
+from emu_gen.checkpoint.locate import DEMO_FLASH_FOLDER, DEMO_FOLDER
 from emu_gen.cli.main import main
 from emu_gen.demo import judge, prompts, score
 
@@ -23,8 +23,16 @@ def things(picture):
     return sorted((shape.colour, shape.kind) for shape in judge.read(picture))
 
 
-def test_it_is_small_enough_for_the_wheel():
-    assert sum(path.stat().st_size for path in DEMO_FOLDER.rglob("*") if path.is_file()) <= 15e6
+@pytest.mark.parametrize(("folder", "limit"), [(DEMO_FOLDER, 15e6), (DEMO_FLASH_FOLDER, 6e6)])
+def test_it_is_small_enough_for_the_wheel(folder, limit):
+    assert 0 < sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) <= limit
+
+
+def test_demo_flash_draws_and_edits_in_one_pass_a_diagonal():
+    with Pipeline.load(ModelOptions(model="demo-flash", device="cpu")) as pipeline:
+        scores = score.evaluate(pipeline)
+        assert pipeline.generate(Request("a red circle", seed=0)).passes == 8 + 8 - 1
+    assert min(scores.values()) >= 0.85, scores
 
 
 def test_nine_in_ten_prompts_that_it_never_saw_are_right(demo):
