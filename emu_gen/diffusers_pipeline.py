@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
+from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
@@ -36,6 +37,8 @@ Callback = Callable[["EmuPipeline", int, int, dict[str, Any]], Any]
 log = logging.getLogger("emu_gen")
 
 _NO_DIFFUSION = "Emu3.5 is not a diffusion model"
+_NO_ENCODER = "Emu3.5 has no separate text encoder"
+_SET_SCALE = "adapters are merged as they load. Set their scales with set_adapters"
 _SMALLER = 'To use less GPU memory, load with offload=True, quantize="int4" or kv_cache="int8"'
 # Arguments that diffusers scripts commonly pass, and why each has no effect here.
 _IGNORED_WHEN_LOADING = {
@@ -46,6 +49,8 @@ _IGNORED_WHEN_LOADING = {
     "safety_checker": "there is no safety checker",
     "requires_safety_checker": "there is no safety checker",
     "add_watermarker": "pictures get no watermark",
+    "force_download": "a file is downloaded only if the hub's cache does not have it",
+    "resume_download": "downloads always resume",
 }
 _IGNORED_WHEN_CALLED = {
     "num_inference_steps": f"{_NO_DIFFUSION}, and a picture's size sets its number of steps",
@@ -55,6 +60,20 @@ _IGNORED_WHEN_CALLED = {
     "strength": f"{_NO_DIFFUSION}. Say in the prompt how much is to change",
     "padding_mask_crop": "the model always sees the whole picture",
     "max_sequence_length": "the prompt is always read in full",
+    "guidance_rescale": _NO_DIFFUSION,
+    "clip_skip": _NO_ENCODER,
+    "prompt_2": _NO_ENCODER,
+    "negative_prompt_2": _NO_ENCODER,
+    "callback_on_step_end_tensor_inputs": f"{_NO_DIFFUSION}, and a callback gets only the event",
+}
+# These would decide the picture, so ignoring them would give the wrong one.
+_REFUSED_WHEN_CALLED = {
+    "latents": f"{_NO_DIFFUSION}. Give a generator, or a picture as image",
+    "prompt_embeds": f"{_NO_ENCODER}. Give the prompt as text",
+    "negative_prompt_embeds": f"{_NO_ENCODER}. Give negative_prompt as text",
+    "attention_kwargs": _SET_SCALE,
+    "cross_attention_kwargs": _SET_SCALE,
+    "joint_attention_kwargs": _SET_SCALE,
 }
 
 
@@ -101,11 +120,18 @@ class EmuPipeline(DiffusionPipeline):
     enable_vae_tiling = _no_effect(
         "enable_vae_tiling", "pictures are decoded in strips whenever memory is short"
     )
+    enable_group_offload = _no_effect(
+        "enable_group_offload", f"every step uses the whole model. {_SMALLER}"
+    )
+    fuse_lora = _no_effect("fuse_lora", _SET_SCALE)
 
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         self.register_to_config()
         self._options = options
+        # Each adapter's folder or hub id, by name. `set_adapters` may leave some out of use.
+        sources = enumerate(one.source for one in options.lora or ())
+        self._adapters = {f"default_{index}": source for index, source in sources}
         self._loaded: Pipeline | None = Pipeline.load(options)
         self._interrupt = False  # a callback sets it to stop, as in diffusers' own pipelines
         self._lock = threading.Lock()
@@ -116,7 +142,10 @@ class EmuPipeline(DiffusionPipeline):
         cls, pretrained_model_name_or_path: str | os.PathLike[str] | None = None, **options: Any
     ) -> "EmuPipeline":
         """`options` are those of `ModelOptions`. It loads on the GPU if there is one."""
-        aliases = {"torch_dtype": "dtype", "device_map": "device"}
+        aliases = {"torch_dtype": "dtype", "device_map": "device", "use_auth_token": "token"}
+        if options.get("device_map") == "balanced":
+            log.warning("device_map: one device is used. For several, give tensor_parallel.")
+            del options["device_map"]
         known = (*OPTIONS, *HUB_ARGUMENTS)
         options = _without(_IGNORED_WHEN_LOADING, options)
         named = {values.option_name(aliases.get(k, k), known): v for k, v in options.items()}
@@ -173,12 +202,14 @@ class EmuPipeline(DiffusionPipeline):
             finally:
                 self._holder = None
 
-    def to(self, *args: Any, device: Any = None, dtype: Any = None) -> "EmuPipeline":
+    def to(
+        self, *args: Any, device: Any = None, dtype: Any = None, torch_dtype: Any = None
+    ) -> "EmuPipeline":
         """Loads the weights again: their layout, the cache and the graphs belong to one device."""
         for one in args:
             device, dtype = (device, one) if isinstance(one, torch.dtype) else (one, dtype)
         name = f"cuda:{device}" if isinstance(device, int) else str(device or self.device)
-        target = choose_device(name), dtype or self.dtype
+        target = choose_device(name), dtype or torch_dtype or self.dtype
         if target != (self.device, self.dtype):
             self._reload(device=str(target[0]), dtype=str(target[1]))
         return self
@@ -189,20 +220,36 @@ class EmuPipeline(DiffusionPipeline):
         adapter_name: str | None = None,
         *,
         scale: float = 1.0,
+        weight_name: str | None = None,
     ) -> None:
         """Adds a PEFT adapter to those in use. The weights load again, since it is merged in."""
-        if adapter_name is not None:
-            log.warning("adapter_name has no effect: all loaded adapters are used together.")
+        if weight_name not in (None, WEIGHTS_FILE):
+            raise OptionError("weight_name", f"only PEFT adapters load, from {WEIGHTS_FILE}")
+        if (name := adapter_name or f"default_{len(self._adapters)}") in self._adapters:
+            raise OptionError("adapter_name", f"{name} is in use. Choose another name.")
         self._reload(lora=[*(self._options.lora or ()), (pretrained_model_name_or_path, scale)])
+        self._adapters[name] = os.fspath(pretrained_model_name_or_path)
+
+    def set_adapters(
+        self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] = 1.0
+    ) -> None:
+        """Uses only these of the loaded adapters, at these scales. The weights load again."""
+        names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
+        if unknown := [name for name in names if name not in self._adapters]:
+            loaded = ", ".join(self._adapters) or "none"
+            raise InputError(f"no adapter is named {unknown[0]!r}. Loaded adapters: {loaded}.")
+        scales = _each("adapter_weights", adapter_weights, len(names))
+        self._reload(lora=list(zip(map(self._adapters.get, names), scales, strict=True)))
 
     def unload_lora_weights(self) -> None:
         """Loads the weights again, with no adapter."""
-        if self._options.lora:
-            self._reload(lora=None)
+        self._reload(lora=None)
+        self._adapters = {}
 
     def _reload(self, **changes: Any) -> None:
         with self._exclusive():
-            options = replace(self._options, **changes)
+            if (options := replace(self._options, **changes)) == self._options:
+                return
             inspect(options)  # so that a bad adapter leaves the loaded model as it is
             if self._loaded is not None:
                 self._loaded.close()
@@ -266,16 +313,9 @@ class EmuPipeline(DiffusionPipeline):
         """
         prompts = list(prompt) if isinstance(prompt, list | tuple) else [prompt]
         count = values.read_value("num_images_per_prompt", num_images_per_prompt, values.whole(1))
-        if (height is None) != (width is None):
-            raise OptionError("size", "give both height and width, or neither")
         if generator is not None and options.get("seed") is not None:
             raise OptionError("seed", "give a seed or a generator, not both")
-        options = _without(_IGNORED_WHEN_CALLED, options)
-        if guidance_scale is not None:  # in diffusers, 1 or less turns guidance off
-            scale = values.read_value("guidance_scale", guidance_scale, values.real(-100, 100))
-            guidance_scale = max(scale, 1.0)
-        given = {"size": None if height is None else (width, height), "guidance": guidance_scale}
-        options |= {name: value for name, value in given.items() if value is not None}
+        options = _request_options(options, height, width, guidance_scale)
         references = _references(image, len(prompts))
         negatives = _each("negative_prompt", negative_prompt, len(prompts))
         if mask_image is not None and options.get("mask") is not None:
@@ -297,6 +337,32 @@ class EmuPipeline(DiffusionPipeline):
                 yield event
                 if self._interrupt:
                     return
+
+
+def _request_options(
+    given: dict[str, Any], height: int | None, width: int | None, scale: float | None
+) -> dict[str, Any]:
+    """A call's arguments under the names of `Request`."""
+    options = _without(_IGNORED_WHEN_CALLED, given)
+    for name, reason in _REFUSED_WHEN_CALLED.items():
+        if options.pop(name, None) is not None:
+            raise OptionError(name, reason)
+    if (height is None) != (width is None):
+        raise OptionError("size", "give both height and width, or neither")
+    # Where a pipeline takes both, as Flux's and Qwen-Image's do, this one is the guidance.
+    if (true_scale := options.pop("true_cfg_scale", None)) is not None:
+        if scale is not None:
+            log.warning("guidance_scale has no effect: true_cfg_scale sets the guidance.")
+        scale = true_scale
+    if scale is not None:  # in diffusers, 1 or less turns guidance off
+        scale = max(values.read_value("guidance_scale", scale, values.real(-100, 100)), 1.0)
+    size = None if height is None else (width, height)
+    for name, other, value in (("size", "height", size), ("guidance", "guidance_scale", scale)):
+        if value is not None:
+            if options.get(name) is not None:
+                raise OptionError(name, f"{other} sets this already. Give one of the two.")
+            options[name] = value
+    return options
 
 
 def _references(image: Any, prompts: int) -> list[list[Any]]:
@@ -356,6 +422,8 @@ def _seeded(requests: list[Request], generator: Any) -> list[Request]:
 
 def _seed_from(generator: torch.Generator) -> int:
     """A generator just given `manual_seed(7)` means seed 7. Each use advances it."""
+    if not isinstance(generator, torch.Generator):
+        raise OptionError("generator", "must be a torch.Generator. Give a number as seed.")
     fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
     unused = torch.equal(generator.get_state(), fresh.get_state())
     drawn = int(torch.randint(2**32, (), generator=generator, device=generator.device))

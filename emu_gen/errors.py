@@ -9,7 +9,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 PYTHON_OPTIONS: set[str] = set()  # the fields of Request and ModelOptions, added by the package
-_SWITCHES = {"--offload": "offload=True", "--no-compile": "compile=False"}
+_SWITCHES = {
+    "--offload": "offload=True",
+    "--no-compile": "compile=False",
+    "--no-keep-size": "keep_size=False",
+}
 # Text in quotes or backticks is the user's own, or a whole command, and stays as it is.
 _FLAG = re.compile(
     r"`[^`]*`|(?<!\w)'[^']*'|(?<![^\s(])(?P<flag>--[a-z]+(-[a-z]+)*)(?![\w/-]|\.\w)"

@@ -71,19 +71,29 @@ class Request:
         pictures_only=True,
     )
     size: tuple[int, int] | None = option(
-        values.size, "WxH", "the output in pixels, width first", pictures_only=True
+        values.size,
+        "WxH",
+        "the output in pixels, width first (default: from --aspect and --area)",
+        pictures_only=True,
     )
     aspect: float | str | None = option(
         values.aspect,
         "W:H",
-        "the output's shape, or auto to let the model choose",
+        "the output's shape, or auto to let the model choose (default: the first reference's; "
+        "else 4:3, or auto in a story)",
         pictures_only=True,
     )
     area: int | None = option(
-        values.area, "N", "pixels in the output and in each reference, such as 1048576 or 1024x1024"
+        values.area,
+        "N",
+        "pixels in the output and in each reference, such as 1048576 or 1024x1024 (default: that, "
+        "or 720x720 in a story)",
     )
     guidance: float | None = option(
-        values.real(0, 100), "X", "how closely to follow the prompt", pictures_only=True
+        values.real(0, 100),
+        "X",
+        "how closely to follow the prompt; 1 is none (default: 5 for t2i, else 3)",
+        pictures_only=True,
     )
     negative_prompt: str | None = option(
         values.text, "TEXT", "what to steer away from", pictures_only=True
@@ -92,22 +102,31 @@ class Request:
         values.whole(0, SEEDS - 1), "N", "fixes the result (default: drawn, and shown)"
     )
     top_k: int | None = option(
-        values.whole(1), "N", "codes to choose among; 1 is greedy", pictures_only=True
+        values.whole(1),
+        "N",
+        "codes to choose among; 1 is greedy (default: 5120, or 10240 in a story)",
+        pictures_only=True,
     )
     top_p: float | None = option(
-        _share, "X", "the share of probability that those codes cover", pictures_only=True
+        _share,
+        "X",
+        "the share of probability that those codes cover (default: 1)",
+        pictures_only=True,
     )
-    temperature: float | None = option(values.real(0, 100), "X", "for codes", pictures_only=True)
-    text_top_k: int | None = option(values.whole(1), "N", "as --top-k, for text")
-    text_top_p: float | None = option(_share, "X", "as --top-p, for text")
-    text_temperature: float | None = option(values.real(0, 100), "X", "for text")
+    temperature: float | None = option(
+        values.real(0, 100), "X", "for codes (default: 1)", pictures_only=True
+    )
+    text_top_k: int | None = option(values.whole(1), "N", "as --top-k, for text (default: 1024)")
+    text_top_p: float | None = option(_share, "X", "as --top-p, for text (default: 0.9)")
+    text_temperature: float | None = option(values.real(0, 100), "X", "for text (default: 1)")
     max_text_tokens: int | None = option(
         values.whole(0),
         "N",
-        "text tokens in a row before the next image starts, or the answer ends",
+        "text tokens in a row before the next image starts, or the answer ends (default: 1024 "
+        "for t2i and x2i, else no limit)",
     )
     max_images: int | None = option(
-        values.whole(1), "N", "stop at the end of image N", pictures_only=True
+        values.whole(1), "N", "stop at the end of image N (default: no limit)", pictures_only=True
     )
     window: int | str | None = option(
         _window,

@@ -99,6 +99,29 @@ def test_what_means_nothing_here_gets_a_note(tiny, caplog):
         assert f"{name} has no effect" in caplog.text
 
 
+def test_the_arguments_of_flux_and_qwen_scripts(pipe, caplog):
+    usual = {"latents": None, "joint_attention_kwargs": None, "clip_skip": 2, "prompt_2": "b"}
+    [result] = pipe("a", true_cfg_scale=4, guidance_scale=1, **usual, **SMALL).results
+    assert result.request.guidance == 4 and pipe.to(torch_dtype=torch.float32) is pipe
+    for name in ("guidance_scale", "clip_skip", "prompt_2"):
+        assert f"{name} has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"guidance": 2, "guidance_scale": 3}, "guidance_scale sets this already"),
+        ({"size": "64x64"}, "height sets this already"),
+        ({"latents": torch.zeros(1)}, "latents: Emu3.5 is not a diffusion model"),
+        ({"cross_attention_kwargs": {"scale": 0.5}}, "with set_adapters"),
+        ({"generator": 3}, "must be a torch.Generator"),
+    ],
+)
+def test_arguments_that_cannot_be_honoured_are_refused(pipe, arguments, message):
+    with pytest.raises(InputError, match=message):
+        pipe("a", **SMALL, **arguments)
+
+
 def test_a_second_thread_waits_and_the_same_thread_is_refused(pipe):
     expected, calling = pipe("b", seed=2, **SMALL).tokens, threading.Event()
 
@@ -147,7 +170,7 @@ def test_streaming(pipe):
     ("arguments", "message"),
     [
         ({"height": 32}, "both height and width"),
-        ({"latents": 30}, "unknown option 'latents'"),
+        ({"latent_size": 30}, "unknown option 'latent_size'"),
         ({"guidance_scale": "high"}, "^guidance_scale: must be"),
         ({"image": torch.zeros(32, 48, 3)}, r"shape \[C, H, W\].*not \[32, 48, 3\]"),
         ({"image": np.full((32, 48, 3), 255.0)}, "floats from 0 to 1, not float64 from 255"),

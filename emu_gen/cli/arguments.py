@@ -31,7 +31,9 @@ def add_model_arguments(
 
 
 def add_request_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
-    group = parser.add_argument_group("request")
+    group = parser.add_argument_group(
+        "request", "These defaults are Emu3.5-Image's. Other models, and howto, have their own."
+    )
     if "image" not in without:
         group.add_argument(
             "--image", action="append", metavar="FILE", help="a reference; repeat for up to 3"

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from emu_gen.cli import arguments, stdio
+from emu_gen.cli import arguments, mistakes, stdio
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
@@ -69,6 +69,8 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')
     first = Request.from_options(overlay(arguments.request_options(given), {"task": task}))
+    if advice := mistakes.file_as_prompt(args.prompt):
+        log.warning("%s", advice)
     count = arguments.read(given, "n", values.whole(1, MAX_COUNT), 1)
     seeded = first.seeded()
     requests = [seeded.variant(index) for index in range(count)]

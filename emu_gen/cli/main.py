@@ -48,6 +48,7 @@ _EXAMPLES = {
     "ask": ['"what is in the picture" --image circle.png --model demo'],
     "serve": ["--model demo", "--quantize fp8 --port 9000"],
     "batch": ["prompts.txt -o pictures --model demo"],
+    "models": ["--json"],
     "score": ['circle.png --prompt "a red circle" --model demo'],
     "train": ["my-pictures -o my-style --model u0-4b", "edits/metadata.csv -o my-edit --steps 500"],
     "check": ["--quantize int4 --size 1024x1024", "--model demo --self-test"],

@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import os
 from collections.abc import Sequence
 from pathlib import PurePath
 
@@ -44,6 +45,19 @@ def advice(parser: argparse.ArgumentParser, args: argparse.Namespace, extra: Seq
     else:
         found = "Put the prompt in quotes."
     return found or f"See `{parser.prog} --help`."
+
+
+def file_as_prompt(prompt: str | None) -> str | None:
+    """A note for a prompt that names a file, since the model will get only the name."""
+    if not (prompt and PurePath(prompt).suffix and os.path.isfile(prompt)):  # noqa: PTH113
+        return None
+    if _pictures([prompt]):
+        remedy = "Give a picture with --image"
+    elif PurePath(prompt).suffix.lower() in (".yaml", ".yml"):
+        remedy = "Give a config with --config"
+    else:
+        remedy = "For a file of prompts, use `emu-gen batch`. For one, give - and pipe it in"
+    return f"The prompt is the text {prompt!r}, not what that file holds. {remedy}."
 
 
 def _for_flag(flag: str, flags: Sequence[str], takes_prompt: bool) -> str | None:

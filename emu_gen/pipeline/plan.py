@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.spec import JobSpec, Lengths, count_branches
-from emu_gen.errors import InputError, OptionError
+from emu_gen.errors import InputError, OptionError, spelled
 from emu_gen.families.catalog import check_task
 from emu_gen.pipeline import references
 from emu_gen.pipeline.canvas import Canvas, canvas_for
@@ -19,6 +19,8 @@ from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.rules import Rules
 from emu_gen.stream.writer import write
 from emu_gen.tasks import SINGLE_IMAGE
+
+_LONGEST_USUAL_SIDE = 2048  # pixels
 
 
 @dataclass(frozen=True)
@@ -90,6 +92,11 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
     notes += _family_remarks(request, checkpoint, grid)
     if request.size and request.area and not request.images:
         notes.append("The size is given and there is no reference, so the area has no effect.")
+    elif request.area and request.area <= _LONGEST_USUAL_SIDE:
+        area = request.area
+        notes.append(
+            f"--area counts all the pixels, so {area} is tiny. Did you mean {area}x{area}?"
+        )
     rules = Rules(
         grid,
         needs_image=request.task in SINGLE_IMAGE,
@@ -98,7 +105,7 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
         size_digits=checkpoint.settings.size_digits,
     )
     prompt = prompt_for(resolved, checkpoint)
-    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt, canvas)
+    plan = Plan(resolved, prepared, rules, [*map(spelled, notes)], checkpoint, prompt, canvas)
     _check_length(plan.lengths, checkpoint.config.max_positions)
     return plan
 
@@ -184,6 +191,8 @@ def _remarks(request: Request, checkpoint: Checkpoint) -> list[str]:
                 f"The model {checkpoint.name} does not know {' '.join(unknown[:12])}, so the "
                 f"result will not follow the prompt. It knows only: {', '.join(known)}."
             )
+    if request.guidance is not None and request.guidance < 1:
+        notes.append("A guidance below 1 weakens the prompt, and 0 ignores it. 1 is no guidance.")
     if request.negative_prompt and request.guidance == 1:
         notes.append("At guidance 1 the negative prompt has no effect.")
     return notes

@@ -185,6 +185,12 @@ def test_load_and_unload_as_in_diffusers(tiny, style, tmp_path):
     assert pipe.pipeline is loaded
     expected = Pipeline.load(ModelOptions(model=tiny, lora=(style, 0.8))).generate(REQUEST).tokens
     assert tokens() == expected != plain
+    pipe.load_lora_weights(style, "again", weight_name="adapter_model.safetensors")
+    assert tokens() != expected
+    pipe.set_adapters(["again"], [0.8])
+    assert tokens() == expected
+    with pytest.raises(InputError, match="Loaded adapters: default_0, again"):
+        pipe.set_adapters("other")
     pipe.unload_lora_weights()
     assert tokens() == plain
 

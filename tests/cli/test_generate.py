@@ -1,6 +1,7 @@
 import errno
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,8 +11,11 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from emu_gen.cli.main import main
+from emu_gen import Request
+from emu_gen.cli.main import _EXAMPLES, COMMANDS, main
+from emu_gen.families import emu35
 from emu_gen.io import files
+from emu_gen.io.declarations import declared
 from emu_gen.media.metadata import read_settings
 from emu_gen.media.story_file import read_story
 from emu_gen.pipeline import Pipeline
@@ -287,7 +291,7 @@ def test_a_lost_standard_stream_does_not_cost_the_picture(
     if stream == "stdout":
         assert printed.err.splitlines()[-1].startswith("emu-gen: cannot write to standard output")
     else:
-        assert printed.out.split() == ["a-1.png", "a-2.png"]
+        assert sorted(printed.out.split()) == ["a-1.png", "a-2.png"]  # either may finish first
 
 
 def test_default_names_sort_in_order_and_hold_the_seed(capsys, quick):
@@ -339,6 +343,22 @@ def test_bad_input_is_refused_before_loading(
     (tmp_path / "file").write_text("text")
     assert message in refuses(capsys, *arguments, "--model", tiny)
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize(
+    ("name", "remedy"), [("a.txt", "emu-gen batch"), ("a.yaml", "--config"), ("a.png", "--image")]
+)
+def test_a_prompt_that_names_a_file_is_noted(capsys, quick, name, remedy):
+    assert remedy not in succeeds(capsys, "generate", name, *quick).err
+    Path(name).touch()
+    assert remedy in succeeds(capsys, "generate", name, *quick).err
+
+
+def test_the_help_states_the_real_defaults():
+    for name, value in emu35.IMAGE.tasks["t2i"].items():
+        if name not in ("aspect", "area", "max_images"):
+            assert re.search(rf"\(default: {value:g}[ ,)]", declared(Request)[name].help), name
+    assert set(_EXAMPLES) == set(COMMANDS)
 
 
 def test_help_and_import_load_no_torch():

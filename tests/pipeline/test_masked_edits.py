@@ -85,13 +85,17 @@ def test_keep_size_resizes_the_same_edit(pipeline):
 
 
 @pytest.mark.parametrize(
-    ("options", "flag"),
-    [({"size": "64x64"}, "--size"), ({"aspect": "auto"}, "--aspect"), ({"keep_size": 0}, "--no-")],
+    ("options", "name"),
+    [
+        ({"size": "64x64"}, "size"),
+        ({"aspect": "auto"}, "aspect"),
+        ({"keep_size": 0}, "keep_size=False"),
+    ],
 )
-def test_a_mask_overrules_other_shapes_with_a_note(pipeline, options, flag):
+def test_a_mask_overrules_other_shapes_with_a_note(pipeline, options, name):
     result = pipeline.generate(replace(REQUEST, **options))
     assert result.images[0].size == SOURCE.size
-    assert any(flag in note and "no effect" in note for note in result.notes)
+    assert any(f"so {name} has no effect" in note for note in result.notes)
 
 
 def test_a_masked_result_is_encoded_afresh_for_the_next_edit(pipeline):

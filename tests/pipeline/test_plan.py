@@ -56,6 +56,14 @@ def test_a_rounded_size_is_noted(plan, size):
     assert "rounded to 1920×1088" in made.notes[0]
 
 
+def test_values_that_are_likely_mistakes_are_noted(plan):
+    assert plan(area=512).notes == [
+        "area counts all the pixels, so 512 is tiny. Did you mean 512x512?"
+    ]
+    assert "0 ignores it" in plan(guidance=0).notes[0]
+    assert plan(area="512x512", guidance=1).notes == []
+
+
 def test_the_first_reference_sets_the_shape_with_a_note(plan):
     [note] = plan(images=[blank(1536, 992), blank(100, 400)]).notes
     assert "first reference" in note and "1280×816" in note
