@@ -12,6 +12,7 @@ from PIL import Image
 from emu_gen import Pipeline, Request
 from emu_gen.client import RemotePipeline
 from emu_gen.pipeline import Done, Failed, Progress, Result
+from emu_gen.pipeline.stepping import run_passes
 
 from .models import Model
 
@@ -26,12 +27,10 @@ def sample(model: Model, requests: Sequence[Request]) -> list[Result]:
     with model.opened(requests) as pipeline:
         display = _Display(pipeline, max(len(requests), requests[0].max_images or 1))
         try:
-            for index, request in enumerate(requests):
-                pipeline.submit(request, index)
             # Not `stream`: reading a long prompt gives no events, and must be interruptible too.
-            while pipeline.active:
+            for events in run_passes(pipeline, requests):
                 model_management.throw_exception_if_processing_interrupted()
-                for event in pipeline.step():
+                for event in events:
                     if isinstance(event, Failed):
                         raise event.error
                     if isinstance(event, Done):

@@ -9,6 +9,7 @@ from PIL.Image import Image
 from emu_gen.client.connection import ServerConnection
 from emu_gen.client.messages import RemoteAnswer, to_fields
 from emu_gen.errors import InputError, OptionError
+from emu_gen.families.catalog import known_model
 from emu_gen.io import values
 from emu_gen.media.pictures import name_of
 from emu_gen.options import OPTIONS, ModelOptions
@@ -140,7 +141,8 @@ class RemotePipeline:
 def _matches(option: str, wanted: Any, actual: Any) -> bool:
     if option == "model":  # The server names a folder by its last part alone.
         folder = os.path.basename(os.path.abspath(values.path(wanted)))  # noqa: PTH100, PTH119
-        return wanted.lower() == actual.lower() or folder == actual
+        hub_id = known.hub_id if (known := known_model(wanted)) else wanted
+        return hub_id.lower() == actual.lower() or folder == actual
     return wanted == actual or (option == "device" and wanted == actual.partition(":")[0])
 
 

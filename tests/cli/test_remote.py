@@ -5,13 +5,17 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 from PIL import Image
 
-from emu_gen import ModelOptions, Pipeline
+from emu_gen import InputError, ModelOptions, Pipeline
 from emu_gen.cli.main import main
+from emu_gen.client import RemotePipeline
 from emu_gen.io.urls import server_url
 from emu_gen.media.metadata import read_settings
 from emu_gen.server.access import AccessPolicy
@@ -50,30 +54,62 @@ def contents(folder):
     return {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
 
 
+@pytest.fixture
+def compare(capsys, tmp_path, monkeypatch):
+    """Runs a command alone and on the server, and asserts the same files and the same report."""
+
+    def compare(server, model, command):
+        made = []
+        for where in ("none", server.url):
+            monkeypatch.chdir(folder := Path(tempfile.mkdtemp(dir=tmp_path)))
+            options = (
+                "--model",
+                model,
+                "--device",
+                "cpu",
+                "--server",
+                where,
+                "--save-tokens",
+                "t.json",
+            )
+            report = reports(capsys, *command, *options)
+            assert report["passes"] > 0 and report["seconds"]["sample"] > 0
+            same = {key: report[key] for key in report.keys() - {"passes", "seconds", "notes"}}
+            made.append((same, len(report["notes"]), contents(folder)))
+        assert made[0] == made[1] and len(made[0][2]) > 1 and server.submitted
+
+    return compare
+
+
 @pytest.mark.parametrize(
     "command",
     [
         ["generate", "一只狐狸\n\u2028{x}", *QUICK, "-n", 3, "-o", "a.png"],
         ["edit", "redder", *PHOTO, *QUICK[2:], "-o", "a.jpg"],
         ["edit", "redder", *PHOTO, "--mask", "../photo.jpg", *QUICK[2:], "-o", "a.png"],
+        ["edit", "redder", *PHOTO, "--keep-size", "--logprobs", *QUICK[2:], "-o", "a.png"],
         ["generate", "a", "--task", "story", *QUICK, *TALE],
         ["ask", "why?", *PHOTO, "--max-text-tokens", 9, "--seed", 1, "--logprobs", "-o", "a.txt"],
     ],
-    ids=["generate", "edit", "mask", "story", "ask"],
+    ids=["generate", "edit", "mask", "keep-size", "story", "ask"],
 )
-def test_the_files_and_the_report_are_the_same(
-    capsys, server, tiny, tmp_path, monkeypatch, command
-):
-    made = []
-    for name, where in (("local", "none"), ("remote", server.url)):
-        (tmp_path / name).mkdir()
-        monkeypatch.chdir(tmp_path / name)
-        options = "--model", tiny, "--device", "cpu", "--server", where, "--save-tokens", "t.json"
-        report = reports(capsys, *command, *options)
-        assert report["passes"] > 0 and report["seconds"]["sample"] > 0
-        same = {key: report[key] for key in report.keys() - {"passes", "seconds", "notes"}}
-        made.append((same, len(report["notes"]), contents(tmp_path / name)))
-    assert made[0] == made[1] and len(made[0][2]) > 1 and server.submitted
+def test_the_files_and_the_report_are_the_same(compare, server, tiny, command):
+    compare(server, tiny, command)
+
+
+def test_a_diagonal_model_gives_the_same_too(compare, tiny_flash):
+    edit = "edit", "redder", *PHOTO, "--seed", 5, "--logprobs", "-o", "a.png"
+    with running(Pipeline.load(ModelOptions(model=str(tiny_flash), device="cpu"))) as server:
+        compare(server, tiny_flash, ["generate", "a", *QUICK, "-n", 2, "-o", "a.png"])
+        compare(server, tiny_flash, [*edit, "--mask", "../photo.jpg"])
+
+
+def test_a_short_name_matches_the_servers_hub_id(server):
+    with closing(RemotePipeline(server.url)) as remote:
+        remote.name = "XiaomiRobotics/Xiaomi-Robotics-U0-4B"
+        remote.check(ModelOptions(model="u0-4b"))
+        with pytest.raises(InputError, match="U0-4B, not u0"):
+            remote.check(ModelOptions(model="u0"))
 
 
 def test_an_edit_is_replayed_without_its_reference(capsys, server, tmp_path):
