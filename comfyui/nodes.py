@@ -69,7 +69,7 @@ def _request(
 ) -> Request:
     if bool(width) != bool(height):
         raise InputError("give both width and height, or 0 for both")
-    given = inputs | {
+    given: dict[str, Any] = inputs | {
         "size": (width, height) if width else None,
         "guidance": guidance or None,
         "negative_prompt": inputs.get("negative_prompt") or None,

@@ -61,7 +61,7 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     from emu_gen.cli.session import Session
 
     given = arguments.gather(args) | stdio.piped_options(args)
-    server = _server(given)
+    server, own = _server(given), set(given)
     if (source := given.get("from")) is not None:
         if not isinstance(source, bytes):
             source = arguments.read(given, "from", values.named_path)
@@ -77,7 +77,7 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     options = arguments.model_options(given)
     as_json = arguments.read(given, "json", values.switch, False)
     places = destinations(requests, given)
-    with _pipeline(server, given, options, requests) as pipeline:
+    with _pipeline(server, given, options, requests, replayed=given.keys() - own) as pipeline:
         if first.seed is None:
             log.info("Seed %d.", seeded.seed)
         out = sys.stderr if as_json else sys.stdout
@@ -97,7 +97,11 @@ def _server(given: Mapping[str, Any]) -> str | None:
 
 @contextmanager
 def _pipeline(
-    server: str | None, given: Mapping[str, Any], options: ModelOptions, requests: Sequence[Request]
+    server: str | None,
+    given: Mapping[str, Any],
+    options: ModelOptions,
+    requests: Sequence[Request],
+    replayed: Collection[str],
 ) -> Iterator["Pipeline | RemotePipeline"]:
     if server is None:
         if "api_key" in given:
@@ -111,5 +115,5 @@ def _pipeline(
 
     key = arguments.read(given, "api_key", values.text, os.environ.get(KEY_VARIABLE))
     with closing(RemotePipeline(server, key)) as remote:
-        remote.check(options)
+        remote.check(options, replayed)
         yield remote

@@ -1,7 +1,7 @@
 """`RemotePipeline`: the methods of `Pipeline` that a front end needs, served over HTTP."""
 
 import os
-from collections.abc import Callable, Generator, Hashable, Iterable
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable
 from typing import Any
 
 from PIL.Image import Image
@@ -49,8 +49,11 @@ class RemotePipeline:
         self._sent: list[RemoteAnswer] = []
         self._results: list[Result] = []
 
-    def check(self, options: ModelOptions) -> None:
-        """Refuses each model option that the server is not known to run with."""
+    def check(self, options: ModelOptions, replayed: Collection[str] = ()) -> None:
+        """Refuses each model option that the server is not known to run with.
+
+        `replayed` names those that come from a picture, which the user cannot leave out.
+        """
         actual = self._model["options"] | {"model": self.name}
         remedy = "Leave the option out, or give it to `emu-gen serve`."
         for name in OPTIONS:
@@ -60,6 +63,10 @@ class RemotePipeline:
                 raise OptionError(name, f"a server fixes this when it starts. {remedy}")
             if not _matches(name, wanted, actual[name]):
                 found = str(actual[name]).lower() if name != "model" else self.name
+                if name in replayed:
+                    remedy = (
+                        f"To replay the picture anyway, add --{name.replace('_', '-')} {found}."
+                    )
                 raise OptionError(name, f"the server runs with {found}, not {wanted}. {remedy}")
 
     @property

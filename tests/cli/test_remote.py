@@ -119,6 +119,13 @@ def test_an_edit_is_replayed_without_its_reference(capsys, server, tmp_path):
     assert printed.out == "b.png\n" and "rows/s" in printed.err and server.url in printed.err
 
 
+def test_a_replay_that_the_server_cannot_match_says_what_to_add(capsys, server, tiny):
+    alone = "--server", "none", "--model", tiny, "--quantize", "int8"
+    succeeds(capsys, "generate", "a", *QUICK, *alone, "-o", "a.png")
+    assert "add --quantize none." in refuses(capsys, "generate", "--from", "a.png")
+    succeeds(capsys, "generate", "--from", "a.png", "--quantize", "none")
+
+
 @pytest.mark.parametrize(
     ("reference", "message"),
     [
