@@ -63,7 +63,7 @@ def reference_scale(options: ModelOptions) -> tuple[int, int]:
         defaults = defaults | read_settings(model).defaults_for("x2i")
     if options.vq is not None or (model is not None and model.inner("vq")):
         stride = vq.read_config(locate.vq_source(options, model)).stride
-    return defaults["area"], stride
+    return int(defaults["area"]), stride
 
 
 @contextlib.contextmanager

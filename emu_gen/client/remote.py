@@ -1,7 +1,7 @@
 """`RemotePipeline`: the methods of `Pipeline` that a front end needs, served over HTTP."""
 
 import os
-from collections.abc import Callable, Collection, Generator, Hashable, Iterable
+from collections.abc import Callable, Collection, Generator, Hashable
 from typing import Any
 
 from PIL.Image import Image
@@ -14,7 +14,6 @@ from emu_gen.io import values
 from emu_gen.media.pictures import name_of
 from emu_gen.options import OPTIONS, ModelOptions
 from emu_gen.pipeline.events import Done, Event, Result
-from emu_gen.pipeline.stepping import run_passes
 from emu_gen.request import Encoded, Request
 
 MAX_COUNT = 10  # the server's limit for `n`
@@ -129,15 +128,6 @@ class RemotePipeline:
         for phase in ("prefill", "sample"):
             self.seconds[phase] += max((result.seconds[phase] for result in results), default=0)
         self.seconds["decode"] += sum(result.seconds["decode"] for result in results)
-
-    def stream(self, requests: Iterable[Request]) -> Generator[Event, None, None]:
-        """Each request is keyed by its index. Closing the generator cancels the rest."""
-        try:
-            for events in run_passes(self, requests):
-                yield from events
-        finally:
-            for key in list(self._answers):
-                self.cancel(key)
 
     def close(self) -> None:
         for key in list(self._answers):
