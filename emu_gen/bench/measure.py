@@ -16,8 +16,12 @@ def seconds(function: Callable[[], object], device: str | torch.device, repeats:
         if torch.device(device).type != "cpu":
             torch.accelerator.synchronize(device)
 
+    def call() -> None:
+        function()
+        wait()
+
     wait()
-    return median_seconds(lambda: (function(), wait()), repeats)
+    return median_seconds(call, repeats)
 
 
 def peak_bytes(function: Callable[[], object], device: str | torch.device) -> int:

@@ -4,6 +4,7 @@ import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import torch
 
@@ -116,7 +117,7 @@ class BenchModel:
         """A serial job with a prompt of its own, so that nothing is shared."""
         size = self.vocabulary.text_size
         words = ([(seed + n) % size for n in range(length)] for length in PROMPT_LENGTHS)
-        prompt = Prompt(*((*reference, *ids) for ids in words))
+        prompt = Prompt(*[tuple(chain(reference, ids)) for ids in words])
         return JobSpec(prompt, Rules(grid, max_text_tokens=0), seed, GUIDANCE, CODES, CODES, 1)
 
 

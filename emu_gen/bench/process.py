@@ -14,7 +14,7 @@ from typing import Any
 
 from emu_gen.errors import EmuError
 
-_ENOUGH_SECONDS = 3  # after which a slow call is repeated no further, once it has three timings
+_ENOUGH_SECONDS = 4  # in all, after which a slow call is repeated no further
 
 
 def in_new_processes(module: str, job: Any, count: int) -> list[Any]:
@@ -38,7 +38,7 @@ def in_new_processes(module: str, job: Any, count: int) -> list[Any]:
 def median_seconds(function: Callable[[], object], repeats: int) -> float:
     """On the clock, over at most `repeats` calls."""
     times: list[float] = []
-    while len(times) < repeats and (len(times) < 3 or sum(times) < _ENOUGH_SECONDS):
+    while len(times) < repeats and sum(times) < _ENOUGH_SECONDS:
         began = time.perf_counter()
         function()
         times.append(time.perf_counter() - began)

@@ -102,7 +102,8 @@ class _Matmul:
     def __post_init__(self) -> None:
         self.lanes, self.vnni = self.code.lanes, self.code.instructions.vnni
         # A tile's sums and one step of its weights fill the registers: 32 of them, or 16.
-        self.panel_strips, self.tile_rows = (4, (6, 4, 2)) if self.lanes == 16 else (1, (4, 2))
+        self.panel_strips = 4 if self.lanes == 16 else 1
+        self.tile_rows = [6, 4, 2] if self.lanes == 16 else [4, 2]
         self.groups = self.inputs // self.group
         self.planes = 2 if self.is_int4 else 1  # weights in a byte
         self.strip_bytes = self.inputs * (STRIP // self.planes)

@@ -44,7 +44,8 @@ class Kernel:
         self._variants: dict[tuple[object, ...], _MachineCode] = {}
 
     def __call__(self, *arguments: Tensor | int, **constants: object) -> None:
-        dtypes, words = [], []
+        dtypes: list[torch.dtype | None] = []
+        words = []
         for argument in arguments:
             if isinstance(argument, int):
                 dtypes.append(None)
