@@ -13,6 +13,7 @@ from emu_gen import Request
 from emu_gen.cli import arguments
 from emu_gen.cli.main import _parse, main
 from emu_gen.demo import judge
+from emu_gen.demo.prompts import Drawing
 from emu_gen.tasks import TASKS
 from tests.server.servers import ServerProcess, picture
 
@@ -50,6 +51,10 @@ def test_samples_run(page, folder):
             exec(compile(text, page.name, "exec"), {})
         for words in commands(text) if language == "sh" else ():
             assert main(words) == 0, words
+    if page.name == "training.md":
+        for name, thing in (("suns", ("yellow", "circle")), ("trees", ("green", "triangle"))):
+            pictures = [Image.open(path) for path in (folder / name).iterdir()]
+            assert sum(judge.is_drawn(one, Drawing((thing,))) for one in pictures) >= 3, name
 
 
 def test_the_servers_samples_run(folder):

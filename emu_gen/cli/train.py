@@ -146,9 +146,7 @@ def _report(outcome: "Outcome", folder: Path, seconds: float) -> dict[str, Any]:
 
 
 def _describe(report: Mapping[str, Any]) -> str:
-    loss = (
-        f"{report['steps']:,} steps on {report['examples']:,} examples. Loss {report['loss']:.4f}"
-    )
+    loss = f"After step {report['steps']:,}: loss {report['loss']:.4f}"
     if held_out := report["held_out"]:
         loss += f", held out {held_out['loss']:.4f} ({held_out['loss_before']:.4f} at the start)"
     flags = ["--model", report["model"], "--lora"] if not report["full"] else ["--model"]

@@ -72,7 +72,7 @@ def train(
         if not (was_finished := state.is_finished):
             tokens = _tokens_a_pass(dataset.longest, h.batch_size, processes.size)
             processes.together(lambda: memory.check_fits(spec, tokens, processes))
-            log.info("%s, of which %d are held out.", _describe(examples), len(held))
+            log.info("Examples: %s. Held out: %d.", _describe(examples), len(held))
             try:
                 _train(checkpoint, dataset, spec, h, state, processes)
             except (RuntimeError, MemoryError) as error:
@@ -145,8 +145,8 @@ def _inspect(model: ModelOptions, examples: Sequence[Example]) -> Checkpoint:
             f"{checkpoint.name} decodes along diagonals, and only raster models can be trained. "
             "Give one such as --model u0-4b."
         )
-    for task in dict.fromkeys(one.task for one in examples):
-        check_task(checkpoint.name, checkpoint.family, task)
+    for needed in dict.fromkeys(one.task for one in examples):
+        check_task(checkpoint.name, checkpoint.family, needed)
     if checkpoint.is_converted:
         raise CheckpointError(
             f"{checkpoint.source.where()} was written by `convert`, and training needs the "
@@ -175,4 +175,4 @@ def _tokens_a_pass(longest: int, batch_size: int, processes: int) -> int:
 
 def _describe(examples: Sequence[Example]) -> str:
     tasks = Counter(example.task for example in examples)
-    return f"{len(examples):,} examples ({', '.join(f'{n:,} {task}' for task, n in tasks.items())})"
+    return ", ".join(f"{count:,} {task}" for task, count in tasks.items())

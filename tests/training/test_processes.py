@@ -74,6 +74,19 @@ def test_two_killed_processes_are_resumed_by_one(pictures, tiny, tmp_path, capsy
     assert_same_weights(tmp_path / "whole", tmp_path / "killed")
 
 
+def test_two_processes_train_on_a_4_bit_base_in_bfloat16(
+    pictures, tiny, tmp_path, capsys, start_nodes
+):
+    """As on GPUs: float32 adapters are sharded beside frozen bfloat16 and packed weights."""
+    flags = ["--dtype", "bfloat16", "--quantize", "int4"]
+    nodes = start_nodes(command(pictures, tiny, tmp_path / "two", *flags), tmp_path, tmp_path)
+    one = reports(capsys, *command(pictures, tiny, tmp_path / "one", *flags))["held_out"]
+    errors = [node.communicate(timeout=500)[1] for node in nodes]
+    assert [node.returncode for node in nodes] == [0, 0], errors
+    two = reports(capsys, *command(pictures, tiny, tmp_path / "two", *flags))["held_out"]
+    assert abs(two["loss"] - one["loss"]) < 0.1 * (one["loss_before"] - one["loss"])
+
+
 def test_a_file_missing_on_one_node_stops_all_with_one_message(
     pictures, tiny, tmp_path, start_nodes
 ):
