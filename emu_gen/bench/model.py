@@ -4,7 +4,6 @@ import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain
 
 import torch
 
@@ -116,8 +115,10 @@ class BenchModel:
     def picture(self, grid: Grid, seed: int, reference: Sequence[int] = ()) -> JobSpec:
         """A serial job with a prompt of its own, so that nothing is shared."""
         size = self.vocabulary.text_size
-        words = ([(seed + n) % size for n in range(length)] for length in PROMPT_LENGTHS)
-        prompt = Prompt(*[tuple(chain(reference, ids)) for ids in words])
+        conditional, unconditional = (
+            (*reference, *[(seed + n) % size for n in range(length)]) for length in PROMPT_LENGTHS
+        )
+        prompt = Prompt(conditional, unconditional)
         return JobSpec(prompt, Rules(grid, max_text_tokens=0), seed, GUIDANCE, CODES, CODES, 1)
 
 

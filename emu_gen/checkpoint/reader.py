@@ -11,7 +11,7 @@ from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.weights import read_ahead, read_block, read_tensor
 from emu_gen.errors import CheckpointError
-from emu_gen.model.lowbit.formats import Parts, group_size
+from emu_gen.model.lowbit.formats import group_size
 from emu_gen.model.parallel import SPLIT_BY_INPUTS, shard_config
 
 # Takes a tensor's released name, a block of its unquantised values to change in place, and the
@@ -47,11 +47,11 @@ class TensorReader:
         self.recipes = layout.recipes(checkpoint.config)
         self._own = layout.recipes(shard_config(checkpoint.config, ranks))
 
-    def __iter__(self) -> Iterator[tuple[str, Parts]]:
+    def __iter__(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """All of them. Only one is read ahead of the caller."""
         return read_ahead(self.recipes, self.read)
 
-    def read(self, name: str) -> Parts:
+    def read(self, name: str) -> dict[str, Tensor]:
         """Its "weight", and its scales where it is stored quantised."""
         linear = layout.linear_name(name, self.recipes[name].shape)
         if self._checkpoint.scheme is None or linear is None:

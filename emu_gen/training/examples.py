@@ -20,17 +20,17 @@ class PictureFile(NamedTuple):
     """Where a picture is. Its content is read when needed, so a large data set fits in memory."""
 
     path: Path
-    index: int | None = None  # among the pictures of a story file, references first
+    place: int | None = None  # among the pictures of a story file, references first
 
     def read(self) -> bytes:
         content = files.read_bytes(self.path, _MAX_BYTES)
-        if self.index is None:
+        if self.place is None:
             return content
         story = read_story(content, str(self.path))
-        return [*story.references, *(p for p in story.parts if isinstance(p, bytes))][self.index]
+        return [*story.references, *(p for p in story.parts if isinstance(p, bytes))][self.place]
 
     def open(self) -> Image:
-        if self.index is None:
+        if self.place is None:
             return open_picture(self.path)
         try:
             return open_picture(self.read())
@@ -38,7 +38,7 @@ class PictureFile(NamedTuple):
             raise InputError(f"{self}: {error}") from None
 
     def __str__(self) -> str:
-        return str(self.path) + ("" if self.index is None else f", picture {self.index + 1}")
+        return str(self.path) + ("" if self.place is None else f", picture {self.place + 1}")
 
 
 class Text(NamedTuple):

@@ -109,7 +109,7 @@ def _read_row(
 
 
 def _texts(cells: Mapping[str, Any], lists: bool) -> list[str]:
-    texts = []
+    texts: list[str] = []
     for key, value in sorted(cells.items()):
         try:
             texts += map(values.text, value if lists and isinstance(value, list) else [value])

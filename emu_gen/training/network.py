@@ -159,7 +159,9 @@ def _fill(
             continue
         stored = read(name.replace(".base_layer", ""))
         if _is_packed(empty):
-            packed = type(empty)(stored.to(spec.dtype), False, quant_type="nf4", module=owner)
+            from bitsandbytes.nn import Params4bit
+
+            packed = Params4bit(stored.to(spec.dtype), False, quant_type="nf4", module=owner)
             owner.weight = packed.to(spec.device)  # which quantises it
         elif spec.rank is None:
             owner.weight = nn.Parameter(stored.to(spec.device).float())

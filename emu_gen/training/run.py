@@ -65,8 +65,12 @@ def train(
         is_4bit,
         h.gradient_checkpointing,
     )
-    identity = {"weights": processes.together(lambda: _fingerprint(checkpoint))}
-    identity |= {"data": dataset.digest, "quantize": placement.quantize, **h.defining()}
+    identity = {
+        "weights": processes.together(lambda: _fingerprint(checkpoint)),
+        "data": dataset.digest,
+        "quantize": placement.quantize,
+        **h.defining(),
+    }
     kept, held = batches.split(len(examples), h.held_out, h.seed)
     with state.opened(identity):
         if not (was_finished := state.is_finished):
