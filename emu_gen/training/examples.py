@@ -41,7 +41,7 @@ class PictureFile(NamedTuple):
         return str(self.path) + ("" if self.place is None else f", picture {self.place + 1}")
 
 
-class Text(NamedTuple):
+class TextPart(NamedTuple):
     kind: TextKind
     text: str
 
@@ -52,7 +52,7 @@ class Example:
     task: str
     prompt: str
     references: tuple[PictureFile, ...]
-    answer: tuple[Text | PictureFile, ...]
+    answer: tuple[TextPart | PictureFile, ...]
     is_complete: bool = True  # False for a story that was stopped, which must not teach an ending
 
     @property

@@ -19,7 +19,7 @@ _NF4_BYTES = 0.516  # four bits, and a quantised scale for each 64 weights
 _TRAINED_BYTES = 16  # in float32: the weight, its gradient and Adam's two moments
 
 
-class Estimate(NamedTuple):
+class StepMemory(NamedTuple):
     weights: int
     optimiser: int  # with the gradients
     activations: int  # with the loss, and the layers that FSDP has gathered
@@ -35,7 +35,7 @@ def adapter_parameters(c: ModelConfig, rank: int) -> int:
     return c.layers * rank * (7 * c.width + 2 * queries + 2 * keys + 3 * c.feed_forward)
 
 
-def estimate(spec: NetworkSpec, tokens: int, processes: int) -> Estimate:
+def estimate(spec: NetworkSpec, tokens: int, processes: int) -> StepMemory:
     """`tokens` is the most that one pass holds."""
     c, item = spec.config, spec.dtype.itemsize
     layer, table = sum(a * b for a, b in c.layer_shapes().values()), c.vocab_size * c.width
@@ -59,7 +59,7 @@ def estimate(spec: NetworkSpec, tokens: int, processes: int) -> Estimate:
         activations += table * (2 * item + 4) + 4 * layer
     if processes > 1:  # the head, the embeddings, and the layers in use and being prefetched
         activations += item * (2 * table + (0 if spec.is_4bit else 3 * layer))
-    return Estimate(
+    return StepMemory(
         round(frozen + 4 * trained / processes),
         (_TRAINED_BYTES - 4) * trained // processes,
         activations,

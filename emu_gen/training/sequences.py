@@ -13,7 +13,7 @@ from emu_gen.stream.parser import ImageSegment, Segment, TextSegment
 from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.writer import write
 from emu_gen.training.batches import EncodedExample, TokenSequence
-from emu_gen.training.examples import Example, PictureFile, Text
+from emu_gen.training.examples import Example, PictureFile, TextPart
 
 
 def _prompt(checkpoint: Checkpoint, example: Example, references: Sequence[ImageSegment]) -> Prompt:
@@ -36,7 +36,7 @@ def checked_length(checkpoint: Checkpoint, example: Example, grids: Sequence[Gri
         raise InputError(f"it has {count} references, and the limit is {MAX_REFERENCES}")
     if not any(isinstance(part, PictureFile) for part in example.answer):
         raise InputError("its answer has no picture")
-    texts = [_text(checkpoint, part) for part in example.answer if isinstance(part, Text)]
+    texts = [_text(checkpoint, part) for part in example.answer if isinstance(part, TextPart)]
     length = len(_prompt(checkpoint, example, ()).conditional) + sum(g.tokens for g in grids)
     length += len(write(texts, checkpoint.vocabulary)) + 2
     if length > (limit := checkpoint.config.max_positions):
@@ -52,7 +52,9 @@ def encode_example(
     """As in sampling, the unconditional branch keeps the references and sees no generated text."""
     vocabulary = checkpoint.vocabulary
     prompt = _prompt(checkpoint, example, [images[one] for one in example.references])
-    answer = [_text(checkpoint, p) if isinstance(p, Text) else images[p] for p in example.answer]
+    answer = [
+        _text(checkpoint, p) if isinstance(p, TextPart) else images[p] for p in example.answer
+    ]
     ending = [vocabulary.answer_end, vocabulary.sequence_end] if example.is_complete else []
 
     def sequence(start: Sequence[int], segments: Sequence[Segment]) -> TokenSequence:
@@ -65,5 +67,5 @@ def encode_example(
     )
 
 
-def _text(checkpoint: Checkpoint, text: Text) -> TextSegment:
+def _text(checkpoint: Checkpoint, text: TextPart) -> TextSegment:
     return TextSegment(text.kind, tuple(checkpoint.tokenizer.encode(text.text)))

@@ -10,7 +10,7 @@ from emu_gen.io import files, values
 from emu_gen.media import story
 from emu_gen.media.story_file import read_story
 from emu_gen.stream.parser import TextKind
-from emu_gen.training.examples import Example, PictureFile, Text
+from emu_gen.training.examples import Example, PictureFile, TextPart
 
 
 def read_story_file(path: Path, name: str, task: str) -> Example:
@@ -18,7 +18,7 @@ def read_story_file(path: Path, name: str, task: str) -> Example:
     pictures = (PictureFile(path, index) for index in itertools.count())
     references = tuple(next(pictures) for _ in found.references)
     answer = tuple(
-        next(pictures) if isinstance(part, bytes) else Text(part.kind, part.text or "")
+        next(pictures) if isinstance(part, bytes) else TextPart(part.kind, part.text or "")
         for part in found.parts
     )
     return Example(name, task, found.prompt, references, answer)
@@ -27,12 +27,12 @@ def read_story_file(path: Path, name: str, task: str) -> Example:
 def read_story_folder(folder: Path, name: str, task: str) -> Example:
     path = folder / story.SEGMENTS
 
-    def part(segment: dict[str, Any]) -> Text | PictureFile:
+    def part(segment: dict[str, Any]) -> TextPart | PictureFile:
         if segment["type"] == "image":
             return PictureFile(folder / segment["file"])
         if segment["type"] not in get_args(TextKind):
             raise ValueError
-        return Text(segment["type"], values.text(segment["text"]))
+        return TextPart(segment["type"], values.text(segment["text"]))
 
     try:
         record = json.loads(files.read_text(path), strict=False)

@@ -28,7 +28,7 @@ def text_table() -> dict[bytes, int]:
 
 
 @dataclass(frozen=True)
-class Example:
+class DemoExample:
     """The model reads `prompt` and `shown`, and is scored on `answer`.
 
     `shown` is usually the answer itself. But then only a shape's first code needs the prompt, and
@@ -59,7 +59,7 @@ class Examples:
     def scene_for(self, drawing: Drawing, size: Size) -> Scene:
         return lay_out(drawing.things, drawing.relation, size, self.random)
 
-    def drawing(self, size: Size) -> Example:
+    def drawing(self, size: Size) -> DemoExample:
         drawing = self._some_drawing()
         scene = self.scene_for(drawing, size)
         text = str(drawing)
@@ -71,7 +71,7 @@ class Examples:
         decoy = self._image(self._recolour(scene), size) if self.random.random() < 0.3 else None
         return self._example("t2i", text, [], answer, decoy)
 
-    def edit(self, size: Size) -> Example:
+    def edit(self, size: Size) -> DemoExample:
         edit = self._some_edit()
         count = self.random.choice((1, 2, 2, 2))
         if self.random.random() < 0.08:  # perhaps nothing that the edit names, perhaps two
@@ -89,7 +89,7 @@ class Examples:
         example = self._example("x2i", str(edit), reference, answer, decoy)
         return _with_hints(example, edit, reference)
 
-    def question(self, size: Size) -> Example:
+    def question(self, size: Size) -> DemoExample:
         scene = self._reference(list(self._some_drawing().things), size)
         description = prompts.describe(scene)
         if prompts.is_held_out(description):
@@ -97,7 +97,7 @@ class Examples:
         answer = self.tokenizer.encode(f" {description}")
         return self._example("ask", prompts.QUESTION, self._image(scene, size), answer)
 
-    def story(self, size: Size) -> Example:
+    def story(self, size: Size) -> DemoExample:
         """The scene asked for, then an edit of the model's choosing and its result."""
         drawing = self._some_drawing()
         scene = self.scene_for(drawing, size)
@@ -139,17 +139,17 @@ class Examples:
         reference: list[int],
         answer: list[int],
         decoy: list[int] | None = None,
-    ) -> Example:
+    ) -> DemoExample:
         """With no text, an example for the unconditional branch."""
         prompt = self.family.prompt(
             self.tokenizer, self.vocabulary, task, text or "", has_images=bool(reference)
         ).with_images(reference)
         ids = prompt.conditional if text else prompt.unconditional
         ending = (self.vocabulary.answer_end, self.vocabulary.sequence_end)
-        return Example(ids, (*answer, *ending), (*(decoy or answer), *ending), bool(text))
+        return DemoExample(ids, (*answer, *ending), (*(decoy or answer), *ending), bool(text))
 
 
-def _with_hints(example: Example, edit: Edit, before: list[int]) -> Example:
+def _with_hints(example: DemoExample, edit: Edit, before: list[int]) -> DemoExample:
     """Adds, for each token of the edited image, what the edit says and whether the token changes.
 
     Without them the model stalls: neither the word "circle" nor a circle's code says alone whether

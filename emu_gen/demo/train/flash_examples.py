@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from emu_gen.demo.prompts import Drawing
 from emu_gen.demo.scenes import CELL, COLOURS, Scene, Shape, Size, lay_out
 from emu_gen.demo.train.codes import Codes
-from emu_gen.demo.train.examples import Example, Examples
+from emu_gen.demo.train.examples import DemoExample, Examples
 from emu_gen.families import flashar
 
 
@@ -22,7 +22,7 @@ class GridBatch:
     prefixes: Tensor  # [batch, length]: the prompt and the header, padded on the right
     lengths: Tensor  # [batch]
     first_positions: Tensor  # [batch]: of the first code
-    shown: Tensor  # [batch, rows, columns]: see `Example`
+    shown: Tensor  # [batch, rows, columns]: see `DemoExample`
     answers: Tensor  # [batch, rows, columns]
     conditional: Tensor  # [batch]
     hints: dict[int, Tensor]  # by example, [rows, columns, hints]
@@ -62,7 +62,7 @@ class FlashExamples(Examples):
             return False
         return self._placements.setdefault((*start, codes[first, diagonal - first]), shape) == shape
 
-    def batch(self, examples: list[Example], size: Size) -> GridBatch:
+    def batch(self, examples: list[DemoExample], size: Size) -> GridBatch:
         vocabulary, grid = self.vocabulary, (size[1] // CELL, size[0] // CELL)
         answers = torch.tensor([one.answer for one in examples])
         is_code = answers[0] >= vocabulary.first_code

@@ -11,7 +11,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 
 from emu_gen.demo.scenes import CELL, COLOURS, KINDS
 from emu_gen.demo.train.codes import Codes
-from emu_gen.demo.train.examples import OBLONGS, SQUARE, Example, Examples
+from emu_gen.demo.train.examples import OBLONGS, SQUARE, DemoExample, Examples
 from emu_gen.demo.train.muon import Muon
 from emu_gen.stream.vocabulary import Vocabulary
 
@@ -76,7 +76,7 @@ class Learner(nn.Module):
         self.place_probe = nn.Linear(WIDTH, 2 * LONGEST_SIDE)
         self.hint_probe = nn.Linear(WIDTH, HINTS * HINT_VALUES)
 
-    def forward(self, batch: list[Example]) -> tuple[Tensor, Tensor]:
+    def forward(self, batch: list[DemoExample]) -> tuple[Tensor, Tensor]:
         """The mean loss on the answers' tokens, and the probes'."""
         ids = _pad([[*one.prompt, *one.shown] for one in batch], self.vocabulary.padding)
         labels = _pad([[IGNORED] * len(one.prompt) + [*one.answer] for one in batch], IGNORED)
@@ -113,7 +113,7 @@ def train(learner: Learner, examples: Examples, steps: int) -> Iterator[dict[str
     for step in range(steps):
         # One size and one task a batch, so that little of it is padding.
         sizes = [random.choice(OBLONGS) if random.random() < 0.2 else SQUARE for _ in range(2)]
-        batches: list[tuple[Callable[..., Example], tuple[int, int], int, float]] = [
+        batches: list[tuple[Callable[..., DemoExample], tuple[int, int], int, float]] = [
             (examples.drawing, sizes[0], 7, 1.0),
             (examples.edit, sizes[1], 4, 1.0),
         ]
