@@ -41,7 +41,8 @@ def run(args: argparse.Namespace) -> int:
         request = _for_self_test(request)
     report: dict[str, Any] = {"ok": False, "problems": []}
     try:
-        sizing = _look(options, request, report, ask_ranks=not testing)  # loading asks them
+        # The self-test loads the model, and loading checks every rank anyway.
+        sizing = _look(options, request, report, ask_ranks=not testing)
     except (CheckpointError, DoesNotFitError) as error:
         report["problems"] = _problems(error)
         if as_json or "memory" in report:

@@ -25,7 +25,7 @@ log = logging.getLogger("emu_gen")
 
 STORY_LIMIT = 1024 * files.MIB  # a story file holds whole pictures
 
-_Painted: TypeAlias = "tuple[TextSegment | Image | bytes, Settings | None]"
+_Rendered: TypeAlias = "tuple[TextSegment | Image | bytes, Settings | None]"
 
 
 @dataclass
@@ -84,15 +84,15 @@ def run(args: argparse.Namespace) -> int:
     elif any(part.text is None for part in texts):
         log.warning("The text is left out: there is no vocabulary. Give --model or --tokenizer.")
 
-    painted, paths = _paint(answer, options, metadata), [path]
+    rendered, paths = _render(answer, options, metadata), [path]
     if kind == "picture":
-        picture, settings = next(one for one in painted if not isinstance(one[0], TextSegment))
+        picture, settings = next(one for one in rendered if not isinstance(one[0], TextSegment))
         assert not isinstance(picture, TextSegment)
         save_picture(_pixels(picture), path, settings)
     elif kind == "story":
-        write_story(path, answer.prompt, answer.references, (part for part, _ in painted))
+        write_story(path, answer.prompt, answer.references, (part for part, _ in rendered))
     else:
-        _fill(folder, painted, answer.ended)
+        _fill(folder, rendered, answer.ended)
         paths = folder.pictures
     report = _report(answer, path, paths * _count(answer) if kind == "story" else paths)
     print(json_line(report) if as_json else printable(str(path)))
@@ -148,7 +148,8 @@ def _output(
         suffix, kind = (".png", "picture") if count == 1 and not is_story else ("", "folder")
         return files.fresh_path(streams.OUTPUTS, source.stem, suffix), kind
     path = arguments.read(given, "output", values.named_path)
-    if not path.suffix.strip(".0123456789") or streams.names_a_folder(given["output"]):  # v1.2
+    # A name such as `v1.2` is a folder too.
+    if not path.suffix.strip(".0123456789") or streams.names_a_folder(given["output"]):
         return path, "folder"
     if path.suffix.lower() == ".pb":
         if is_story:
@@ -160,12 +161,12 @@ def _output(
     return path, "picture"
 
 
-def _paint(answer: _Answer, options: ModelOptions, metadata: bool) -> Iterator[_Painted]:
+def _render(answer: _Answer, options: ModelOptions, metadata: bool) -> Iterator[_Rendered]:
     """Each text that has words and each picture, with the settings to store beside it."""
     from emu_gen.media.settings import Settings
 
     has_codes, index = any(isinstance(part, ImageSegment) for part in answer.parts), 0
-    with streams.painting(options) if has_codes else nullcontext() as codec:
+    with streams.loaded_codec(options) if has_codes else nullcontext() as codec:
         for part in answer.parts:
             if isinstance(part, ImageSegment):
                 assert codec is not None
@@ -183,9 +184,9 @@ def _pixels(picture: "Image | bytes") -> "Image":
     return open_picture(picture) if isinstance(picture, bytes) else picture
 
 
-def _fill(folder: "StoryFolder", painted: Iterator[_Painted], ended: str) -> None:
+def _fill(folder: "StoryFolder", rendered: Iterator[_Rendered], ended: str) -> None:
     try:
-        for part, settings in painted:
+        for part, settings in rendered:
             if isinstance(part, TextSegment):
                 folder.add_text(part.kind, part.text or "")
             else:

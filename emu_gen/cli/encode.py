@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
     tokenizer, vocabulary = find_vocabulary(options)
 
     reports = []
-    with streams.painting(options) as codec:
+    with streams.loaded_codec(options) as codec:
         from emu_gen.pipeline.references import prepare
 
         network = codec.network

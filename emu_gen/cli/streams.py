@@ -67,7 +67,7 @@ def reference_scale(options: ModelOptions) -> tuple[int, int]:
 
 
 @contextlib.contextmanager
-def painting(options: ModelOptions) -> Iterator["ImageCodec"]:
+def loaded_codec(options: ModelOptions) -> Iterator["ImageCodec"]:
     """The VQ network alone."""
     import torch
 

@@ -43,7 +43,8 @@ def load_runner(
         group.advice = partial(memory.advice, checkpoint, placement)
         _inspect_everywhere(group, checkpoint, options)
         group.ask(_fit, demand, options)
-        checkpoint.fetch()  # first here, with a progress bar, for all that share this disk
+        # Rank 0 downloads first, with a progress bar, for all the ranks that share its disk.
+        checkpoint.fetch()
         group.ask(_fetch)
         group.join()
         group.ask(_load)
@@ -56,7 +57,8 @@ def cache_limit(runner: ParallelRunner, demand: memory.Demand) -> int:
 
 def _inspect_everywhere(group: Group, checkpoint: Checkpoint, options: ModelOptions) -> None:
     group.rank.checkpoint = checkpoint
-    named = replace(options, model=options.model or checkpoint.name)  # the task chose the default
+    # The default model depends on the task, which the other ranks do not know.
+    named = replace(options, model=options.model or checkpoint.name)
     group.ask(_inspect, named, _identity(checkpoint))
 
 

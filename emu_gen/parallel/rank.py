@@ -65,7 +65,8 @@ class Rank:
         if hasattr(self, "shard"):
             del self.shard
         collectives.leave()
-        if self.placement.rank and self.placement.on_gpu:  # under torchrun, it may load another
+        # Under torchrun this process lives on, and may load another model.
+        if self.placement.rank and self.placement.on_gpu:
             gc.collect()
             torch.cuda.empty_cache()
         if self._threads is not None:
@@ -79,11 +80,11 @@ class Rank:
     def try_paths_alone(self, paths: Collection[str] | None) -> list[FastPathCheck]:
         with collectives.alone():
             self.runner = Runner(self.shard, self.placement, paths)
-        self._drop_graphs()  # they hold no sums
+        self._drop_graphs()  # they were captured without the all-reduces
         return self.runner.checks
 
     def try_capture(self) -> FastPathCheck:
-        """Captures a sum and never replays it, so a rank that fails leaves no other waiting."""
+        """Captures an all-reduce and never replays it, so a rank that fails blocks no other."""
         if self.placement.on_gpu:
             x = torch.zeros(2, self.shard.config.width, device=self.placement.device)
             try:
@@ -102,7 +103,7 @@ class Rank:
             return fast_paths.switch_on(self.runner.forward, [GRAPHS])[0]
 
     def switch_off(self, names: Collection[str]) -> None:
-        """Padding and capture decide the sums of a pass, so all ranks must take the same paths."""
+        """All ranks must take the same paths, because padding changes an all-reduce's size."""
         forward = self.runner.forward
         if KERNEL in names:
             forward.kernel = False
@@ -140,4 +141,4 @@ class Rank:
 
 
 def _go_on() -> None:
-    """A rank above 0 is ended from outside."""
+    """A rank above 0 has nothing to check: on a failure, its process is ended."""

@@ -35,7 +35,7 @@ def load_slices(
 
 
 def _quantize_with_whole_rows(columns: Tensor, scheme: str) -> Parts:
-    """A row's scale follows from its largest weight, which rides along in spare columns."""
+    """Appends the whole row's largest weight, so that every rank computes the same scale."""
     largest = columns.abs().amax(1, keepdim=True).float()
     largest_over_ranks(largest)
     spare = largest.to(columns.dtype).expand(-1, INPUT_MULTIPLE)

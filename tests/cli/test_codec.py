@@ -43,7 +43,7 @@ def model(tiny):
 
 @pytest.fixture
 def no_loading(monkeypatch):
-    monkeypatch.setattr(streams, "painting", lambda _: pytest.fail("the VQ network was loaded"))
+    monkeypatch.setattr(streams, "loaded_codec", lambda _: pytest.fail("the VQ network was loaded"))
 
 
 def load(name):
@@ -67,8 +67,8 @@ def test_several_pictures_are_encoded_with_one_load(capsys, model, monkeypatch):
     Path("photos").mkdir()
     for name, size in {"10.JPG": (20, 80), "2.png": (40, 40), "._2.png": (9, 9)}.items():
         Image.new("RGB", size, "red").save(f"photos/{name}")
-    options, loads, painting = (*model, "--area", 1024), [], streams.painting
-    monkeypatch.setattr(streams, "painting", lambda given: loads.append(given) or painting(given))
+    options, loads, load = (*model, "--area", 1024), [], streams.loaded_codec
+    monkeypatch.setattr(streams, "loaded_codec", lambda given: loads.append(given) or load(given))
     items = reports(capsys, "encode", "photos", WIDE, *options, "-o", "out")["items"]
     assert [item["path"] for item in items] == ["out/2.json", "out/10.json", "out/wide.json"]
     assert len(loads) == 1
