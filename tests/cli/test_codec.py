@@ -67,8 +67,8 @@ def test_several_pictures_are_encoded_with_one_load(capsys, model, monkeypatch):
     Path("photos").mkdir()
     for name, size in {"10.JPG": (20, 80), "2.png": (40, 40), "._2.png": (9, 9)}.items():
         Image.new("RGB", size, "red").save(f"photos/{name}")
-    options, loads, load = (*model, "--area", 1024), [], streams.loaded_codec
-    monkeypatch.setattr(streams, "loaded_codec", lambda given: loads.append(given) or load(given))
+    options, loads, real = (*model, "--area", 1024), [], streams.loaded_codec
+    monkeypatch.setattr(streams, "loaded_codec", lambda given: loads.append(given) or real(given))
     items = reports(capsys, "encode", "photos", WIDE, *options, "-o", "out")["items"]
     assert [item["path"] for item in items] == ["out/2.json", "out/10.json", "out/wide.json"]
     assert len(loads) == 1

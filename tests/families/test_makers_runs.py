@@ -63,9 +63,9 @@ def test_the_prompts_are_the_makers(eager, runs, real_vocabulary):
 def test_ids_pixels_scores_and_passes(eager, runs, monkeypatch):
     tops, sample = [], runner.sample
 
-    def watch(scores, keys, sampling):
+    def watch(scores, *rest):
         tops.extend(zip(*scores.log_softmax(1).topk(3), strict=True))
-        return sample(scores, keys, sampling)
+        return sample(scores, *rest)
 
     monkeypatch.setattr(runner, "sample", watch)
     for run in runs:

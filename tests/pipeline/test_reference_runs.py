@@ -25,10 +25,10 @@ def load(folder, **options):
 def test_serial_ids_pixels_and_scores(small, run, monkeypatch):
     tops, sample = [], runner.sample
 
-    def watch(scores, keys, sampling):
+    def watch(scores, *rest):
         if scores.shape[1] == 131_072:
             tops.append(scores[0].log_softmax(0).topk(3))
-        return sample(scores, keys, sampling)
+        return sample(scores, *rest)
 
     monkeypatch.setattr(runner, "sample", watch)
     pipeline = load(small, device="cpu")
