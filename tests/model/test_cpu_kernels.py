@@ -25,7 +25,7 @@ from emu_gen.model.cpu import integer_matmul, jit, layer
 from emu_gen.model.cpu.top_k import top_k
 
 SETS = list(processor.supported())
-if SETS[0].lanes == 16:  # AVX-VNNI's arithmetic, in the encoding that this processor has
+if SETS[0].name == "AVX-512 VNNI":  # AVX-VNNI's arithmetic, in the encoding that this processor has
     SETS.append(SETS[0]._replace(name="narrow VNNI", lanes=8))
 
 

@@ -214,10 +214,17 @@ class _Matmul:
             name = f"llvm.x86.avx512.vpdpbusd.{32 * self.lanes}"
             return call(name, words, total, weights.view(I32), x.view(I32))
         if not self.is_int4:
-            # AVX2 adds pairs in 16 bits. They fit if the weight's sign is moved to the input.
+            # Pairs are added in 16 bits. They fit if the weight's sign is moved to the input.
             signed = weights ^ -128
-            weights, x = (
-                call("llvm.x86.avx2.psign.b", x.ir.type, one, signed) for one in (signed, x)
-            )
+            weights, x = (self.with_sign(one, signed) for one in (signed, x))
+        if self.lanes == 16:
+            pairs = call("llvm.x86.avx512.pmaddubs.w.512", vector(I16, 32), weights, x)
+            return total + call("llvm.x86.avx512.pmaddw.d.512", words, *pairs.pair(1))
         pairs = call("llvm.x86.avx2.pmadd.ub.sw", vector(I16, 16), weights, x)
         return total + call("llvm.x86.avx2.pmadd.wd", words, *pairs.pair(1))
+
+    def with_sign(self, values: Value, signs: Value) -> Value:
+        """Negates the bytes whose sign is negative. Where that is zero, the result is not used."""
+        if self.lanes == 16:
+            return (signs < 0).where(values.pair(0)[1] - values, values)
+        return self.code.call("llvm.x86.avx2.psign.b", values.ir.type, values, signs)

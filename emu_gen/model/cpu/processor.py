@@ -24,6 +24,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
 INSTRUCTION_SETS = (
     InstructionSet("AVX-512 VNNI", (*_AVX512, "avx512vnni"), 16, True),
     InstructionSet("AVX-VNNI", (*_AVX2, "avxvnni"), 8, True),
+    InstructionSet("AVX-512", _AVX512, 16, False),
     InstructionSet("AVX2", _AVX2, 8, False),
 )
 
