@@ -41,7 +41,7 @@ LAUNCH_SECONDS = 3e-6  # for a kernel in a graph to start and to drain
 SAMPLING_SECONDS = 0.7e-3  # with the wait for the host
 # Fitted to `bench` on two cores of an EPYC. The operations are attention's, in float32.
 CPU_KERNEL_RATES = Rates(30e9, 130e9)
-VNNI_SPEED, AVX2_INTEGER_SPEED = 4.5, 1.8  # of an integer matmul, against those operations
+VNNI_SPEED, NON_VNNI_SPEED = 4.5, 1.8  # of an integer matmul, against those operations
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def pass_cost(config: ModelConfig, placement: Placement, rates: Rates | None = N
         instructions = instruction_set()
         assert instructions is not None
         read, attention = CPU_KERNEL_RATES
-        matmul = attention * (VNNI_SPEED if instructions.vnni else AVX2_INTEGER_SPEED)
+        matmul = attention * (VNNI_SPEED if instructions.vnni else NON_VNNI_SPEED)
         per_pass, per_position = config.all_layers * 0.3e-3, config.codebook_size * 4e-9
     else:
         matmul = attention = 80e9 if placement.dtype == torch.float32 and not scheme else 40e9
