@@ -101,11 +101,13 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     slot += slot / config.all_layers
     slots = int((free - need.vq + idle_vq_bytes(vq_config, placement)) / slot)
     least = demand.cache_tokens + 1  # what `fit` accepted, and the scratch slot
-    # An edit that fits only in the VQ network's share may have it, and gives it back for the VQ.
-    if placement.on_gpu and "x2i" in checkpoint.family.tasks:
-        edit = usual_demand("x2i", True, vq_config.stride, checkpoint.family).cache_tokens
-        if (most := int(free / slot)) > edit - TEXT_TOKENS:
-            least = max(least, min(edit, most))
+    # A usual request whose codes fit only in the VQ network's share may have it, and gives it back
+    # for the VQ. Its text may reach into the spare memory, so that a longer prompt is not refused.
+    for task in ("t2i", "x2i") if placement.on_gpu else ():
+        if task in checkpoint.family.tasks:
+            usual = usual_demand(task, True, vq_config.stride, checkpoint.family).cache_tokens
+            if (usual - TEXT_TOKENS) * slot < free:
+                least = max(least, usual)
     return max(slots - slots % STEP, least)
 
 

@@ -97,7 +97,11 @@ def run(case, folder, scratch):
     photo = write_photograph(scratch / "photo.jpg", (4032, 3024))
     other = write_photograph(scratch / "other.jpg", (3024, 4032))
     activity = probes.Activity()
-    report = {"check": {"picture": check(flags), "edit": check([*flags, "--image", str(photo)])}}
+    picture = check(flags)
+    # The edit runs in a pipeline that was loaded for a picture, and keeps that one's placement.
+    offload = "--offload" if picture["placement"]["offload"] else "--no-offload"
+    edit = check([*flags, offload, "--image", str(photo)])
+    report = {"check": {"picture": picture, "edit": edit}}
     if not case.fits:
         report["exit_code"] = main(["generate", "a fox", "-o", str(scratch / "fox.png"), *flags])
         return report | {"peak": probes.peak_since_last_call()}
