@@ -101,13 +101,14 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     slot += slot / config.all_layers
     slots = int((free - need.vq + idle_vq_bytes(vq_config, placement)) / slot)
     least = demand.cache_tokens + 1  # what `fit` accepted, and the scratch slot
-    # A usual request whose codes fit only in the VQ network's share may have it, and gives it back
-    # for the VQ. Its text may reach into the spare memory, so that a longer prompt is not refused.
-    for task in ("t2i", "x2i") if placement.on_gpu else ():
-        if task in checkpoint.family.tasks:
+    # A usual request that fits in no other way may have half of the spare memory, and the VQ
+    # network's share, which it gives back for the VQ. So a later, longer prompt is not refused.
+    most = int((free + _SPARE / 2) / slot)
+    for task in ("t2i", "x2i"):
+        if placement.on_gpu and task in checkpoint.family.tasks:
             usual = usual_demand(task, True, vq_config.stride, checkpoint.family).cache_tokens
-            if (usual - TEXT_TOKENS) * slot < free:
-                least = max(least, usual)
+            if most > usual - TEXT_TOKENS:
+                least = max(least, min(usual, most))
     return max(slots - slots % STEP, least)
 
 

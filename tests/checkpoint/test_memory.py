@@ -6,6 +6,7 @@ import torch
 
 import vq_decoder
 from emu_gen.checkpoint import capacity, memory
+from emu_gen.checkpoint.fitting import TEXT_TOKENS
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.memory import Demand, estimate, usual_demand
 from emu_gen.checkpoint.preflight import inspect
@@ -166,13 +167,15 @@ def test_an_edit_that_barely_fits_may_borrow_the_memory_of_the_vq_network(full, 
     assert memory.cache_limit(full, verdict.placement, shortest) > shortest.cache_tokens + 500
 
 
-@pytest.mark.parametrize(("usual", "free_gib"), [(PICTURE, 3.8), (EDIT, 5.9)], ids=["t2i", "x2i"])
+@pytest.mark.parametrize(("usual", "free_gib"), [(PICTURE, 3.7), (EDIT, 5.8)], ids=["t2i", "x2i"])
 def test_where_the_codes_barely_fit_a_later_prompt_may_be_longer_than_the_first(
     full, card, usual, free_gib
 ):
     card(free_gib)  # once loaded
     first = PICTURE._replace(cache_tokens=2 * Grid(64, 64).tokens + 100)
-    assert memory.cache_limit(full, replace(GPU, offload=True), first) == usual.cache_tokens
+    slots = memory.cache_limit(full, replace(GPU, offload=True), first)
+    text = slots - (usual.cache_tokens - TEXT_TOKENS)
+    assert 700 < text < TEXT_TOKENS
 
 
 def test_advice_names_only_what_is_not_in_use(full, card):
