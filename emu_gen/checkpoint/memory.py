@@ -101,8 +101,9 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     slot += slot / config.all_layers
     slots = int((free - need.vq + idle_vq_bytes(vq_config, placement)) / slot)
     least = demand.cache_tokens + 1  # what `fit` accepted, and the scratch slot
-    # A usual request that fits in no other way may have half of the spare memory, and the VQ
-    # network's share, which it gives back for the VQ. So a later, longer prompt is not refused.
+    # On a tight card, the cache for a usual picture or edit may also take half of the spare memory
+    # and the memory that the VQ network works in. It is released when that network needs to run.
+    # Otherwise a prompt longer than the one that the pipeline was loaded for would be refused.
     most = int((free + _SPARE / 2) / slot)
     for task in ("t2i", "x2i"):
         if placement.on_gpu and task in checkpoint.family.tasks:
