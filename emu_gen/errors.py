@@ -1,12 +1,10 @@
-"""Every error that emu-gen raises on purpose.
-
-Write messages with the command's flags, as in "Use --dtype float32". Outside a command, `str` gives
-the same advice in Python's spelling: `Use dtype="float32"`.
-"""
+"""Every error that emu-gen raises on purpose."""
 
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from emu_gen.messages import Message, Option, Part, as_flag
 
 PYTHON_OPTIONS: set[str] = set()  # the fields of Request and ModelOptions, added by the package
 _SWITCHES = {
@@ -52,10 +50,17 @@ def _in_python(found: re.Match[str]) -> str:
 
 
 class EmuError(Exception):
-    """The base of all our errors. The command line exits with 1."""
+    """The base of all our errors. The command line exits with 1.
+
+    The arguments are the parts of its `message`, which `str` gives in Python's spelling.
+    """
+
+    @property
+    def message(self) -> Message:
+        return Message(*self.args)
 
     def __str__(self) -> str:
-        return spelled(super().__str__())
+        return self.message.render(as_flag) if _in_command else spelled(str(self.message))
 
 
 class InputError(EmuError):
@@ -65,15 +70,13 @@ class InputError(EmuError):
 class OptionError(InputError):
     """One option has a bad value. `option` is its name in Python, such as `top_k`."""
 
-    def __init__(self, option: str, cause: str) -> None:
-        super().__init__(option, cause)
-        self.option, self.cause = option, cause
+    def __init__(self, option: str, *cause: Part) -> None:
+        super().__init__(option, *cause)
+        self.option, self.cause = option, Message(*cause)
 
-    def __str__(self) -> str:
-        if not _in_command:
-            return f"{self.option}: {spelled(self.cause)}"
-        dashes = "-" if len(self.option) == 1 else "--"
-        return f"{dashes}{self.option.replace('_', '-')}: {self.cause}"
+    @property
+    def message(self) -> Message:
+        return Message(Option(self.option), ": ", self.cause)
 
 
 class CheckpointError(InputError):
@@ -87,9 +90,10 @@ class StreamError(InputError):
         super().__init__(cause, position, row)
         self.cause, self.position, self.row = cause, position, row
 
-    def __str__(self) -> str:
+    @property
+    def message(self) -> Message:
         row = "" if self.row is None else f", row {self.row}"
-        return f"token {self.position}{row}: {self.cause}"
+        return Message(f"token {self.position}{row}: {self.cause}")
 
 
 class DoesNotFitError(InputError):
@@ -103,9 +107,10 @@ class OutOfMemoryError(EmuError):
 class DecodeError(EmuError):
     """The VQ step failed. `tokens` is the answer so far, which `emu-gen decode` can render."""
 
-    def __init__(self, message: str, tokens: list[int]) -> None:
+    def __init__(self, message: Part, tokens: list[int]) -> None:
         super().__init__(message, tokens)
-        self.message, self.tokens = message, tokens
+        self.tokens = tokens
 
-    def __str__(self) -> str:
-        return spelled(self.message)
+    @property
+    def message(self) -> Message:
+        return Message(self.args[0])

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from emu_gen.io.terminal import printable
+from emu_gen.messages import Message, as_flag
 
 
 class _Notes(logging.Handler):
@@ -19,7 +20,10 @@ class _Notes(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         from tqdm import tqdm
 
-        if (note := printable(self.format(record))) not in self._recent:
+        text = (
+            record.msg.render(as_flag) if isinstance(record.msg, Message) else self.format(record)
+        )
+        if (note := printable(text)) not in self._recent:
             self._recent.append(note)
             tqdm.write(note, file=sys.stderr)  # above a progress bar, not through it
 

@@ -146,7 +146,7 @@ def _matches(option: str, wanted: Any, actual: Any) -> bool:
 def _with_file_names(error: InputError, request: Request) -> InputError:
     """The server knows a reference only as "image 1", and no file name for the mask."""
     if isinstance(error, OptionError) and error.option == "mask" and request.mask is not None:
-        return OptionError("mask", error.cause.replace("the mask", name_of(request.mask), 1))
+        return OptionError("mask", str(error.cause).replace("the mask", name_of(request.mask), 1))
     for number, reference in enumerate(request.images, 1):
         if not isinstance(reference, Encoded) and str(error).startswith(label := f"image {number}"):
             return InputError(name_of(reference) + str(error).removeprefix(label))

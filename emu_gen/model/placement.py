@@ -7,6 +7,8 @@ import torch
 
 from emu_gen.errors import OptionError
 from emu_gen.io import torchrun
+from emu_gen.messages import Option
+from emu_gen.model.devices import KINDS, DeviceKind
 from emu_gen.options import ModelOptions
 
 
@@ -23,34 +25,40 @@ class Placement:
     rank: int = 0  # which of them this is. The first has the VQ network too
 
     @property
+    def kind(self) -> DeviceKind:
+        return KINDS[self.device.type]
+
+    @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
 
     @property
     def embedding_dtype(self) -> torch.dtype:
         """In float32 the table would be nearly as large as the rest of a quantised 4B model."""
-        is_wide = self.dtype == torch.float32
-        return torch.bfloat16 if is_wide and self.quantize and not self.on_gpu else self.dtype
+        saves_memory = self.dtype == torch.float32 and self.quantize and not self.kind.own_memory
+        return torch.bfloat16 if saves_memory else self.dtype
 
     @property
     def sharers(self) -> int:
         """The ranks that draw on this device's memory."""
-        return 1 if self.on_gpu else self.ranks
+        return 1 if self.kind.own_memory else self.ranks
 
 
 def place(options: ModelOptions) -> Placement:
     ranks = options.tensor_parallel or 1
     device = _own_device(options.device, ranks)
-    on_gpu = device.type == "cuda"
+    kind = KINDS[device.type]
     if options.dtype:
         dtype = getattr(torch, options.dtype)
-    elif on_gpu:
+    elif kind.cuda_api:
         dtype = torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.half
     else:
         dtype = torch.float32
     if options.max_autotune and options.compile is False:
         raise OptionError("max_autotune", "tunes compiled code, and compiling is switched off")
-    compiles = on_gpu or bool(options.max_autotune) if options.compile is None else options.compile
+    compiles = options.compile
+    if compiles is None:
+        compiles = kind.triton or bool(options.max_autotune)
     return Placement(
         device,
         dtype,
@@ -58,7 +66,7 @@ def place(options: ModelOptions) -> Placement:
         options.kv_cache,
         compiles,
         bool(options.max_autotune),
-        on_gpu and bool(options.offload),
+        kind.own_memory and bool(options.offload),
         ranks,
     )
 
@@ -101,13 +109,13 @@ def choose_device(name: str | None) -> torch.device:
     if name is None:
         name = "cuda" if torch.cuda.is_available() else "cpu"
     kind, colon, number = name.partition(":")
-    if kind not in ("cpu", "cuda") or (colon and not number.isdecimal()):
+    if kind not in KINDS or (colon and not number.isdecimal()):
         raise OptionError("device", f"must be cpu, cuda or cuda:N, not {name!r}")
     if kind == "cpu":
         return torch.device("cpu")
     if not torch.cuda.is_available():
         cause = "no GPU is visible" if torch.version.cuda else "this torch is built without CUDA"
-        raise OptionError("device", f"{cause}. Use --device cpu.")
+        raise OptionError("device", f"{cause}. Use ", Option("device", "cpu"), ".")
     index = int(number) if colon else torch.cuda.current_device()
     if index >= torch.cuda.device_count():
         raise OptionError("device", f"no {name}: there are {torch.cuda.device_count()} GPUs")

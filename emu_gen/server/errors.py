@@ -50,7 +50,9 @@ def as_api_error(error: BaseException) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, OptionError):
-        return bad_field(_FIELDS.get(error.option, error.option), with_field_names(error.cause))
+        return bad_field(
+            _FIELDS.get(error.option, error.option), with_field_names(str(error.cause))
+        )
     if isinstance(error, InputError):
         param = "prompt" if str(error).startswith("the prompt") else None
         return ApiError(400, "invalid_value", with_field_names(str(error)), param)

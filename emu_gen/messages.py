@@ -1,0 +1,60 @@
+"""Text for users that refers to options, which each front end spells in its own way.
+
+`Message("Use ", Option("dtype", "float32"), ".")` reads `Use --dtype float32.` in a command and
+`Use dtype="float32".` in Python. Plain parts are never changed, so a user's own text is safe there.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+
+@dataclass(frozen=True)
+class Option:
+    """A reference to an option by its name in Python, and to a value of it, if one is given."""
+
+    name: str
+    value: str | int | float | bool | None = None
+
+
+Spelling: TypeAlias = Callable[[Option], str]
+Part: TypeAlias = "str | Option | Message"
+
+
+def as_argument(option: Option) -> str:
+    """Python's spelling: `dtype="float32"`."""
+    if option.value is None:
+        return option.name
+    value = f'"{option.value}"' if isinstance(option.value, str) else option.value
+    return f"{option.name}={value}"
+
+
+def as_flag(option: Option) -> str:
+    """The command's spelling: `--dtype float32`, `--no-offload`."""
+    # The command takes one reference with each `--image`.
+    name = "image" if option.name == "images" else option.name.replace("_", "-")
+    if option.value is False:
+        return f"--no-{name}"
+    flag = f"-{name}" if len(name) == 1 else f"--{name}"
+    return flag if option.value is None or option.value is True else f"{flag} {option.value}"
+
+
+@dataclass(frozen=True, init=False)
+class Message:
+    """Errors hold one, and a note is one. `str` gives it in Python's spelling."""
+
+    parts: tuple[str | Option, ...]
+
+    def __init__(self, *parts: Part) -> None:
+        nested = (part.parts if isinstance(part, Message) else (part,) for part in parts)
+        object.__setattr__(self, "parts", tuple(part for some in nested for part in some))
+
+    @classmethod
+    def join(cls, separator: str, parts: Iterable[Part]) -> "Message":
+        return cls(*[piece for part in parts for piece in (separator, part)][1:])
+
+    def render(self, spell: Spelling) -> str:
+        return "".join(part if isinstance(part, str) else spell(part) for part in self.parts)
+
+    def __str__(self) -> str:
+        return self.render(as_argument)
