@@ -17,6 +17,7 @@ from vq_decoder.config import VQConfig, VQError
 from vq_decoder.model import Part, VQModel, from_pixels, random_model, to_pixels
 from vq_decoder.route import Route, inference
 from vq_decoder.selection import DecoderOptions, Selection
+from vq_decoder.trial import Verdict
 
 log = logging.getLogger("vq_decoder")
 
@@ -160,7 +161,7 @@ class Codec:
         if self.device.type != "cpu":  # cuDNN loads and chooses its kernels at each size.
             self.decode(torch.zeros(1, rows, columns, dtype=torch.int64))
 
-    def self_check(self) -> list[tuple[str, bool, str]]:
+    def self_check(self) -> list[Verdict]:
         """(name, passed, detail) for each fast path, against the plain one.
 
         A path that failed is listed, and is not in use. One that this machine lacks is left out.

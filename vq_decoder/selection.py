@@ -14,6 +14,7 @@ from vq_decoder.compiling import Compiled, first_line
 from vq_decoder.memory import is_out_of_memory
 from vq_decoder.model import VQModel
 from vq_decoder.route import LARGEST_EAGER, Route
+from vq_decoder.trial import Verdict, decibels
 
 log = logging.getLogger("vq_decoder")
 
@@ -42,7 +43,7 @@ class Selection:
 
     def __init__(self, model: VQModel, encode: bool, options: DecoderOptions, verify: bool) -> None:
         self.layers, self.verify = model.layers(encode), verify
-        self.checks: list[tuple[str, bool, str]] = []
+        self.checks: list[Verdict] = []
         self._encode, self._floor = encode, _FLOAT32_FLOOR
         self._name = "VQ encoder" if encode else "VQ decoder"
         if verify:
@@ -94,7 +95,7 @@ class Selection:
             if score > HALF_FLOOR:
                 self.fastest = route
                 self._floor = max(HALF_FLOOR, min(score - _ROUNDING, _FLOAT32_FLOOR))
-                self.checks.append((f"{self._name}: {name}", True, detail))
+                self.checks.append(Verdict(f"{self._name}: {name}", True, detail))
                 return
             failures.append(f"{name}: {detail}")
         log.log(
@@ -110,7 +111,7 @@ class Selection:
         if route.compiled is not None and route.compiled.failure is not None:
             return False  # There is no compiler, and `Compiled` has said so.
         passed = score > self._floor
-        self.checks.append((f"{self._name}: {name}", passed, detail))
+        self.checks.append(Verdict(f"{self._name}: {name}", passed, detail))
         if not passed:
             log.warning(
                 "%s: the fast path '%s' failed its check (%s; it needs %.0f dB) and is off.",
@@ -150,9 +151,3 @@ def _probe(model: VQModel, encode: bool, compile: bool) -> Tensor:
     codes[:, :2] = int(codes[0, 0, 0])
     latents: Tensor = model.quantize(codes.to(model.quantize.embedding.weight.device))
     return latents.cpu()
-
-
-def decibels(result: Tensor, expected: Tensor, peak: float) -> float:
-    """Peak signal-to-noise ratio, 200 for identical tensors."""
-    error = float((result.float() - expected.float()).square().mean()) / (peak or 1.0) ** 2
-    return -10 * math.log10(max(error, 1e-20))

@@ -7,13 +7,14 @@ from collections.abc import Callable
 import torch
 
 from emu_gen.bench.process import median_seconds
+from emu_gen.model.devices import KINDS
 
 
 def seconds(function: Callable[[], object], device: str | torch.device, repeats: int = 3) -> float:
     """As `median_seconds`, and it waits for the device. Warming up is the caller's job."""
 
     def wait() -> None:
-        if torch.device(device).type != "cpu":
+        if KINDS[torch.device(device).type].own_memory:
             torch.accelerator.synchronize(device)
 
     def call() -> None:
@@ -27,7 +28,7 @@ def seconds(function: Callable[[], object], device: str | torch.device, repeats:
 def peak_bytes(function: Callable[[], object], device: str | torch.device) -> int:
     """The most tensor memory that the call holds at once, beyond what was held before it."""
     device = torch.device(device)
-    if device.type == "cuda":
+    if KINDS[device.type].cuda_api:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         function()

@@ -84,7 +84,7 @@ class BenchModel:
     def conditions(self) -> set[str]:
         """What targets depend on: the weights, their precision, and the device."""
         device, weights = self.placement.device, self.shape or self.options.model
-        card = torch.cuda.get_device_name(device).split() if self.placement.on_gpu else []
+        card = torch.cuda.get_device_name(device).split() if self.placement.kind.cuda_api else []
         return {str(weights), self.label, device.type, *card}
 
     def room(self) -> int:

@@ -28,7 +28,7 @@ class PassTimer:
 
     def __init__(self, model: BenchModel, runner: Runner, context: int) -> None:
         self.model, self.runner, self.context = model, runner, context
-        self._device, self._on_gpu = model.placement.device, model.placement.on_gpu
+        self._device, self._kind = model.placement.device, model.placement.kind
         self._filled = 1  # the slots up to here hold keys and values
         self._codes = range(model.config.first_code, model.config.vocab_size)
 
@@ -44,7 +44,7 @@ class PassTimer:
             for done in range(0, len(tokens), chunk):
                 self.runner.run([Work([Feed(tokens[done : done + chunk], 1, done)])])
 
-        if self._on_gpu:
+        if self._kind.cuda_api:
             fill()  # the libraries choose their kernels on first use
         self._filled = 1 + self.context
         return self.context / seconds(fill, self._device, 1)
@@ -65,16 +65,16 @@ class PassTimer:
         keys = [noise_key(0, position) for position in range(width)]
         draw = Draw(reads, keys, Allowed(self._codes), CODES, GUIDANCE)
         works = [Work(feeds[first : first + 2], draw) for first in range(0, len(feeds), 2)]
-        for _ in range(1 + USES_BEFORE_CAPTURE * self._on_gpu):
+        for _ in range(1 + USES_BEFORE_CAPTURE * self._kind.graphs):
             self.runner.run(works)
-        return seconds(lambda: self.runner.run(works), self._device, 20 if self._on_gpu else 5)
+        return seconds(lambda: self.runner.run(works), self._device, 20 if self._kind.wide else 5)
 
 
 def picture_seconds(
     model: BenchModel, runner: Runner, grid: Grid, batch: int = 1, **changes: Any
 ) -> tuple[float, float]:
     """Of sampling alone, and with prefill, for `batch` pictures together."""
-    warm_up = grid if model.placement.on_gpu else Grid(1, 2)
+    warm_up = grid if model.placement.kind.graphs else Grid(1, 2)
     for turn, size in enumerate((warm_up, grid)):
         engine = model.engine(runner, batch)
         specs = [model.picture(size, seed + turn * batch) for seed in range(batch)]

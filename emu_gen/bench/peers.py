@@ -21,6 +21,7 @@ from emu_gen.bench.process import in_new_processes, median_seconds, peak_residen
 from emu_gen.bench.report import Figure
 from emu_gen.engine.work import Feed
 from emu_gen.errors import EmuError, InputError
+from emu_gen.model.devices import CPU
 from emu_gen.options import ModelOptions
 
 FORMATS = {"int8": "Q8_0", "int4": "Q4_0"}  # llama.cpp's nearest to each of our schemes
@@ -30,7 +31,7 @@ REPEATS = 15
 
 def obstacle(model: BenchModel) -> str | None:
     """Why this model cannot be compared, if it cannot."""
-    if model.placement.on_gpu:
+    if model.placement.kind != CPU:
         return "needs --device cpu"
     if model.is_diagonal:
         return "llama.cpp does not decode diagonals"

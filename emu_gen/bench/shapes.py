@@ -59,6 +59,6 @@ def random_model(config: ModelConfig, placement: Placement) -> Transformer:
             norm.weight = torch.ones_like(
                 norm.weight, dtype=placement.dtype, device=placement.device
             )
-    if placement.on_gpu:
+    if placement.kind.cuda_api:
         torch.cuda.empty_cache()
     return model.eval()

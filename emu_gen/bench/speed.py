@@ -17,6 +17,7 @@ from emu_gen.engine.methods.window import assumed_codes
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
 from emu_gen.model.cache import slot_bytes
+from emu_gen.model.devices import KINDS
 from emu_gen.sizes import PRESETS, Grid
 
 BATCH = 8
@@ -27,7 +28,7 @@ ASSUMED_CODES = round(assumed_codes(64), 1)
 
 def bandwidth(device: torch.device) -> float:
     """Bytes a second: the best of reading, and of copying, far more than any cache holds."""
-    data = torch.ones(2**29 if device.type == "cuda" else 2**27, device=device)
+    data = torch.ones(2**29 if KINDS[device.type].own_memory else 2**27, device=device)
     other, vector = data.clone(), data[:4096]
     trials: list[tuple[int, Callable[[], object]]] = [
         (data.nbytes, data.sum),
@@ -149,7 +150,7 @@ def _projections(timer: PassTimer) -> Iterator[Figure]:
         ways: dict[str, tuple[int, float]] = {"serial": (1, side**2)}
         if model.is_diagonal:
             ways = {"by diagonals": (side // 2, 2 * side - 1)}
-        elif model.placement.on_gpu:
+        elif model.placement.kind.wide:
             assumption = f"window 64, if {ASSUMED_CODES} codes settle a pass"
             ways[assumption] = (64, side**2 / ASSUMED_CODES)
         for way, (width, passes) in ways.items():

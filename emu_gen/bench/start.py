@@ -37,7 +37,7 @@ def estimate(model: BenchModel, grid: Grid, tight: bool = False) -> int:
     """For an edit with one reference. `tight` has the VQ network work in strips."""
     spec, placement = _edit(model, grid), model.placement
     rows = min(sum(map(len, spec.prompts)), prefill_chunk(placement))
-    window = WINDOWS[-1] if placement.on_gpu else 1
+    window = WINDOWS[-1] if placement.kind.wide else 1
     demand = memory.Demand(sum(spec.lengths.slots(grid.tokens)), rows, window, grid, grid)
     config, vq_config = model.config, model.vq_config
     return memory.estimate(config, vq_config, placement, demand, low_memory=tight).total
@@ -46,7 +46,7 @@ def estimate(model: BenchModel, grid: Grid, tight: bool = False) -> int:
 def figures(model: BenchModel, grid: Grid, tight: bool = False) -> Iterator[Figure]:
     release()
     device = model.placement.device
-    others = _card_bytes(device) if model.placement.on_gpu else 0
+    others = _card_bytes(device) if model.placement.kind.cuda_api else 0
     job = [asdict(model.options), model.shape, grid, tight, others]
     twice = model.placement.compile and not tight
     runs = in_new_processes(__name__, job, 1 + twice)
@@ -75,7 +75,7 @@ def _measure(job: str) -> dict[str, float]:
     placement, began = model.placement, time.perf_counter()
     transformer, home = model.transformer(), "cpu" if placement.offload else placement.device
     settings = {
-        "compile": placement.compile and placement.on_gpu,
+        "compile": placement.compile and placement.kind.triton,
         "half": decoding_precision(placement),
         "low_memory": tight or None,
     }
@@ -83,7 +83,7 @@ def _measure(job: str) -> dict[str, float]:
         codec = Codec.load(model.checkpoint.fetch_vq(), home, **settings)  # type: ignore[arg-type]
     else:
         codec = Codec.random(model.vq_config, home, **settings)  # type: ignore[arg-type]
-        if placement.on_gpu:
+        if placement.kind.cuda_api:
             torch.cuda.reset_peak_memory_stats(placement.device)  # making noise is not loading
     loaded, spec = time.perf_counter(), _edit(model, grid)
     engine, images = model.engine(Runner(transformer, placement)), ImageCodec(codec, placement)
@@ -102,7 +102,7 @@ def _measure(job: str) -> dict[str, float]:
 def _peak(model: BenchModel) -> int:
     """Of the whole process, as `nvidia-smi` or `top` would show it."""
     device = model.placement.device
-    if model.placement.on_gpu:
+    if model.placement.kind.cuda_api:
         returned = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
         return _card_bytes(device) + returned
     return peak_resident_bytes()

@@ -19,6 +19,7 @@ from emu_gen.checkpoint import memory
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.errors import EmuError
 from emu_gen.families.catalog import DEMO
+from emu_gen.messages import as_flag
 from emu_gen.model.linear import check_scheme
 from emu_gen.model.parallel import check_ranks
 from emu_gen.options import ModelOptions
@@ -43,7 +44,7 @@ class Section(NamedTuple):
 
 def describe(model: BenchModel) -> dict[str, Any]:
     device = model.placement.device
-    if model.placement.on_gpu:
+    if model.placement.kind.cuda_api:
         name = torch.cuda.get_device_name(device)
     else:
         info = Path("/proc/cpuinfo")
@@ -67,7 +68,9 @@ def run(model: BenchModel, names: Collection[str], grid: Grid, context: int) -> 
         except (EmuError, RuntimeError, MemoryError) as error:
             if not isinstance(error, EmuError) and not is_out_of_memory(error):
                 raise
-            cause = str(error) if isinstance(error, EmuError) else "out of memory"
+            cause = (
+                error.message.render(as_flag) if isinstance(error, EmuError) else "out of memory"
+            )
             yield Figure("the rest", None, cause, kind="failed", section=title)
         release()
 
@@ -100,11 +103,11 @@ def _sections(model: BenchModel, names: set[str], grid: Grid, context: int) -> I
 
 
 def _start(model: BenchModel, grid: Grid) -> Iterator[Section]:
-    title, on_gpu = _ONE_CARD["start"], model.placement.on_gpu
+    title, is_wide = _ONE_CARD["start"], model.placement.kind.wide
     if first := next(filter(_fits, _precisions(model)), None):
-        edited = PICTURE if on_gpu and model.config.max_positions > 3 * PICTURE.codes else grid
+        edited = PICTURE if is_wide and model.config.max_positions > 3 * PICTURE.codes else grid
         yield Section(title, first, start.figures(first, edited))
-        if on_gpu and model.shape == "full":
+        if is_wide and model.shape == "full":
             small_card = model.but(quantize="int4", kv_cache="int8", offload=True)
             yield Section(title, small_card, start.figures(small_card, PICTURE, tight=True))
 
@@ -138,7 +141,7 @@ def _peers(model: BenchModel, context: int) -> Iterator[Section]:
 def _vq(model: BenchModel) -> Iterator[Figure]:
     source = model.checkpoint.fetch_vq() if model.checkpoint else model.vq_config
     placement = model.placement
-    yield from vq.figures(source, placement.device, placement.compile and placement.on_gpu)
+    yield from vq.figures(source, placement.device, placement.compile and placement.kind.triton)
 
 
 def _quality(model: BenchModel) -> Iterator[Figure]:
@@ -154,8 +157,8 @@ def _precisions(model: BenchModel) -> list[BenchModel]:
     """The one asked for, or on random weights, all that the device has arithmetic for."""
     if model.checkpoint or model.options.quantize:
         return [model]
-    schemes, on_gpu = quality.runnable_schemes(model.placement.device), model.placement.on_gpu
-    return [model] + [model.but(quantize=one) for one in schemes if on_gpu or one != "fp8"]
+    schemes, fp8 = quality.runnable_schemes(model.placement.device), model.placement.kind.fp8
+    return [model] + [model.but(quantize=one) for one in schemes if fp8 or one != "fp8"]
 
 
 def _fits(model: BenchModel) -> bool:

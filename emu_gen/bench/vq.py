@@ -14,16 +14,18 @@ from emu_gen.bench.measure import peak_bytes, seconds
 from emu_gen.bench.process import in_new_processes
 from emu_gen.bench.report import Figure
 from emu_gen.checkpoint.load import cpu_has_bfloat16
+from emu_gen.model.devices import KINDS
 from emu_gen.sizes import Grid
-from vq_decoder import Codec, VQConfig, VQModel, checkpoint, decibels
+from vq_decoder import Codec, VQConfig, VQModel, checkpoint
 from vq_decoder.model import random_model, to_pixels
+from vq_decoder.trial import decibels
 
 Source = VQConfig | str | Path  # noise weights of a config, or a folder
 MB = 1e6
 
 
 def figures(source: Source, device: torch.device, compile: bool) -> Iterator[Figure]:
-    on_cpu = device.type == "cpu"
+    on_cpu = not KINDS[device.type].wide
     grid, repeats = (Grid(8, 8), 3) if on_cpu else (Grid(51, 80), 10)
     described = source.to_dict() if isinstance(source, VQConfig) else str(source)
     starts = in_new_processes(__name__, [described, str(device), grid, compile], 1 + compile)

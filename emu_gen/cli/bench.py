@@ -58,14 +58,16 @@ def run(args: argparse.Namespace) -> int:
     from emu_gen.bench.model import BenchModel
     from emu_gen.model.placement import place
 
-    on_gpu = place(model).on_gpu
-    measured = BenchModel(model, None if model.model else shape or ("full" if on_gpu else "medium"))
+    is_wide = place(model).kind.wide
+    measured = BenchModel(
+        model, None if model.model else shape or ("full" if is_wide else "medium")
+    )
     grid = grid_for_size(width, height, measured.vq_config.stride)
     if max(grid) > MAX_SIDE or 2 * grid.tokens + 64 > measured.config.max_positions:
         raise OptionError("size", "is too large for an edit within the model's positions")
     machine, rows = suite.describe(measured), []
     try:
-        for row in suite.run(measured, sections, grid, context or (2000 if on_gpu else 500)):
+        for row in suite.run(measured, sections, grid, context or (2000 if is_wide else 500)):
             rows.append(row)
     finally:  # minutes of figures outlive Ctrl-C or a fault
         if as_json:

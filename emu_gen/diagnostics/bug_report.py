@@ -13,6 +13,8 @@ import torch
 
 from emu_gen import __version__
 from emu_gen.checkpoint.source import size_text
+from emu_gen.messages import Message, as_flag
+from emu_gen.model.devices import KINDS
 
 _PACKAGES = ("torch", "triton", "safetensors", "huggingface-hub", "tiktoken", "numpy", "pillow")
 
@@ -23,7 +25,8 @@ def collecting_notes() -> Iterator[list[str]]:
 
     def collect(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
-            notes.append(record.getMessage())
+            note = record.msg
+            notes.append(note.render(as_flag) if isinstance(note, Message) else record.getMessage())
         return True
 
     loggers = [logging.getLogger(name) for name in ("emu_gen", "vq_decoder")]
@@ -52,7 +55,7 @@ def environment(device: torch.device) -> dict[str, str]:
             found[package] = "absent"
     found["torch"] = torch.__version__  # with its build, which PyPI's metadata leaves out
     found["system"] = f"{platform.system()} {platform.machine()}"
-    if device.type == "cuda":
+    if KINDS[device.type].cuda_api:
         card = torch.cuda.get_device_properties(device)
         found["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
         found["device"] = (

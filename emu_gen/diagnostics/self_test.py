@@ -20,6 +20,7 @@ from emu_gen.checkpoint.source import size_text
 from emu_gen.diagnostics.bug_report import collecting_notes, environment, without_paths
 from emu_gen.engine.work import Feed
 from emu_gen.errors import EmuError, InputError
+from emu_gen.messages import as_flag
 from emu_gen.model import linear
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Done, Failed, Pipeline, Rows
@@ -27,8 +28,8 @@ from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.sizing import Sizing
 from emu_gen.request import Request
 from emu_gen.sizes import Grid
-from vq_decoder import decibels
 from vq_decoder.compiling import first_line
+from vq_decoder.trial import Verdict, decibels
 
 ROUND_TRIP_FLOOR = 16.0  # dB. The demo gets about 25, and noise weights under 10
 LOSS_CEILING = 0.75  # of chance
@@ -64,7 +65,7 @@ def self_test(options: ModelOptions, sizing: Sizing, request: Request) -> dict[s
         for name, part in parts.items():
             with _reporting(name, checks):
                 checks.extend(Check(*one) for one in part(pipeline))
-        if pipeline.placement.on_gpu:
+        if pipeline.placement.kind.cuda_api:
             peak = size_text(torch.cuda.max_memory_reserved(pipeline.placement.device))
             checks.append(Check("memory", None, f"{peak} reserved at the peak"))
     return {
@@ -83,7 +84,11 @@ def _reporting(name: str, checks: list[Check]) -> Iterator[None]:
     except Exception as error:
         if name == "loading" and isinstance(error, InputError):
             raise
-        checks.append(Check(name, False, first_line(error)))
+        checks.append(Check(name, False, _cause(error)))
+
+
+def _cause(error: Exception) -> str:
+    return error.message.render(as_flag) if isinstance(error, EmuError) else first_line(error)
 
 
 def _there_and_back(pipeline: Pipeline, picture: Image.Image) -> float:
@@ -104,7 +109,7 @@ def _round_trip(pipeline: Pipeline) -> Iterator[Check]:
     yield Check("VQ round trip", score >= ROUND_TRIP_FLOOR, detail)
 
 
-def _vq_paths(pipeline: Pipeline) -> list[tuple[str, bool, str]]:
+def _vq_paths(pipeline: Pipeline) -> list[Verdict]:
     codec, placement = pipeline.codec.network, pipeline.placement
     try:
         return codec.to(placement.device).self_check()
@@ -112,7 +117,7 @@ def _vq_paths(pipeline: Pipeline) -> list[tuple[str, bool, str]]:
         codec.to("cpu" if placement.offload else placement.device)
 
 
-def _model_paths(pipeline: Pipeline) -> list[tuple[str, bool, str]]:
+def _model_paths(pipeline: Pipeline) -> list[Verdict]:
     """Each was compared with the plain path while loading."""
     runner = pipeline.engine.runner
     return [*runner.checks, *linear.self_check(runner.forward.model)]
@@ -146,7 +151,7 @@ def _loss(pipeline: Pipeline) -> Iterator[Check]:
             found.append(runner.forward.model.text_logits(hidden).log_softmax(-1).cpu())
         return torch.cat(found)
 
-    card = torch.cuda.device(placement.device) if placement.on_gpu else nullcontext()
+    card = torch.cuda.device(placement.device) if placement.kind.cuda_api else nullcontext()
     with torch.inference_mode(), card:
         together, singly = log_chances(len(ids)), log_chances(1)
     loss = -float(together[range(len(answer)), answer].mean())

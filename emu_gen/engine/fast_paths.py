@@ -6,7 +6,6 @@ The checks write to the start of the cache, so they run before any job does.
 import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +20,7 @@ from emu_gen.model.compiled import CompiledLayer
 from emu_gen.model.cpu.processor import has_fused_kernels
 from emu_gen.model.placement import Placement
 from vq_decoder.compiling import first_line, use_disk_cache
+from vq_decoder.trial import Verdict
 
 log = logging.getLogger("emu_gen")
 
@@ -29,18 +29,13 @@ CPU_KERNELS = "CPU kernels"
 CHECK_SLOTS = 400
 
 
-class FastPathCheck(NamedTuple):
-    name: str
-    passed: bool
-    detail: str
-
-
 def wanted(placement: Placement) -> list[str]:
-    names = [KERNEL, GRAPHS] * placement.on_gpu + [COMPILED] * placement.compile
+    names = [KERNEL] * placement.kind.triton + [GRAPHS] * placement.kind.graphs
+    names += [COMPILED] * placement.compile
     return names + [CPU_KERNELS] * has_fused_kernels(placement)
 
 
-def switch_on(forward: Forward, names: Collection[str]) -> list[FastPathCheck]:
+def switch_on(forward: Forward, names: Collection[str]) -> list[Verdict]:
     if not names:
         return []
     if KERNEL in names or COMPILED in names:
@@ -60,17 +55,17 @@ def switch_on(forward: Forward, names: Collection[str]) -> list[FastPathCheck]:
 
 def _attempt(
     forward: Forward, name: str, trial: Callable[[Forward], float], limit: float
-) -> FastPathCheck:
+) -> Verdict:
     before = forward.kernel, forward.cpu_kernels, forward.compiled, forward.graphs
     try:
         error = trial(forward)
-        check = FastPathCheck(name, error <= limit, f"differs from the plain path by {error:.1e}")
+        check = Verdict(name, error <= limit, f"differs from the plain path by {error:.1e}")
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # a missing compiler, Triton or driver feature: many classes
-        check = FastPathCheck(name, False, first_line(failure))
+        check = Verdict(name, False, first_line(failure))
     if forward.compiled is not None and forward.compiled.failure:
-        check = FastPathCheck(name, False, forward.compiled.failure)  # it has logged the cause
+        check = Verdict(name, False, forward.compiled.failure)  # it has logged the cause
     elif not check.passed:
         log.warning("Not using the %s (%s). Passes will be slower.", name, check.detail)
     if not check.passed:

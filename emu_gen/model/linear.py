@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from emu_gen.errors import OptionError
 from emu_gen.model.kernels.cpu_matmul import cpu_matmul
 from emu_gen.model.lowbit.formats import Parts, format_of, quantize, stored_shapes
-from emu_gen.model.lowbit.trial import ProductCheck, choose_product
+from emu_gen.model.lowbit.trial import choose_product
 from emu_gen.model.placement import Placement
+from vq_decoder.trial import Verdict
 
 __all__ = [
     "Dense",
@@ -119,6 +120,6 @@ def check_scheme(scheme: str | None, device: torch.device) -> None:
             )
 
 
-def self_check(model: nn.Module) -> list[ProductCheck]:
+def self_check(model: nn.Module) -> list[Verdict]:
     """(name, passed, detail) for each shape of quantised matrix, from its trial while loading."""
     return list(dict.fromkeys(m.verdict for m in model.modules() if isinstance(m, LowBit)))

@@ -11,7 +11,7 @@ import torch
 
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
-from emu_gen.engine.fast_paths import COMPILED, CPU_KERNELS, GRAPHS, KERNEL, FastPathCheck
+from emu_gen.engine.fast_paths import COMPILED, CPU_KERNELS, GRAPHS, KERNEL
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Samples, Work
 from emu_gen.model.config import ModelConfig
@@ -23,6 +23,7 @@ from emu_gen.parallel.launch import launcher
 from emu_gen.parallel.shard import Shard
 from vq_decoder.compiling import first_line
 from vq_decoder.memory import is_out_of_memory
+from vq_decoder.trial import Verdict
 
 Make = Callable[..., Transformer]  # (a rank's config, its placement, *arguments) -> its part
 
@@ -77,13 +78,13 @@ class Rank:
             part = make(shard_config(config, self.placement.ranks), self.placement, *arguments)
         self.shard = Shard(part, self.placement)
 
-    def try_paths_alone(self, paths: Collection[str] | None) -> list[FastPathCheck]:
+    def try_paths_alone(self, paths: Collection[str] | None) -> list[Verdict]:
         with collectives.alone():
             self.runner = Runner(self.shard, self.placement, paths)
         self._drop_graphs()  # they were captured without the all-reduces
         return self.runner.checks
 
-    def try_capture(self) -> FastPathCheck:
+    def try_capture(self) -> Verdict:
         """Captures an all-reduce and never replays it, so a rank that fails blocks no other."""
         if self.placement.on_gpu:
             x = torch.zeros(2, self.shard.config.width, device=self.placement.device)
@@ -94,10 +95,10 @@ class Rank:
                     with torch.cuda.graph(graph, None, torch.cuda.Stream(), "thread_local"):
                         collectives.sum_over_ranks(x)
             except RuntimeError as failure:
-                return FastPathCheck(GRAPHS, False, first_line(failure))
-        return FastPathCheck(GRAPHS, True, "")
+                return Verdict(GRAPHS, False, first_line(failure))
+        return Verdict(GRAPHS, True, "")
 
-    def try_graphs_together(self) -> FastPathCheck:
+    def try_graphs_together(self) -> Verdict:
         self.runner.forward.graphs = None
         with torch.inference_mode(), self.on_device():
             return fast_paths.switch_on(self.runner.forward, [GRAPHS])[0]

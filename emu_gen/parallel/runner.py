@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from emu_gen.engine.fast_paths import GRAPHS, FastPathCheck
+from emu_gen.engine.fast_paths import GRAPHS
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Samples, Work
 from emu_gen.model.config import ModelConfig
@@ -15,6 +15,7 @@ from emu_gen.model.placement import Placement
 from emu_gen.parallel.group import Group
 from emu_gen.parallel.rank import Make, Rank
 from emu_gen.parallel.traffic import exchange_cost
+from vq_decoder.trial import Verdict
 
 log = logging.getLogger("emu_gen")
 
@@ -74,7 +75,7 @@ def start_runner(
         return ParallelRunner(group, paths)
 
 
-def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[FastPathCheck]:
+def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[Verdict]:
     """A path is used if it passed on every rank: first alone, and for graphs then with the sums."""
     by_rank = group.ask(Rank.try_paths_alone, paths)
     checks = {same[0].name: _worst(same) for same in zip(*by_rank, strict=True)}
@@ -91,7 +92,7 @@ def _agree_on_paths(group: Group, paths: Collection[str] | None) -> list[FastPat
     return list(checks.values())
 
 
-def _worst(checks: Sequence[FastPathCheck]) -> FastPathCheck:
+def _worst(checks: Sequence[Verdict]) -> Verdict:
     for rank, check in enumerate(checks):
         if not check.passed:
             return check._replace(detail=f"rank {rank}: {check.detail}")

@@ -19,7 +19,8 @@ from emu_gen.model.transformer import Transformer
 from emu_gen.options import ModelOptions
 from tests.checkpoint.damage import SECOND, all_tensors, edit_json, refusal, store
 from tests.checkpoints import read_data
-from vq_decoder import Codec, decibels
+from vq_decoder import Codec
+from vq_decoder.trial import decibels
 
 CPU = Placement(torch.device("cpu"), torch.float32)
 

@@ -6,9 +6,10 @@ from torch._dynamo.utils import counters
 
 from emu_gen.bench.measure import peak_bytes
 from tests.vq.networks import assert_matches_reference, levels_apart, random_codes, random_pixels
-from vq_decoder import EMU35, Codec, decibels, memory
+from vq_decoder import EMU35, Codec, memory
 from vq_decoder.blocks import attend, group_norm
 from vq_decoder.norm import normalise
+from vq_decoder.trial import decibels
 
 pytestmark = pytest.mark.gpu
 

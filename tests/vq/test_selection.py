@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from tests.vq.networks import LITTLE, ONE_LEVEL, levels_apart, random_codes
-from vq_decoder import Codec, VQError, decibels, fast, selection, strips
+from vq_decoder import Codec, VQError, fast, selection, strips
 from vq_decoder.model import random_model
 from vq_decoder.selection import DecoderOptions, Selection
+from vq_decoder.trial import decibels
 
 CODES = random_codes(5, 4)
 

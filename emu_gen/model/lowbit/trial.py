@@ -1,41 +1,36 @@
 """Each fast product proves itself on the first matrix of every shape, while the model loads."""
 
 import logging
-from typing import NamedTuple
 
 import torch
 
+from emu_gen.model.devices import KINDS
 from emu_gen.model.lowbit.formats import Parts, matrix_shape
 from emu_gen.model.lowbit.products import DEQUANTISING, Product, fast_product, plain_product
 from vq_decoder.compiling import first_line
+from vq_decoder.trial import Verdict
 
 log = logging.getLogger("emu_gen")
 
 TOLERANCE = 0.02  # of a row's largest output; bfloat16 alone accounts for about 0.005
 # On a GPU each of these takes another kernel, which is thereby compiled before any graph capture.
-ROWS = {"cpu": (5,), "cuda": (2, 16, 32, 64, 130)}
+TRITON_ROWS = (2, 16, 32, 64, 130)
 
 
-class ProductCheck(NamedTuple):
-    name: str
-    passed: bool
-    detail: str
-
-
-_verdicts: dict[tuple[object, ...], ProductCheck] = {}
+_verdicts: dict[tuple[object, ...], Verdict] = {}
 _announced: set[str] = set()
 
 
 def choose_product(
     parts: Parts, format_: str, dtype: torch.dtype, head: bool
-) -> tuple[Product, ProductCheck]:
+) -> tuple[Product, Verdict]:
     """The device's fast matmul if it gives the right results, or else the dequantising one."""
     device, shape = parts["weight"].device, matrix_shape(parts)
     name = f"{format_} {'head' if head else 'matrix'} {shape[0]}×{shape[1]}"
     product = fast_product(format_, device)
     if product is None:
         _announce(f"A CPU has no {format_} arithmetic", "For speed, use int8 or int4.")
-        return DEQUANTISING, ProductCheck(name, True, f"no fast path on a CPU; {DEQUANTISING.name}")
+        return DEQUANTISING, Verdict(name, True, f"no fast path on a CPU; {DEQUANTISING.name}")
     key = (product, name, device, dtype)
     if key not in _verdicts:
         try:
@@ -43,12 +38,10 @@ def choose_product(
         except (torch.OutOfMemoryError, MemoryError):
             raise
         except Exception as failure:  # Triton's errors have no common base
-            _verdicts[key] = ProductCheck(
-                name, False, f"{product.name} failed: {first_line(failure)}"
-            )
+            _verdicts[key] = Verdict(name, False, f"{product.name} failed: {first_line(failure)}")
         else:
             detail = f"{product.name} is {error:.2%} from the plain product"
-            _verdicts[key] = ProductCheck(name, error <= TOLERANCE, detail)
+            _verdicts[key] = Verdict(name, error <= TOLERANCE, detail)
     verdict = _verdicts[key]
     if not verdict.passed:
         _announce(f"For {format_}, {verdict.detail}", "Please report `emu-gen check --self-test`.")
@@ -59,7 +52,7 @@ def _largest_error(
     product: Product, parts: Parts, dtype: torch.dtype, wanted: torch.dtype
 ) -> float:
     device, (outputs, inputs) = parts["weight"].device, matrix_shape(parts)
-    counts = ROWS[device.type]
+    counts = TRITON_ROWS if KINDS[device.type].triton else (5,)
     x = torch.randn(max(counts), inputs, generator=torch.Generator().manual_seed(0))
     x = x.to(device, dtype)
     sample = slice(None, None, outputs // 1024 | 1)  # an odd stride meets every place in a tile
