@@ -18,11 +18,13 @@ for source in dist/*.whl "git+file://$repository"; do
     env/bin/emu-gen generate "a green square" --model demo --seed 0 -o picture.png
     env/bin/emu-gen generate "a green square" --model demo-flash --seed 0 -o flash.png
     env/bin/python - <<'PYTHON'
+import importlib.util
 import sys
 from PIL import Image
 from emu_gen.demo import judge
 
 assert judge.__file__.startswith(sys.prefix), judge.__file__
+assert importlib.util.find_spec("emu_gen.demo.train") is None, "only a checkout trains the demo"
 for name in ("picture.png", "flash.png"):
     [shape] = judge.read(Image.open(name))
     assert (shape.colour, shape.kind) == ("green", "square"), shape

@@ -14,6 +14,7 @@ from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line, printable
+from emu_gen.messages import as_flag
 from emu_gen.tasks import INTERLEAVED
 from emu_gen.training.options import OPTIONS, TrainOptions
 
@@ -83,7 +84,8 @@ def run(args: argparse.Namespace) -> int:
                 raise
             # The launcher stops all processes when one exits, so none may exit before this is said.
             if processes.is_first:
-                print(f"emu-gen: {printable(str(error))}", file=sys.stderr, flush=True)
+                text = printable(error.message.render(as_flag))
+                print(f"emu-gen: {text}", file=sys.stderr, flush=True)
             processes.gather(None)
             return 2 if isinstance(error, InputError) else 1
     if processes.is_first:

@@ -43,6 +43,22 @@ class ModelConfig:
             max_positions=config["max_position_embeddings"],
         )
 
+    def as_qwen3(self) -> dict[str, Any]:
+        """The arguments of transformers' `Qwen3Config`. Vertical layers follow the others."""
+        return {
+            "vocab_size": self.vocab_size,
+            "hidden_size": self.width,
+            "intermediate_size": self.feed_forward,
+            "num_hidden_layers": self.all_layers,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "head_dim": self.head_size,
+            "rope_parameters": {"rope_type": "default", "rope_theta": self.rope_theta},
+            "rms_norm_eps": self.eps,
+            "max_position_embeddings": self.max_positions,
+            "tie_word_embeddings": False,
+        }
+
     @property
     def first_code(self) -> int:
         return self.vocab_size - self.codebook_size

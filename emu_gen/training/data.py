@@ -14,6 +14,7 @@ from emu_gen.checkpoint.source import some
 from emu_gen.errors import InputError
 from emu_gen.io import files
 from emu_gen.media.story import SEGMENTS
+from emu_gen.messages import as_flag
 from emu_gen.training.examples import Example, PictureFile
 from emu_gen.training.metadata import read_metadata
 from emu_gen.training.stories import read_story_file, read_story_folder
@@ -72,7 +73,7 @@ class _Finder:
         try:
             yield
         except InputError as error:
-            self.faults.append(str(error))
+            self.faults.append(error.message.render(as_flag))
         except OSError as error:
             self.faults.append(f"cannot read {error.filename}: {error.strerror}")
 

@@ -16,6 +16,7 @@ from emu_gen.checkpoint.load import load_codec
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io.files import write_whole
+from emu_gen.messages import as_flag
 from emu_gen.model.placement import Placement
 from emu_gen.pipeline import references
 from emu_gen.pipeline.codec import ImageCodec
@@ -103,11 +104,11 @@ class Dataset:
                 digest.update(picture.read())
                 grids.append(self._prepare(picture, self._area_of(example), None).grid)
             except InputError as error:
-                faults.append(str(error))
+                faults.append(error.message.render(as_flag))
         try:
             length = sequences.checked_length(self._checkpoint, example, grids)
         except InputError as error:
-            return _Checked(faults=(*faults, f"{example.name}: {error}"))
+            return _Checked(faults=(*faults, f"{example.name}: {error.message.render(as_flag)}"))
         return _Checked(digest.hexdigest(), length, tuple(faults))
 
     def encode(self, placement: Placement) -> list[EncodedExample]:

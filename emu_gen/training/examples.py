@@ -35,7 +35,7 @@ class PictureFile(NamedTuple):
         try:
             return open_picture(self.read())
         except InputError as error:
-            raise InputError(f"{self}: {error}") from None
+            raise InputError(f"{self}: ", error.message) from None
 
     def __str__(self) -> str:
         return str(self.path) + ("" if self.place is None else f", picture {self.place + 1}")

@@ -9,6 +9,7 @@ from emu_gen.checkpoint.footprint import start_bytes
 from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.devices import KINDS
 from emu_gen.training.loss import CHUNK_ROWS
 from emu_gen.training.network import NetworkSpec
 from emu_gen.training.processes import Processes
@@ -69,7 +70,7 @@ def estimate(spec: NetworkSpec, tokens: int, processes: int) -> StepMemory:
 
 def check_fits(spec: NetworkSpec, tokens: int, processes: Processes) -> None:
     need, room = estimate(spec, tokens, processes.size), capacity.available(spec.device)
-    if spec.device.type == "cpu":
+    if not KINDS[spec.device.type].own_memory:
         room //= processes.local_size
     each = f" for each of {processes.size} processes" if processes.size > 1 else ""
     summary = (

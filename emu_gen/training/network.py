@@ -109,21 +109,7 @@ def _empty_network(spec: NetworkSpec) -> Network:
     from peft import inject_adapter_in_model
     from transformers import Qwen3Config, Qwen3ForCausalLM
 
-    c = spec.config
-    config = Qwen3Config(
-        vocab_size=c.vocab_size,
-        hidden_size=c.width,
-        intermediate_size=c.feed_forward,
-        num_hidden_layers=c.layers,
-        num_attention_heads=c.heads,
-        num_key_value_heads=c.kv_heads,
-        head_dim=c.head_size,
-        rope_parameters={"rope_type": "default", "rope_theta": c.rope_theta},
-        rms_norm_eps=c.eps,
-        max_position_embeddings=c.max_positions,
-        tie_word_embeddings=False,
-        attn_implementation="sdpa",
-    )
+    config = Qwen3Config(**spec.config.as_qwen3(), attn_implementation="sdpa")
     with init_empty_weights():
         qwen = Qwen3ForCausalLM(config)
     if spec.is_4bit:

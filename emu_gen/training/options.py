@@ -102,7 +102,7 @@ def resolve(
         listed = own.get("full" if given.full else "lora", {}).items()
         defaults = TrainOptions(**{values.option_name(k, OPTIONS): v for k, v in listed})
     except InputError as error:
-        raise CheckpointError(f"the model's emu_gen.json: training: {error}") from None
+        raise CheckpointError("the model's emu_gen.json: training: ", error.message) from None
     filled: dict[str, Any] = _BOTH | (_FULL if given.full else _LORA)
     filled["batch_size"] = max(_BATCH_SIZE, processes)
     filled["held_out"] = min(examples // 10, _MOST_HELD_OUT)

@@ -16,6 +16,8 @@ from torch.distributed.tensor import DTensor
 
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io import torchrun
+from emu_gen.messages import Message
+from emu_gen.model.devices import KINDS
 
 Value = TypeVar("Value")
 
@@ -47,13 +49,13 @@ class Processes:
         try:
             result, failure = work(), None
         except EmuError as error:
-            failure = socket.gethostname(), str(error), isinstance(error, InputError)
+            failure = socket.gethostname(), error.message, isinstance(error, InputError)
         failures = {rank: one for rank, one in enumerate(self.gather(failure)) if one}
         if not failures:
             return result
         rank, (host, message, is_input) = min(failures.items())
         if len(failures) < self.size:
-            message = f"on {host} (rank {rank}): {message}"
+            message = Message(f"on {host} (rank {rank}): ", message)
         self.agreed_error = (InputError if is_input else EmuError)(message)
         raise self.agreed_error
 
@@ -73,11 +75,10 @@ class Processes:
         """For FSDP. Until now the processes have talked over gloo alone."""
         if self.size == 1:
             return None
-        if device.type == "cuda":
+        kind = KINDS[device.type]
+        if kind.cuda_api:
             torch.cuda.set_device(device)
-        group = dist.new_group(
-            backend="nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT
-        )
+        group = dist.new_group(backend=kind.collectives, timeout=_TIMEOUT)
         return DeviceMesh.from_group(group, device.type)
 
 

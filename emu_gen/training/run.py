@@ -124,7 +124,7 @@ def _place(model: ModelOptions, options: TrainOptions, processes: Processes) -> 
         raise OptionError("dtype", "gradients underflow in float16. Use bfloat16 or float32.")
     placement = place(model)
     cards = 1 if ":" in (model.device or "") else torch.cuda.device_count()
-    if placement.on_gpu and processes.local_size > cards:
+    if placement.kind.cuda_api and processes.local_size > cards:
         raise OptionError(
             "device",
             f"{processes.local_size} processes on this node would share one GPU. Start one "

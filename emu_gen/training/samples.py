@@ -7,6 +7,7 @@ from pathlib import Path
 
 from emu_gen.errors import EmuError
 from emu_gen.media.metadata import save_picture
+from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
@@ -36,7 +37,7 @@ def make_samples(
             if result.images:  # a story may end without one
                 save_picture(result.images[0], path, result.settings[0])
     except EmuError as error:
-        log.warning("No sample pictures were made: %s", error)
+        log.warning(Message("No sample pictures were made: ", error.message))
     return [path for path in paths if path.is_file()]
 
 
