@@ -1,5 +1,6 @@
 """A prompt file and its folder together: what is there, and what is still to be made."""
 
+import itertools
 import logging
 import os
 import secrets
@@ -25,7 +26,7 @@ class Batch:
     model: Record
     seed: int
     seed_is_given: bool
-    limit: int | None  # only the rows before this one are made. The others still belong to it
+    limit: int | None  # only so many rows are made. The others still belong to it
 
     @classmethod
     def inspect(
@@ -113,7 +114,8 @@ class Batch:
 
     @property
     def selected_rows(self) -> list[PromptRow]:
-        return [row for row in self.rows if self.limit is None or row.index < self.limit]
+        groups = itertools.groupby(self.rows, lambda row: row.index)
+        return [row for _, group in itertools.islice(groups, self.limit) for row in group]
 
     def items(self) -> Iterator[BatchItem]:
         return self.folder.layout.items(self.rows, self.seed)

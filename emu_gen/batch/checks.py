@@ -5,11 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from emu_gen.batch.layouts import BatchItem, OutputLayout
-from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import InputError
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.request import Request
+from emu_gen.tables.rows import RowErrors
 
 # The smallest valid request, so that any error that it raises is the checkpoint's.
 _SMALLEST = Request("a", size=(1, 1))

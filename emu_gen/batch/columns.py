@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from emu_gen.batch.names import is_picture
 from emu_gen.io.option_names import ALIASES, SIDES, normalise
 from emu_gen.request import OPTIONS
+from emu_gen.tables.paths import is_picture
 
 COLUMNS = (*(name for name in OPTIONS if name not in ("images", "logprobs")), "id", "n", *SIDES)
 

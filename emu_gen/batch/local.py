@@ -7,13 +7,13 @@ import torch
 from emu_gen.batch.batch import Batch
 from emu_gen.batch.checks import check_rows, first_requests
 from emu_gen.batch.progress import BatchProgress
-from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.shards import BatchShard
 from emu_gen.batch.worker import BatchWorker
 from emu_gen.io.signals import deferring_interrupts
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
+from emu_gen.tables.rows import RowErrors
 
 
 def on_own_gpu(options: ModelOptions, shard: BatchShard) -> ModelOptions:

@@ -5,12 +5,9 @@ import re
 from typing import Any
 
 from emu_gen.errors import OptionError
+from emu_gen.tables.paths import is_picture
 
 MAX_ID_BYTES = 150
-PICTURE_SUFFIXES = (
-    *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".gif", ".tif", ".tiff", ".bmp", ".avif"),
-    *(".heic", ".heif", ".hif", ".jp2", ".ico", ".ppm", ".pgm", ".pbm", ".psd", ".qoi", ".tga"),
-)
 
 # What some systems forbid in a name, control characters and line breaks, the marks that reorder
 # text, and surrogates. The joiners that Persian and emoji need are allowed.
@@ -18,10 +15,6 @@ _UNSAFE = re.compile(
     r'[/\\:*?"<>|\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]'
 )
 _LABEL_BYTES = 24
-
-
-def is_picture(name: Any) -> bool:
-    return isinstance(name, str) and name.strip().lower().endswith(PICTURE_SUFFIXES)
 
 
 def read_id(value: Any) -> str | None:

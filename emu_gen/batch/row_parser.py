@@ -4,20 +4,19 @@ import hashlib
 import itertools
 import json
 import logging
-import os
-import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from emu_gen.batch import columns, names, sweeps
-from emu_gen.batch.readers import RawRow
-from emu_gen.batch.readers.source import read_source
-from emu_gen.batch.row_errors import Place, RowErrors
+from emu_gen.batch.prompt_files import read_raw_rows
 from emu_gen.batch.rows import MAX_OUTPUTS, NOT_IN_DIGEST, PromptRow, RowOptions, read_count
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import files, values
 from emu_gen.io.option_names import normalise
 from emu_gen.request import Request, overlay
+from emu_gen.tables import RawRow, paths
+from emu_gen.tables.rows import Place, RowErrors
 from emu_gen.tasks import INTERLEAVED
 
 log = logging.getLogger("emu_gen")
@@ -27,7 +26,7 @@ _EDIT_ONLY = ("mask", "keep_size")
 
 def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list[PromptRow]:
     """Returns the valid rows. The errors of the others go to `errors`."""
-    raws = list(itertools.islice(read_source(path, options, errors), MAX_OUTPUTS + 1))
+    raws = list(itertools.islice(read_raw_rows(path, options, errors), MAX_OUTPUTS + 1))
     combinations = list(sweeps.combinations(options.axes))
     too_many = InputError(
         f"{errors.source} gives more than the limit of {MAX_OUTPUTS:,} outputs, counting -n and "
@@ -36,9 +35,9 @@ def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list
     if len(raws) * len(combinations) > MAX_OUTPUTS:
         raise too_many
     parser, rows, outputs = _RowParser(path, options), [], 0
-    for index, raw in enumerate(raws):
+    for index, raw in enumerate(raws):  # hiding a row changes no other row's name or seed
         try:
-            rows += parser.parse(index, raw, combinations)
+            rows += parser.parse(index + raw.hidden_above, raw, combinations)
         except InputError as error:
             errors.add(raw.place, error)
         else:
@@ -53,7 +52,8 @@ def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list
 class _RowParser:
     def __init__(self, path: Path | None, options: RowOptions) -> None:
         self._options = options
-        self._folder = path.parent if path and path.is_file() else Path()  # a pipe has no folder
+        # A pipe has no folder.
+        self._folder = path.absolute().parent if path and path.is_file() else Path.cwd()
         self._hashes: dict[Path, str] = {}
         self._next_offset: dict[bytes, int] = {}
         self._meanings: dict[str, tuple[list[str], bool]] = {}  # by column: options, and is data
@@ -113,7 +113,7 @@ class _RowParser:
                 self._unknown_at.setdefault(key, []).append(raw.place)
             if not options:
                 data[key] = value
-            if (is_data or options == ["id"]) and names.is_picture(value):
+            if (is_data or options == ["id"]) and paths.is_picture(value):
                 pictures.append(key)
             for name in options:
                 self._set(own, name, value)
@@ -129,13 +129,16 @@ class _RowParser:
         if value is None or (value == "" and name != "negative_prompt"):
             return
         if name == "image":
-            own["image"] = own.get("image", []) + self._references(value)
+            own["image"] = own.get("image", []) + self._read(name, value, paths.locate_all)
         elif name in own:
             raise InputError(f"{name} is given twice")
         elif name == "mask":
-            own[name] = self._locate(values.read_value(name, value, values.text))
+            own[name] = self._read(name, value, paths.locate)
         else:
             own[name] = value.strip() if isinstance(value, str) else value
+
+    def _read(self, name: str, cell: Any, locate: Callable[[Any, Path], Any]) -> Any:
+        return values.read_value(name, cell, lambda cell: locate(cell, self._folder))
 
     def _request(self, own: dict[str, Any]) -> Request:
         flags = dict(self._options.defaults)
@@ -151,20 +154,6 @@ class _RowParser:
         request = Request.from_options(overlay(flags, own))
         self._has_edits |= request.task == "x2i"
         return request
-
-    def _references(self, value: Any) -> list[Path]:
-        if isinstance(value, str):
-            whole = os.path.lexists(self._locate(value))
-            value = [value] if whole else re.split(r"[|;\n]", value)
-        if not isinstance(value, list) or not all(isinstance(one, str) for one in value):
-            raise OptionError("image", "must be a path, or a list of paths")
-        return [self._locate(one) for one in value if one.strip()]
-
-    def _locate(self, name: str) -> Path:
-        """Also accepts backslashes, and the quotes that Windows' `Copy as path` adds."""
-        spellings = [name.strip(), name.strip().strip('"').replace("\\", "/")]
-        paths = [(self._folder / values.path(one)).absolute() for one in spellings]
-        return next((path for path in paths if os.path.lexists(path)), paths[0])
 
     def _hash(self, path: Path) -> str:
         """Of the bytes, so that moving a picture changes nothing and editing it does."""

@@ -7,11 +7,11 @@ from typing import Any
 
 from emu_gen.batch import names
 from emu_gen.batch.columns import ColumnOptions
-from emu_gen.batch.row_errors import Place
 from emu_gen.batch.sweeps import Axis, Combination
 from emu_gen.io import values
 from emu_gen.io.declarations import declared
 from emu_gen.request import SEEDS, Request
+from emu_gen.tables.rows import Place
 
 NOT_IN_DIGEST = ("seed", "window")  # each sample has its own seed; the window is a speed setting
 MAX_OUTPUTS = 1_000_000

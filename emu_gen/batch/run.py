@@ -17,13 +17,13 @@ from emu_gen.batch.cluster import connection
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.progress import BatchProgress
 from emu_gen.batch.report import write_report
-from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.row_parser import read_rows
 from emu_gen.batch.rows import RowOptions
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
 from emu_gen.families.catalog import default_model
 from emu_gen.options import ModelOptions
+from emu_gen.tables.rows import RowErrors
 from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")

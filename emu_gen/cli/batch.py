@@ -85,7 +85,7 @@ def run(args: argparse.Namespace) -> int:
             "manifest": None if options.dry_run else str(home / MANIFEST),
             "sheet": None if options.dry_run else str(home / SHEET),
             "seed": options.seed if options.dry_run else summary.batch.seed,
-            "rows": summary.batch.rows[-1].index + 1,
+            "rows": len({row.index for row in summary.batch.rows}),
             "made": progress.made,
         }
         print(json_line(report | {status: counts[status] for status in STATUSES}))

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
-from emu_gen.batch.names import is_picture
 from emu_gen.cli import arguments, streams
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import files, values
 from emu_gen.io.terminal import json_line, printable
+from emu_gen.tables.paths import is_picture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

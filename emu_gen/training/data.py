@@ -9,12 +9,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from emu_gen.batch.names import is_picture
 from emu_gen.checkpoint.source import some
 from emu_gen.errors import InputError
 from emu_gen.io import files
 from emu_gen.media.story import SEGMENTS
 from emu_gen.messages import as_flag
+from emu_gen.tables.paths import is_picture
 from emu_gen.training.examples import Example, PictureFile
 from emu_gen.training.metadata import read_metadata
 from emu_gen.training.stories import read_story_file, read_story_folder

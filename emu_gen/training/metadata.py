@@ -1,17 +1,13 @@
 """Hugging Face's `metadata.jsonl` and `metadata.csv`: a row names a picture and its caption."""
 
-import csv
 import logging
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from emu_gen.batch.columns import ColumnOptions
-from emu_gen.batch.readers import RawRow, documents, tables
-from emu_gen.batch.row_errors import RowErrors
-from emu_gen.errors import InputError
 from emu_gen.io import files, values
+from emu_gen.tables import RawRow, RowErrors, Schema, parse_table
 from emu_gen.training.examples import Example, PictureFile
 
 log = logging.getLogger("emu_gen")
@@ -69,23 +65,13 @@ def _role(key: str, columns: Mapping[str, str]) -> str | None:
 
 
 def _rows(path: Path, text: str, columns: Mapping[str, str], errors: RowErrors) -> Iterator[RawRow]:
-    if path.suffix.lower() in (".jsonl", ".json"):
-        if text.strip().startswith("{") and "\n" not in text.strip():
-            text = f"[{text}]"  # one row alone would be taken for a mapping from ids to rows
-        return documents.read_json(text, True, ColumnOptions(), errors)
-    lines = text.split("\n")
-    for index, line in enumerate(lines[: tables.TITLE_LINES]):
-        for delimiter in ",;\t|":
-            cells = next(
-                csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), []
-            )
-            if any(_role(cell, columns) == "file_name" for cell in cells):
-                header = tables.TableHeader(index, delimiter, [cell.strip() for cell in cells])
-                return tables.read_table(lines, header, errors)
-    raise InputError(
-        f"{path} has no column named {columns.get('file_name', 'file_name')}. Add a header, or "
-        "give --column file_name=NAME."
+    schema = Schema(
+        "file_name",
+        meanings=lambda key: [role] if (role := _role(key, columns)) else [],
+        advice=lambda cells: "Add a header, or give --column file_name=NAME.",
+        main_column=columns.get("file_name"),
     )
+    return parse_table(text, path, schema, errors)
 
 
 def _read_row(

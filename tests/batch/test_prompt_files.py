@@ -11,11 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from emu_gen.batch.columns import ColumnOptions, read_renamed
-from emu_gen.batch.readers.tables import find_header, read_table
-from emu_gen.batch.row_errors import RowErrors
+from emu_gen.batch.prompt_files import prompt_schema
 from emu_gen.batch.row_parser import read_rows
 from emu_gen.batch.rows import RowOptions
 from emu_gen.errors import InputError
+from emu_gen.tables.delimited import find_header, read_lines
+from emu_gen.tables.rows import RowErrors
 from tests.batch.folders import write, write_picture, write_rows
 
 ODD = 'a "fox", <|image end|> {x} ${x} [red] <b>; 一只猫 # 1: yes'
@@ -107,7 +108,7 @@ def test_whatever_a_csv_library_writes_is_read_back(prompts, delimiter):
     rows = [("seed", "prompt"), *enumerate(prompts)]
     csv.writer(out, delimiter=delimiter, lineterminator="\n").writerows(rows)
     lines, errors = out.getvalue().split("\n"), RowErrors(Path("p.csv"))
-    entries = list(read_table(lines, find_header(lines, RowOptions({})), errors))
+    entries = list(read_lines(lines, find_header(lines, prompt_schema(RowOptions({}))), errors))
     assert [entry.value.get("prompt", "") for entry in entries] == [one.strip() for one in prompts]
     assert not errors
 

@@ -8,11 +8,11 @@ from emu_gen.batch.cluster.connection import WorkerResources, plan_workers
 from emu_gen.batch.cluster.work_queue import WorkQueue
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.layouts import OutputLayout
-from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.row_parser import read_rows
 from emu_gen.batch.rows import RowOptions
 from emu_gen.errors import OptionError
 from emu_gen.options import ModelOptions
+from emu_gen.tables.rows import RowErrors
 from tests.batch.folders import write_prompts
 
 GPU_NODES = [{"CPU": 4}, {"CPU": 64, "GPU": 8}, {"CPU": 32, "GPU": 3}]

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 from emu_gen.batch import checks
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.layouts import BatchItem
-from emu_gen.batch.row_errors import RowErrors
 from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import EmuError, InputError, naming_flags
 from emu_gen.io import files
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
+from emu_gen.tables.rows import RowErrors
 
 _REPLY_SECONDS = 1
 

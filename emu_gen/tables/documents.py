@@ -1,6 +1,7 @@
 """JSON, JSON Lines and YAML, with the line on which each row begins.
 
-A document is a list of rows, that list under `prompts`, a mapping from ids to rows, or one row.
+A document is a list of rows, that list under a key such as `prompts`, a mapping from ids to rows,
+or one row.
 """
 
 import functools
@@ -11,15 +12,15 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from emu_gen.batch.columns import ColumnOptions, column_name
-from emu_gen.batch.readers import RawRow
-from emu_gen.batch.row_errors import RowErrors
 from emu_gen.errors import InputError
+from emu_gen.io.option_names import normalise
 from emu_gen.io.yaml_text import parse_yaml
+from emu_gen.tables.rows import RawRow, RowErrors, Schema
 
 # Gives the line of each member of the document, or of each member under one of its keys.
 _MemberLines = Callable[[str | None], list[int]]
 _SEPARATORS = re.compile(r"[\s,:]*")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:|\s*\[\s*"[^"\n]*"\s*[,\]]')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -33,8 +34,12 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats, strict=False)
 
 
+def looks_like_json(text: str) -> bool:
+    return bool(_JSON_START.match(text))
+
+
 def read_json(
-    text: str, named_as_lines: bool, columns: ColumnOptions, errors: RowErrors
+    text: str, named_as_lines: bool, schema: Schema, errors: RowErrors
 ) -> Iterator[RawRow]:
     """People mix up .json and .jsonl, so the name decides only where the content does not."""
     first, _, others = text.strip().partition("\n")
@@ -51,11 +56,11 @@ def read_json(
         yield from (RawRow(line, value) for line, _, value in found)
         return
     [(line, start, document)] = found
-    if _is_row(document, columns) or (named_as_lines and _is_flat(document)):
+    if _is_row(document, schema) or (named_as_lines and _is_flat(document)):
         yield RawRow(line, document, None if others else first.removesuffix(","))
     else:
         lines = functools.partial(_json_member_lines, text, start)
-        yield from _rows(document, lines, errors.source, columns)
+        yield from _rows(document, lines, errors.source, schema)
 
 
 def _is_json(line: str) -> bool:
@@ -102,20 +107,23 @@ def _json_member_lines(text: str, start: int, key: str | None) -> list[int]:
     return lines[::2] if text[start] == "{" else lines
 
 
-def read_yaml(text: str, path: Path, columns: ColumnOptions) -> Iterator[RawRow]:
+def read_yaml(text: str, path: Path, schema: Schema) -> Iterator[RawRow]:
     document, root = parse_yaml(text, path)
 
     def lines(key: str | None) -> list[int]:
         members = (root if key is None else root.value[-1][1]).value
         return [(one[0] if isinstance(one, tuple) else one).start_mark.line + 1 for one in members]
 
-    return iter(()) if document is None else _rows(document, lines, path, columns)
+    return iter(()) if document is None else _rows(document, lines, path, schema)
 
 
-def _is_row(document: Any, columns: ColumnOptions) -> bool:
+def _is_row(document: Any, schema: Schema) -> bool:
     return isinstance(document, str) or (
         isinstance(document, dict)
-        and any("prompt" in columns.options(k) and isinstance(v, str) for k, v in document.items())
+        and any(
+            schema.main in schema.meanings(str(k)) and isinstance(v, str)
+            for k, v in document.items()
+        )
     )
 
 
@@ -126,17 +134,17 @@ def _is_flat(document: Any) -> bool:
     )
 
 
-def _rows(
-    document: Any, lines: _MemberLines, path: Path | str, columns: ColumnOptions
-) -> Iterator[RawRow]:
+def _rows(document: Any, lines: _MemberLines, path: Path | str, schema: Schema) -> Iterator[RawRow]:
     if not isinstance(document, list | dict):
-        raise InputError(f"{path} holds no list. For one prompt a line, name the file .txt.")
-    if _is_row(document, columns):
+        raise InputError(f"{path} holds no list of rows. {schema.advice([])}")
+    if _is_row(document, schema):
         yield RawRow(1, document)
         return
     key = None
     if isinstance(document, dict):
-        key = next((key for key in document if column_name(key) == "prompt"), None)
+        key = next(
+            (key for key in document if normalise(key).removesuffix("s") == schema.main), None
+        )
     if key is not None:
         if others := [str(other) for other in document if other != key]:
             raise InputError(

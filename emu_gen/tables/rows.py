@@ -1,18 +1,41 @@
-"""The errors in a prompt file, collected so that one run reports them all."""
+"""What a reader is told about a table's columns, and the rows and errors that it gives back."""
 
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from emu_gen.errors import InputError, OptionError
+from emu_gen.messages import as_flag
 
-Place: TypeAlias = int | str  # a line of the prompt file, or a file in the prompt folder
+Place: TypeAlias = int | str  # a line of a file, or a file in a folder
 
 _SHOWN_PLACES, _SHOWN_CAUSES = 8, 100
 
 
+@dataclass(frozen=True)
+class Schema:
+    """Tells a header from a title, and one row from a mapping of rows."""
+
+    main: str  # what each row is about, such as `prompt`. A header must have such a column
+    meanings: Callable[[str], Collection[str]]  # what a column stands for. Empty if it is unknown
+    advice: Callable[[list[str]], str]  # for a table with no header, given its first cells
+    main_column: str | None = None  # its name in this file, if the user has given one
+    main_is_optional: bool = False  # then any known column makes a header
+
+
+class RawRow(NamedTuple):
+    place: Place
+    value: Any  # a mapping from columns to values, or whatever else a document's list holds
+    text: str | None = None  # the line itself, in JSON Lines
+    name: str | None = None  # its key in a mapping, or its file's name
+    hidden_above: int = 0  # a workbook's hidden rows, which are left out
+
+
 @dataclass
 class RowErrors:
+    """The errors in a table, collected so that one run reports them all."""
+
     source: Path | str  # as messages name it
     places: dict[str, list[Place]] = field(default_factory=dict)  # by cause
 
@@ -21,8 +44,10 @@ class RowErrors:
 
     def add(self, place: Place, cause: str | InputError) -> None:
         if isinstance(cause, OptionError):  # in a file it is a column, not a flag
-            cause = f"{cause.option}: {cause.cause}"
-        self.places.setdefault(str(cause), []).append(place)
+            cause = f"{cause.option}: {cause.cause.render(as_flag)}"
+        elif isinstance(cause, InputError):
+            cause = cause.message.render(as_flag)
+        self.places.setdefault(cause, []).append(place)
 
     def merge(self, other: "RowErrors") -> None:
         for cause, places in other.places.items():
