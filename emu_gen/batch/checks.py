@@ -56,7 +56,7 @@ def check_rows(
         model = size_up(options, [_SMALLEST])
     except InputError as error:
         if errors:
-            raise InputError(f"{errors.combined()}\nAlso: {error}") from None
+            raise InputError(errors.combined().message, "\nAlso: ", error.message) from None
         raise
     checked, checkpoint = CheckedRows(errors), model.checkpoint
     for row in rows:

@@ -94,7 +94,7 @@ def _naming_the_node(shard: BatchShard) -> Iterator[None]:
     except InputError as error:
         if shard.count == 1:
             raise
-        raise InputError(f"shard {shard} on {socket.gethostname()}: {error}") from None
+        raise InputError(f"shard {shard} on {socket.gethostname()}: ", error.message) from None
 
 
 def _open(batch: Batch, options: BatchOptions) -> tuple[Batch, BatchProgress]:

@@ -16,6 +16,7 @@ from emu_gen.batch.layouts import BatchItem
 from emu_gen.errors import EmuError
 from emu_gen.media.metadata import picture_bytes
 from emu_gen.media.story import PAGE, SEGMENTS, StoryFolder
+from emu_gen.messages import as_flag
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result
 from emu_gen.request import Request
 from emu_gen.tasks import INTERLEAVED
@@ -137,12 +138,12 @@ class BatchWorker:
         """If the failure cannot be recorded either, the error stops the run."""
         if (work := self._active.pop(name, None)) is None:
             raise error
-        own = self._cancel(work)
-        self._folder.fail(work.item, str(error), tokens or own)
+        own, cause = self._cancel(work), error.message.render(as_flag)
+        self._folder.fail(work.item, cause, tokens or own)
         if work.story:
             with contextlib.suppress(EmuError):
                 work.story.finish("failed")
-        self._outcomes.append((name, str(error)))
+        self._outcomes.append((name, cause))
 
 
 def _facts(results: list[Result]) -> Record:

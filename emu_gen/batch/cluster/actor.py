@@ -16,8 +16,9 @@ from emu_gen.batch import checks
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.layouts import BatchItem
 from emu_gen.batch.rows import PromptRow
-from emu_gen.errors import EmuError, InputError, naming_flags
+from emu_gen.errors import EmuError, InputError
 from emu_gen.io import files
+from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 from emu_gen.tables.rows import RowErrors
@@ -30,7 +31,7 @@ class ActorReply(NamedTuple):
     method: str | None
     value: Any = None
     error: EmuError | None = None
-    notes: Sequence[tuple[int, str]] = ()  # logging levels and messages
+    notes: Sequence[tuple[int, Message | str]] = ()  # logging levels and messages
 
 
 class BatchActor:
@@ -57,11 +58,13 @@ class BatchActor:
             log.handlers = [handler]
             log.setLevel(logging.INFO)
         try:
-            with naming_flags():
-                value, failure = getattr(self, method)(*arguments), None
+            value, failure = getattr(self, method)(*arguments), None
         except EmuError as error:
             value, failure = None, error
-        notes = [(record.levelno, record.getMessage()) for record in handler.buffer]
+        notes = [
+            (one.levelno, one.msg if isinstance(one.msg, Message) else one.getMessage())
+            for one in handler.buffer
+        ]
         return ActorReply(socket.gethostname(), method, value, failure, notes)
 
     def check(self, rows: list[PromptRow]) -> checks.CheckedRows:

@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import ray
 
@@ -18,6 +19,7 @@ from emu_gen.batch.cluster.work_queue import ATTEMPTS, WorkQueue
 from emu_gen.batch.progress import BatchProgress
 from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import EmuError, InputError
+from emu_gen.messages import as_flag
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 
@@ -82,13 +84,14 @@ def run(pool: WorkerPool, batch: Batch, requests: list[Request], progress: Batch
             batch.folder.check_present()
             losses += 1
             pool.remove(worker)
-            queue.requeue(worker.assigned, str(reply.error))
+            cause = reply.error.message.render(as_flag)
+            queue.requeue(worker.assigned, cause)
             has_worked = worker.capacity and not isinstance(reply.error, InputError)
             if has_worked and losses <= max_losses and queue.has_more:
                 pool.call(pool.start(), "check", [])
             if not workers and queue.has_more:
                 raise _combined_error([reply])
-            log.warning("A worker on %s is lost: %s", reply.node, reply.error)
+            log.warning("A worker on %s is lost: %s", reply.node, cause)
         elif reply.method == "check":  # a replacement
             pool.call(worker, "load", requests)
         elif reply.method == "load":
@@ -108,7 +111,7 @@ def _combined_error(replies: list[ActorReply]) -> EmuError:
     """Names each cause once, with the nodes that reported it."""
     nodes: dict[str, set[str]] = defaultdict(set)
     for reply in replies:
-        nodes[str(reply.error)].add(reply.node)
+        nodes[cast(EmuError, reply.error).message.render(as_flag)].add(reply.node)
     lines = []
     for cause, names in nodes.items():
         more = f" and {len(names) - 3} more nodes" if len(names) > 3 else ""

@@ -55,7 +55,7 @@ class WorkerPool:
             reply = ActorReply(worker.node, worker.running, error=EmuError(_cause_of_loss(error)))
         worker.node, worker.running = reply.node, None
         for level, note in reply.notes:
-            log.log(level, "%s", note)
+            log.log(level, note)
         return worker, reply
 
     def remove(self, worker: RemoteWorker) -> None:
