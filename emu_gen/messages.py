@@ -39,22 +39,25 @@ def as_flag(option: Option) -> str:
     return flag if option.value is None or option.value is True else f"{flag} {option.value}"
 
 
-@dataclass(frozen=True, init=False)
-class Message:
-    """Errors hold one, and a note is one. `str` gives it in Python's spelling."""
+class Message(str):
+    """Errors hold one, and a note is one. As a string, it is in Python's spelling."""
 
     parts: tuple[str | Option, ...]
 
-    def __init__(self, *parts: Part) -> None:
-        nested = (part.parts if isinstance(part, Message) else (part,) for part in parts)
-        object.__setattr__(self, "parts", tuple(part for some in nested for part in some))
+    def __new__(cls, *given: Part) -> "Message":
+        nested = (part.parts if isinstance(part, Message) else (part,) for part in given)
+        parts = tuple(part for some in nested for part in some)
+        message = super().__new__(cls, _render(parts, as_argument))
+        message.parts = parts
+        return message
 
     @classmethod
-    def join(cls, separator: str, parts: Iterable[Part]) -> "Message":
+    def joined(cls, separator: str, parts: Iterable[Part]) -> "Message":
         return cls(*[piece for part in parts for piece in (separator, part)][1:])
 
     def render(self, spell: Spelling) -> str:
-        return "".join(part if isinstance(part, str) else spell(part) for part in self.parts)
+        return _render(self.parts, spell)
 
-    def __str__(self) -> str:
-        return self.render(as_argument)
+
+def _render(parts: Iterable[str | Option], spell: Spelling) -> str:
+    return "".join(part if isinstance(part, str) else spell(part) for part in parts)
