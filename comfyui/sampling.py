@@ -12,13 +12,10 @@ from PIL import Image
 from emu_gen import Pipeline, Request
 from emu_gen.client import RemotePipeline
 from emu_gen.pipeline import Done, Failed, Progress, Result
+from emu_gen.pipeline.previews import PreviewBudget, at_full_size, is_worth_showing
 from emu_gen.pipeline.stepping import run_passes
 
 from .models import Model
-
-PREVIEW_SHARE = 0.06  # The share of the time that decoding previews may take.
-_FEWEST_ROWS = 2  # A height of 1 would make torch.compile compile the decoder again.
-_GREY = (128, 128, 128)
 
 
 def sample(model: Model, requests: Sequence[Request]) -> list[Result]:
@@ -54,7 +51,7 @@ class _Display:
         self._pipeline, self._pictures = pipeline, pictures
         self._bar = ProgressBar(1)
         self._steps: dict[Hashable, int] = {}
-        self._next_preview = 0.0
+        self._budget, self._earned_until = PreviewBudget(), time.monotonic()
 
     def update(self, at: Progress, with_preview: bool) -> None:
         self._steps[at.key] = at.index * at.total + at.done
@@ -70,13 +67,10 @@ class _Display:
         self._bar.update_absolute(done, total, preview)
 
     def _preview(self, at: Progress) -> Image.Image | None:
-        """The finished rows above grey, so that the preview keeps the picture's shape."""
-        began = time.monotonic()
-        if began < self._next_preview or not _FEWEST_ROWS <= at.done < at.total:
-            return None
-        if (drawn := self._pipeline.preview(at.key)) is None:
-            return None
-        canvas = Image.new("RGB", at.grid.pixels(drawn.width // at.grid.columns), _GREY)
-        canvas.paste(drawn)
-        self._next_preview = began + (time.monotonic() - began) / PREVIEW_SHARE
-        return canvas
+        began, picture = time.monotonic(), None
+        self._budget.earn(began - self._earned_until)
+        if is_worth_showing(at) and self._budget.affords(at):
+            picture = self._pipeline.preview(at.key)
+        self._earned_until = time.monotonic()
+        self._budget.spend(self._earned_until - began)
+        return None if picture is None else at_full_size(picture, at)

@@ -1,13 +1,14 @@
 """Continuous batching: jobs join and leave between passes, and the KV cache follows their need."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
 from emu_gen.engine.job import Job, Usage
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.scheduler import FIRST_SLOT, Scheduler
 from emu_gen.engine.spec import JobSpec, Lengths
 from emu_gen.errors import DoesNotFitError, OutOfMemoryError
+from emu_gen.messages import Option, Part
 from emu_gen.model.cache import whole_steps
 from emu_gen.model.placement import Placement
 from emu_gen.stream.vocabulary import Vocabulary
@@ -20,7 +21,7 @@ GROWTH = 1.5
 
 def prefill_chunk(placement: Placement) -> int:
     """Prompt tokens a pass: enough to fill the device, and too few to stall other jobs."""
-    return 2048 if placement.on_gpu else 256
+    return 2048 if placement.kind.wide else 256
 
 
 class Engine:
@@ -32,7 +33,7 @@ class Engine:
         vocabulary: Vocabulary,
         max_slots: int,
         max_jobs: int,
-        advice: Callable[[], str] = lambda: "",
+        advice: Callable[[], Part] = lambda: "",
     ) -> None:
         self.runner, self._vocabulary, self._advice = runner, vocabulary, advice
         self.scheduler = Scheduler(max_slots, max_jobs, prefill_chunk(runner.placement))
@@ -57,7 +58,9 @@ class Engine:
             needed = sum(lengths.slots(lengths.rules.fewest_tokens))
             raise DoesNotFitError(
                 f"this request needs a cache of {needed:,} tokens, and memory allows "
-                f"{self.max_slots:,}. Use --kv-cache int8, a smaller size or fewer references."
+                f"{self.max_slots:,}. Use ",
+                Option("kv_cache", "int8"),
+                ", a smaller size or fewer references.",
             )
         return room
 
@@ -66,20 +69,31 @@ class Engine:
         self._grow_cache(FIRST_SLOT + slots, jobs)
         self.runner.warm_up()
 
-    def submit(self, spec: JobSpec) -> Job:
+    def submit(self, spec: JobSpec, group: Hashable = None) -> Job:
+        """Groups take turns. The jobs of one group start in the order of their arrival."""
         if not self.busy:
             self._jobs_that_fit = self._retried = None
         room = self.room(spec.lengths)
         job = Job(spec, self._vocabulary, room, self.runner.method, self.runner.cost)
-        self.scheduler.waiting.append(job)
+        self.scheduler.add(job, group)
         return job
 
     def cancel(self, job: Job) -> None:
         self.scheduler.remove(job)
 
-    def resume(self, job: Job) -> None:
-        """Queues a cancelled job again. It goes on from its tokens, as a preempted one does."""
-        self.scheduler.waiting.append(job)
+    def run_alone(self, spec: JobSpec) -> Job:
+        """Runs one job to its end, while all the others wait."""
+        self._preempt_all()
+        usual = self.scheduler
+        usual.forget_finished_jobs()
+        self.scheduler = Scheduler(usual.max_slots, 1, usual.prefill_chunk)
+        try:
+            job = self.submit(spec)
+            while not job.done:
+                self.step()
+        finally:
+            self.scheduler = usual
+        return job
 
     def step(self) -> list[Job]:
         """One pass. Returns the jobs that it moved on; those that are `done` have left."""
@@ -104,9 +118,12 @@ class Engine:
         The unused part of the cache goes first. Then the running jobs are preempted.
         """
         if self.runner.slots <= whole_steps(self.scheduler.slots_needed):
-            for job in reversed(self.scheduler.running.copy()):
-                self.scheduler.preempt(job)
+            self._preempt_all()
         return self._shrink_cache()
+
+    def _preempt_all(self) -> None:
+        for job in reversed(self.scheduler.running.copy()):
+            self.scheduler.preempt(job)
 
     def _run_pass(self) -> list[Job]:
         began, scheduler = time.perf_counter(), self.scheduler
@@ -146,12 +163,9 @@ class Engine:
         self._jobs_that_fit = max(len(scheduler.running) - 1, 1)
         for job in dict.fromkeys([newest, *(job for job, _ in scheduler.copies)]):
             scheduler.preempt(job)
-        scheduler.copies.clear()
         self._shrink_cache()
         if alone and newest is self._retried:
-            newest.error = OutOfMemoryError(
-                f"out of memory while sampling. {self._advice()}".strip()
-            )
+            newest.error = OutOfMemoryError("out of memory while sampling. ", self._advice())
             return [newest]
         if alone:
             self._retried = newest

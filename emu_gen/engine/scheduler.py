@@ -2,15 +2,24 @@
 
 A running job can be preempted at any time: it gives up its cache and waits. Its noise is keyed by
 position, so it goes on with the same tokens once it has fed the known ones again as prefill.
+
+Each job belongs to a group, such as the answers of one HTTP request, and groups take turns:
+
+- The first job of each group comes before the second of any.
+- If a group has nothing running and no room, the group that runs the most jobs has one preempted.
+- Failing that, a job gives way that has just finished a picture, or has written a long text.
 """
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from emu_gen.engine.job import Job
 from emu_gen.engine.work import Work
+from emu_gen.stream.grammar import Phase
 
 FIRST_SLOT = 1  # slot 0 takes the padding rows
+TEXT_TURN = 1024  # tokens of text that count as one picture
 
 
 class CacheCopy(NamedTuple):
@@ -26,6 +35,13 @@ class _CachedPrompts(NamedTuple):
     slots: list[range]  # of each branch's shared tokens
 
 
+class _TurnStart(NamedTuple):
+    """How long an answer was when its job started, or finished its last picture."""
+
+    images: int
+    tokens: int
+
+
 class Scheduler:
     def __init__(self, max_slots: int, max_jobs: int, prefill_chunk: int) -> None:
         self.max_slots, self.max_jobs, self.prefill_chunk = max_slots, max_jobs, prefill_chunk
@@ -36,29 +52,93 @@ class Scheduler:
         # For each waiting job, the jobs that were running when it first found no room.
         self._blockers: dict[Job, set[Job]] = {}
         self._left_behind: list[_CachedPrompts] = []
+        self._groups: dict[Job, Hashable] = {}
+        self._turn_starts: dict[Job, _TurnStart] = {}  # of the running jobs
 
     @property
     def slots_needed(self) -> int:
         return max((slots.stop for slots in _slots_of(self.running)), default=FIRST_SLOT)
 
+    def add(self, job: Job, group: Hashable = None) -> None:
+        self._groups[job] = group
+        self.waiting.append(job)
+
     def admit(self, most: int) -> None:
         """Starts the waiting jobs that have room, until `most` are running."""
         for job in [job for job in self.running if job.needs_more_cache and not job.done]:
-            # Between its pictures, a story lets the jobs that are waiting go first.
-            if self._blockers or not self._reserve(job):
+            # Between its pictures, a story lets those of its own group that lack cache go first.
+            gives_way = any(self._same_group(job, other) for other in self._blockers)
+            if gives_way or not self._reserve(job):
                 self.preempt(job, to_front=False)
-        for job in list(self.waiting):
-            if len(self.running) >= most:
+        had_turn, a_group_waits = self._end_turns(), False
+        for job, jobs_ahead in self._queue():
+            if jobs_ahead and a_group_waits:
                 break
-            if self._reserve(job):
-                self.waiting.remove(job)
-                self._blockers.pop(job, None)
-                self.running.append(job)
-            # Smaller jobs may overtake one that has no room, but only while it would have had to
+            started = self._start(job, most)
+            while not started and not jobs_ahead and self._make_room(had_turn):
+                started = self._start(job, most)
+            if started:
+                continue
+            a_group_waits |= not jobs_ahead
+            # Smaller jobs may overtake one that has no cache, but only while it would have had to
             # wait anyway. Otherwise a steady stream of them would starve it.
-            elif self._blockers.setdefault(job, set(self.running)).isdisjoint(self.running):
+            if len(self.running) >= most or (
+                self._blockers.setdefault(job, set(self.running)).isdisjoint(self.running)
+            ):
                 break
         self._share_prompts()
+
+    def _queue(self) -> list[tuple[Job, int]]:
+        """The next batch of waiting jobs in turn, each with how many of its group are ahead of it.
+
+        Looking further would cost every pass a search of the cache for each job of a long queue.
+        """
+        counts, queue = self._running_by_group(), []
+        for job in self.waiting:
+            queue.append((job, counts[group := self._groups[job]]))
+            counts[group] += 1
+        return sorted(queue, key=lambda entry: entry[1])[: self.max_jobs]
+
+    def _running_by_group(self) -> Counter[Hashable]:
+        return Counter(self._groups[job] for job in self.running)
+
+    def _same_group(self, job: Job, other: Job) -> bool:
+        return self._groups[job] == self._groups[other]
+
+    def _end_turns(self) -> list[Job]:
+        """The running jobs that finished a picture in the last pass, or are in a long text."""
+        ended = []
+        for job in self.running:
+            answer, start = job.answer, self._turn_starts[job]
+            if answer.images > start.images:
+                self._begin_turn(job)
+                ended.append(job)
+            elif answer.grammar.phase is Phase.TEXT:
+                ended += [job] if len(answer.tokens) - start.tokens >= TEXT_TURN else []
+        return ended
+
+    def _begin_turn(self, job: Job) -> None:
+        self._turn_starts[job] = _TurnStart(job.answer.images, len(job.answer.tokens))
+
+    def _make_room(self, had_turn: list[Job]) -> bool:
+        """Preempts one job for a group that has none running. Returns whether any could be."""
+        counts = self._running_by_group()
+        if len(counts) < len(self.running):
+            self.preempt(max(reversed(self.running), key=lambda job: counts[self._groups[job]]))
+            return True
+        job = next((job for job in had_turn if job in self.running), None)
+        if job is not None:
+            self.preempt(job, to_front=False)
+        return job is not None
+
+    def _start(self, job: Job, most: int) -> bool:
+        if len(self.running) >= most or not self._reserve(job):
+            return False
+        self.waiting.remove(job)
+        self._blockers.pop(job, None)
+        self.running.append(job)
+        self._begin_turn(job)
+        return True
 
     def _reserve(self, job: Job) -> bool:
         """Finds slots for each branch up to the end of the job's next picture."""
@@ -102,9 +182,15 @@ class Scheduler:
             if job.has_prompts_cached:
                 self._left_behind.append(_prompts_of(job))
             self._stop(job)
+        self._groups.pop(job, None)
 
     def _stop(self, job: Job) -> None:
         self.running.remove(job)
+        del self._turn_starts[job]
+        self.copies = [(other, copy) for other, copy in self.copies if other is not job]
+        if not any(self._same_group(job, other) for other in self.running):
+            # The group has had its turn, so its other jobs go to the end of the queue.
+            self.waiting.sort(key=lambda other: self._same_group(job, other))
         for blockers in self._blockers.values():
             blockers.discard(job)
         for branch in job.branches:

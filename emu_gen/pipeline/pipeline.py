@@ -153,7 +153,8 @@ class Pipeline:
     @property
     def waiting(self) -> list[Hashable]:
         """The keys of the requests that wait for a place in the batch, or for cache."""
-        return [key for key, run in self._runs.items() if run.job in self.engine.scheduler.waiting]
+        jobs = set(self.engine.scheduler.waiting)
+        return [key for key, run in self._runs.items() if run.job in jobs]
 
     @property
     def passes(self) -> int:
@@ -175,8 +176,19 @@ class Pipeline:
         """Checks a request and reads its references, for `submit`. Safe on any thread."""
         return make_plan(request, self.checkpoint, self._model["vq"])
 
-    def submit(self, request: Request | Plan, key: Hashable = None) -> Hashable:
-        """Queues a request, or raises what is wrong with it. Returns the key of its events."""
+    def submit(
+        self,
+        request: Request | Plan,
+        key: Hashable = None,
+        *,
+        group: Hashable = None,
+        log_notes: bool = True,
+    ) -> Hashable:
+        """Queues a request, or raises what is wrong with it. Returns the key of its events.
+
+        Groups take turns, so that one with many requests starves no other. Notes can quote the
+        prompt, so a server keeps them out of its log.
+        """
         self._check_open()
         key = ("request", next(self._keys)) if key is None else key
         if key in self._runs:
@@ -187,9 +199,9 @@ class Pipeline:
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
         images = self._encode(plan.references)
         said = {note for run in self._runs.values() for note in run.notes}  # so each is logged once
-        for note in (note for note in plan.notes if note not in said):
+        for note in (note for note in plan.notes if log_notes and note not in said):
             log.warning("%s", note)
-        job = self.engine.submit(plan.spec(images))
+        job = self.engine.submit(plan.spec(images), group)
         self._runs[key] = Run(key, plan, job, images, self.codec, self._model)
         return key
 
@@ -231,13 +243,11 @@ class Pipeline:
         self.engine.cancel(run.job)
         return run.job.answer.tokens
 
-    def pause(self, key: Hashable) -> None:
-        """Frees the request's place and cache, and keeps its tokens for `resume`."""
-        self.engine.cancel(self._runs[key].job)
-
-    def resume(self, key: Hashable) -> None:
-        """Puts a paused request at the end of the queue."""
-        self.engine.resume(self._runs[key].job)
+    def probe(self) -> None:
+        """Samples a tiny picture while all requests wait. Raises if the device no longer works."""
+        plan = self.plan(Request("a", size=(1, 1), seed=0, max_text_tokens=0))
+        if (error := self.engine.run_alone(plan.spec([])).error) is not None:
+            raise error
 
     def tokens(self, key: Hashable) -> list[int]:
         """The tokens that a running request has so far."""

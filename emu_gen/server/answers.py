@@ -4,11 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from emu_gen.pipeline import Done, Passage, Picture, Progress, Rows, Text
+from emu_gen.pipeline.previews import at_full_size
 from emu_gen.server.images import ApiCall, likelihoods
 from emu_gen.server.planning import usage
-from emu_gen.server.previews import PartialImage
 from emu_gen.server.replies import KEEP_ALIVE, Events, encoded
-from emu_gen.server.submission import AnswerStarted, NewTokens, Update, answer_number
+from emu_gen.server.submission import (
+    AnswerQueued,
+    AnswerStarted,
+    NewTokens,
+    PartialImage,
+    Update,
+    answer_number,
+)
 
 PREVIEW_QUALITY = 80
 
@@ -29,6 +36,8 @@ def _extent(at: Progress) -> dict[str, Any]:
 
 async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
     match update:
+        case AnswerQueued():
+            return "queued", {}
         case AnswerStarted():
             request = call.plan.request.variant(answer_number(update))
             return "started", {"task": request.task, "seed": request.seed} | call.summary()
@@ -48,7 +57,7 @@ async def _event(update: Update, call: ApiCall) -> tuple[str, dict[str, Any]]:
                 options = replace(options, format="jpeg", compression=PREVIEW_QUALITY)
             return "image.partial", _extent(at) | {
                 "output_format": options.format,
-                "b64_json": await encoded(update.on_canvas(), options),
+                "b64_json": await encoded(at_full_size(update.image, at), options),
             }
         case Picture(index=index, image=image):
             return "image.done", {

@@ -1,35 +1,40 @@
-"""The loop that steps the pipeline, and the bounded queue in front of it."""
+"""The loop that steps the pipeline, and the limit on how many answers it holds.
+
+The engine's scheduler decides whose turn it is. Each HTTP request is one of its groups.
+"""
 
 import logging
 import math
 import threading
 import time
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
 from emu_gen.errors import EmuError
 from emu_gen.pipeline import Done, Event, Failed, Picture, Pipeline, Plan, Progress
-from emu_gen.request import Request
-from emu_gen.server import fairness, previews
+from emu_gen.pipeline.previews import PreviewBudget, is_worth_showing
 from emu_gen.server.errors import ApiError, as_api_error
 from emu_gen.server.metrics import ServerMetrics
-from emu_gen.server.previews import PartialImage, PreviewBudget
-from emu_gen.server.submission import AnswerKey, AnswerStarted, NewTokens, Submission
+from emu_gen.server.submission import (
+    AnswerKey,
+    AnswerQueued,
+    AnswerStarted,
+    NewTokens,
+    PartialImage,
+    Submission,
+)
 
 log = logging.getLogger("emu_gen")
 
-_PROBE = Request("a", size=(1, 1), seed=0, max_text_tokens=0)
 _WAKE = 0.2  # seconds between checks for a stop signal while idle
 
 
 @dataclass
 class AnswerState:
-    plan: Plan | None  # None once the pipeline has it
-    inside: bool = False  # running, or in the engine's queue
+    queued: bool = False  # whether the caller has been told that it waits
     began: float | None = None  # when it first ran
-    text_passes: int = 0  # since it last joined the engine, or drew a picture
     tokens_sent: int = 0
     at: Progress | None = None
     shown: int = 0  # rows in the last preview of this picture
@@ -46,10 +51,9 @@ class EngineLoop:
         self._aborted = False
         self._changed = threading.Condition()  # guards the next three
         self._places: dict[Submission, int] = {}  # answers being planned, waiting or running
-        self._arrived: dict[AnswerKey, AnswerState] = {}
+        self._arrived: dict[Submission, Sequence[Plan]] = {}  # not yet given to the pipeline
         self._closed: list[Submission] = []
-        self._answers: dict[AnswerKey, AnswerState] = {}  # the unfinished ones, in order of arrival
-        self._blocked: list[AnswerKey] = []  # those that the last pass had no room for
+        self._answers: dict[AnswerKey, AnswerState] = {}  # those in the pipeline
         self._running = 0
         self._budget = PreviewBudget()
         self._usual_seconds = 5.0  # for an answer, until some are measured
@@ -61,7 +65,7 @@ class EngineLoop:
 
     def load(self) -> dict[str, int]:
         with self._changed:
-            held = len(self._arrived) + len(self._answers)
+            held = sum(map(len, self._arrived.values())) + len(self._answers)
         return {"running": min(self._running, held), "waiting": max(held - self._running, 0)}
 
     @contextmanager
@@ -106,8 +110,7 @@ class EngineLoop:
             if self._aborted:
                 raise self.shutting_down()
             self._reserve(submission, len(plans))
-            for number, plan in enumerate(plans):
-                self._arrived[AnswerKey(submission, number)] = AnswerState(plan)
+            self._arrived[submission] = plans
             self._changed.notify()
 
     def stop(self, now: bool = False) -> None:
@@ -128,7 +131,9 @@ class EngineLoop:
                 503, "engine_failed", "the engine failed, and the server is ending"
             )
             if isinstance(error, EmuError):
-                raise EmuError(f"the engine failed, so the server has ended: {error}") from error
+                raise EmuError(
+                    "the engine failed, so the server has ended: ", error.message
+                ) from error
             log.exception("The engine failed.")
             raise EmuError("the engine failed, so the server has ended. See above.") from error
         finally:
@@ -148,14 +153,9 @@ class EngineLoop:
         return not self._aborted
 
     def _step(self) -> None:
-        with self._changed:
-            left, self._closed = self._closed, []
-            self._answers |= self._arrived
-            self._arrived.clear()
-        for key in [key for key in self._answers if key.submission in left]:
-            self._forget(key, "cancelled")
-        self._admit()
-        if not self._inside():
+        self._cancel_closed()
+        self._submit_arrived()
+        if not self._answers:
             return
         began, decoding = time.perf_counter(), self.pipeline.seconds["decode"]
         try:
@@ -175,44 +175,46 @@ class EngineLoop:
         self._send_tokens(events)
         for event in events:
             self._deliver(cast(AnswerKey, event.key), event)
-        self._take_turns({event.key for event in events if isinstance(event, Picture)})
         self._show_rows()
 
-    def _inside(self) -> list[AnswerKey]:
-        return [key for key, answer in self._answers.items() if answer.inside]
+    def _cancel_closed(self) -> None:
+        with self._changed:
+            closed, self._closed = self._closed, []
+            unsubmitted = sum(len(self._arrived.pop(one, ())) for one in closed)
+        if closed:
+            self.metrics.answers.labels("cancelled").inc(unsubmitted)
+            for key in [key for key in self._answers if key.submission in closed]:
+                self._forget(key, "cancelled")
 
-    def _admit(self) -> None:
-        while key := fairness.next_to_start(
-            [key for key, answer in self._answers.items() if not answer.inside],
-            self._inside(),
-            len(self.pipeline.waiting),
-            bool(self._blocked),
-            self.pipeline.batch_size,
-        ):
-            answer = self._answers[key]
-            plan, answer.plan, answer.inside, answer.text_passes = answer.plan, None, True, 0
-            try:
-                if plan is None:
-                    self.pipeline.resume(key)
-                else:
-                    self.pipeline.submit(plan, key)
-            except Exception as error:
-                if not isinstance(error, EmuError):
-                    log.exception("A request could not be started.")
-                self._deliver(key, Failed(key, as_api_error(error), []))
+    def _submit_arrived(self) -> None:
+        """Submitting encodes references, so a pass waits for those of one request at most."""
+        while self._arrived:
+            with self._changed:
+                submission = next(iter(self._arrived))
+                plans = self._arrived.pop(submission)
+                keys = [AnswerKey(submission, number) for number in range(len(plans))]
+                self._answers |= {key: AnswerState() for key in keys}
+            for key, plan in zip(keys, plans, strict=True):
+                try:
+                    self.pipeline.submit(plan, key, group=submission, log_notes=False)
+                except Exception as error:
+                    if not isinstance(error, EmuError):
+                        log.exception("A request could not be started.")
+                    self._deliver(key, Failed(key, as_api_error(error), []))
+            if plans[0].references:
+                return
 
     def _note_running(self) -> None:
-        """Records which answers the last pass ran, and tells their callers of those that began."""
-        self._blocked = cast(list[AnswerKey], self.pipeline.waiting)
-        running = [key for key in self._inside() if key not in self._blocked]
-        self._running = len(running)
-        for key in running:
-            answer = self._answers[key]
-            answer.text_passes = answer.text_passes + 1 if answer.at is None else 0
-            if answer.began is None:
+        """Tells the callers of the answers that began in the last pass, or had to wait."""
+        waiting = set(self.pipeline.waiting)
+        self._running = len(self._answers) - len(waiting)
+        for key, answer in self._answers.items():
+            if answer.began is None and key not in waiting:
                 answer.began = time.perf_counter()
-                if key.submission.subscription.progress:
-                    key.submission.post(AnswerStarted(key))
+                key.submission.post(AnswerStarted(key))
+            elif answer.began is None and not answer.queued:
+                answer.queued = True
+                key.submission.post(AnswerQueued(key))
 
     def _send_tokens(self, events: Sequence[Event]) -> None:
         for key, last in {cast(AnswerKey, event.key): event for event in events}.items():
@@ -226,24 +228,6 @@ class EngineLoop:
             key.submission.post(NewTokens(key, tokens[answer.tokens_sent :]))
             answer.tokens_sent = len(tokens)
 
-    def _take_turns(self, drew: Collection[Hashable]) -> None:
-        """`drew` are the answers that have just finished a picture."""
-        for key in self._inside():
-            had_turn = key in drew or self._answers[key].text_passes >= fairness.TEXT_TURN
-            others_wait = any(other.submission is not key.submission for other in self._blocked)
-            if had_turn and others_wait and key not in self._blocked:
-                self._pause(key)
-                return
-        if extra := fairness.next_to_pause(self._inside(), self._blocked):
-            self._pause(extra)
-
-    def _pause(self, key: AnswerKey) -> None:
-        self.pipeline.pause(key)
-        with self._changed:
-            self._answers[key] = answer = self._answers.pop(key)  # to the end of the queue
-        answer.inside = False
-        self._blocked = [other for other in self._blocked if other != key]
-
     def _recover(self, error: Exception) -> None:
         """Fails all the requests of a pass that raised, since any of them may be the cause.
 
@@ -252,16 +236,9 @@ class EngineLoop:
         """
         log.error("A pass failed, and with it the requests in it.", exc_info=error)
         waiting = self.pipeline.waiting
-        for key in self._inside():
-            if key in waiting:
-                self._pause(key)
-            else:
-                self._deliver(key, Failed(key, as_api_error(error), []))
-        self.pipeline.submit(_PROBE)
-        while not (ends := [e for e in self.pipeline.step() if isinstance(e, Done | Failed)]):
-            pass
-        if isinstance(ends[0], Failed):
-            raise ends[0].error
+        for key in [key for key in self._answers if key not in waiting]:
+            self._deliver(key, Failed(key, as_api_error(error), []))
+        self.pipeline.probe()
 
     def _deliver(self, key: AnswerKey, event: Event) -> None:
         answer = self._answers[key]
@@ -278,13 +255,11 @@ class EngineLoop:
         elif isinstance(event, Failed):
             log.warning("A request failed: %s", event.error)
             self._forget(key, "failed")
-        if key.submission.subscription.progress or isinstance(event, Done | Failed):
-            key.submission.post(event)
+        key.submission.post(event)
 
     def _forget(self, key: AnswerKey, outcome: str) -> None:
         self.pipeline.cancel(key)
         del self._answers[key]
-        self._blocked = [other for other in self._blocked if other != key]
         self.metrics.answers.labels(outcome).inc()
         with self._changed:
             if key.submission in self._places:
@@ -296,17 +271,17 @@ class EngineLoop:
             watch, at = key.submission.subscription, answer.at
             if at is None or not answer.shown < at.done < at.total:
                 continue
-            if previews.is_due(at, answer.partials, watch.partials):
+            if watch.partial_is_due(at, answer.partials):
                 answer.partials += 1
                 self._preview(key, at)
-            elif watch.previews and previews.is_far_enough(at):
+            elif watch.previews and is_worth_showing(at):
                 watched += [] if key.submission.preview_unread else [(key, at)]
         if not any(key.submission.subscription.previews for key in self._answers):
             self._budget.reset()
         elif watched:
             # Take turns. Otherwise the cheap previews of new pictures would use the whole budget.
             key, at = min(watched, key=lambda one: self._answers[one[0]].shown_at)
-            if self._budget.affords(at.grid.codes if at.diagonals else at.rows * at.grid.columns):
+            if self._budget.affords(at):
                 self._budget.spend(self._preview(key, at))
 
     def _preview(self, key: AnswerKey, at: Progress) -> float:

@@ -8,11 +8,11 @@ from typing import Any
 from PIL.Image import Image
 
 from emu_gen.pipeline import Done, Plan, Result
+from emu_gen.pipeline.previews import at_full_size
 from emu_gen.server.fields import ApiOptions
 from emu_gen.server.planning import notes_of, usage
-from emu_gen.server.previews import PartialImage
 from emu_gen.server.replies import KEEP_ALIVE, Events, encoded
-from emu_gen.server.submission import Submission, answer_number
+from emu_gen.server.submission import PartialImage, Submission, answer_number
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ async def streamed(call: ApiCall) -> Events:
         if update is None:
             yield None
         elif isinstance(update, PartialImage):
-            canvas, index = update.on_canvas(), answer_number(update)
+            canvas, index = at_full_size(update.image, update.at), answer_number(update)
             yield event("partial_image", canvas, index) | {
                 "b64_json": await encoded(canvas, call.options),
                 "partial_image_index": sent[index],

@@ -94,6 +94,7 @@ REPLIES: dict[str, Schema] = {
             _answer_event(
                 "started", {"task": TEXT, "seed": _WHOLE} | _SUMMARY, safety_identifier=TEXT
             ),
+            _answer_event("queued", {}),
             _answer_event("tokens", {"ids": _list(_WHOLE)}),
             _answer_event("text.delta", _PASSAGE),
             _answer_event("text.done", _PASSAGE),

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
-from emu_gen.pipeline import Done, Event, Failed, Plan
-from emu_gen.server.previews import PartialImage
+from PIL.Image import Image
+
+from emu_gen.pipeline import Done, Event, Failed, Plan, Progress
 
 
 class AnswerKey(NamedTuple):
@@ -15,6 +16,13 @@ class AnswerKey(NamedTuple):
 
     submission: "Submission"
     number: int  # from 0 to n - 1
+
+
+@dataclass(frozen=True)
+class AnswerQueued:
+    """The answer has to wait for others."""
+
+    key: Hashable
 
 
 @dataclass(frozen=True)
@@ -30,7 +38,16 @@ class NewTokens:
     ids: list[int]
 
 
-Update: TypeAlias = Event | AnswerStarted | NewTokens | PartialImage
+@dataclass(frozen=True)
+class PartialImage:
+    """What `Pipeline.preview` gave when the picture was as far as `at`."""
+
+    key: Hashable
+    at: Progress
+    image: Image
+
+
+Update: TypeAlias = Event | AnswerQueued | AnswerStarted | NewTokens | PartialImage
 
 
 @dataclass(frozen=True)
@@ -41,6 +58,12 @@ class Subscription:
     partials: int = 0  # evenly spaced partial pictures for each picture, whatever they cost
     previews: bool = False  # as many partial pictures as the preview budget allows
     tokens: bool = False  # the generated ids, ahead of the events that they cause
+
+    def includes(self, update: Update) -> bool:
+        return self.progress or isinstance(update, Done | Failed | PartialImage)
+
+    def partial_is_due(self, at: Progress, sent: int) -> bool:
+        return sent < self.partials and at.done * (self.partials + 1) >= (sent + 1) * at.total
 
 
 @dataclass(eq=False)
@@ -64,7 +87,9 @@ class Submission:
         self._enqueue(self, plans)
 
     def post(self, update: Update) -> None:
-        """Safe on any thread."""
+        """Passes the update on if the caller wants it. Safe on any thread."""
+        if not self.subscription.includes(update):
+            return
         with contextlib.suppress(RuntimeError):  # The event loop has already closed.
             self._loop.call_soon_threadsafe(self._updates.put_nowait, update)
 

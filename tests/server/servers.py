@@ -150,8 +150,8 @@ class InProcessServer(ServerClient):
     def __getattr__(self, name):
         return getattr(self.pipeline, name)
 
-    def submit(self, plan, key=None):
-        self.submitted.append(key := self.pipeline.submit(plan, key))
+    def submit(self, plan, key, **options):
+        self.submitted.append(self.pipeline.submit(plan, key, **options))
         return key
 
     def step(self):
@@ -171,10 +171,12 @@ class InProcessServer(ServerClient):
 
 
 @contextmanager
-def running(pipeline, page=False, metadata=True, max_queue=1, port=0):
+def running(pipeline, page=False, metadata=True, max_queue=1, port=0, access=None, defaults=None):
     server = InProcessServer(pipeline, max_queue)
     server.thread = threading.Thread(target=server.work)
-    app = create_app(server.engine_loop, AccessPolicy(), DEFAULTS, page, metadata)
+    access, defaults = access or AccessPolicy(), DEFAULTS if defaults is None else defaults
+    server.key = access.key
+    app = create_app(server.engine_loop, access, defaults, page, metadata)
     with bind("127.0.0.1", port) as bound, listening(app, bound, server.engine_loop):
         server.url = url_of(bound)
         server.thread.start()

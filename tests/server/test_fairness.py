@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from emu_gen import Request
-from emu_gen.server import fairness
+from emu_gen.engine import scheduler
 from tests.server.servers import ANSWER, GENERATE, library_result, picture, running, wait_until
 
 SMALL = {"prompt": "b", "size": "16x16", "seed": 0}
@@ -75,7 +75,7 @@ def test_a_story_gives_way_after_a_picture(one_at_a_time, pipeline):
 
 
 def test_long_text_gives_way_too(one_at_a_time, pipeline, monkeypatch):
-    monkeypatch.setattr(fairness, "TEXT_TURN", 10)
+    monkeypatch.setattr(scheduler, "TEXT_TURN", 10)
     options = {"task": "ask", "max_text_tokens": 40, "seed": 1}
     call, waited = passes_waited(one_at_a_time, ANSWER, options)
     assert waited <= 10
