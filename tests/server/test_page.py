@@ -12,7 +12,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from emu_gen.media.metadata import read_settings
-from emu_gen.server import app, previews
+from emu_gen.pipeline import previews
+from emu_gen.server import app
 from tests.photos import changed, photo
 from tests.server.browser import (
     PHONE,
