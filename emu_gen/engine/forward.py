@@ -43,8 +43,11 @@ class Forward:
         if slots > self.cache.slots:
             self.resize_cache(slots)
 
-    def __call__(self, feeds: Sequence[Feed]) -> Tensor:
-        """The model's output: a row for each of the feeds' tokens in order, then any padding."""
+    def __call__(self, feeds: Sequence[Feed], functions: LayerFunctions | None = None) -> Tensor:
+        """The model's output: a row for each of the feeds' tokens in order, then any padding.
+
+        A trial gives `functions` of its own for the layers, before there are any graphs.
+        """
         packed, config, device = pack(feeds), self.model.config, self.placement.device
         rows = max(len(packed.tokens), 2 if self.compiled else 1)
         spans = [packed.spans, packed.vertical_spans][: 2 if self.model.vertical else 1]
@@ -59,14 +62,20 @@ class Forward:
         table = upload(integers(packed.table(rows, tiles)), device)
         if self.graphs is not None and shape is not None:
             return self.graphs.run(self.step, x, table)
-        return self.step(x, table, packed)
+        return self.step(x, table, packed, functions)
 
     def embed(self, tokens: Sequence[int]) -> Tensor:
         embedding = self.model.embedding
         x = embedding.index_select(0, upload(integers(tokens), embedding.device))
         return upload(x, self.placement.device).to(self.placement.dtype)
 
-    def step(self, x: Tensor, table: Tensor, packed: Packed | None = None) -> Tensor:
+    def step(
+        self,
+        x: Tensor,
+        table: Tensor,
+        packed: Packed | None = None,
+        functions: LayerFunctions | None = None,
+    ) -> Tensor:
         """The part of a pass that a CUDA graph captures. Triton's attention needs no `packed`."""
         tiles, positions, slots = split_table(table, len(x))
         if self.kernel:
@@ -75,9 +84,10 @@ class Forward:
         else:
             assert packed is not None
             backbone, vertical = map(self.span_attention, (packed.spans, packed.vertical_spans))
-        return self.model(x, positions, slots, self.cache, backbone, self._functions(), vertical)
+        functions = functions or self.layer_functions()
+        return self.model(x, positions, slots, self.cache, backbone, functions, vertical)
 
-    def _functions(self) -> LayerFunctions:
+    def layer_functions(self) -> LayerFunctions:
         if self.compiled:
             return self.compiled.functions
         if self.cpu_kernels:
@@ -93,7 +103,8 @@ class Forward:
             return partial(attend, tile_table(spans, self.cache.slots))
         return partial(attention.attend, spans)
 
-    def kernel_attention(self, tiles: Tensor) -> Attend:
+    def kernel_attention(self, tiles: Tensor, multiprocessors: int | None = None) -> Attend:
+        """A trial chooses the number of splits by naming another number of multiprocessors."""
         from emu_gen.model.kernels.attention import attend  # Triton may be missing
 
-        return partial(attend, tiles, self._multiprocessors)
+        return partial(attend, tiles, multiprocessors or self._multiprocessors)

@@ -16,7 +16,7 @@ from emu_gen.engine.methods.base import Method
 from emu_gen.engine.methods.diagonal import Diagonal
 from emu_gen.engine.methods.raster import Raster
 from emu_gen.engine.packing import integers, upload
-from emu_gen.engine.sampling import Sampling, TopK, log_probabilities, sample
+from emu_gen.engine.sampling import Sampling, log_probabilities, sample
 from emu_gen.engine.work import Draw, Samples, Work
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
@@ -52,11 +52,7 @@ class Runner:
             self.forward = Forward(model, placement)
             paths = fast_paths.wanted(placement) if paths is None else paths
             self.checks = fast_paths.switch_on(self.forward, paths)
-        self._top_k: TopK | None = None
-        if self.forward.cpu_kernels:
-            from emu_gen.model.cpu.top_k import top_k  # llvmlite may be missing
-
-            self._top_k = top_k
+        self._sampling_kernels = fast_paths.sampling_kernels(self.checks)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -136,7 +132,7 @@ class Runner:
         ids = {
             kind: table[:, 2]
             if kind.has_targets
-            else sample(scores[kind], table[:, 2], kind.sampling, self._top_k)
+            else sample(scores[kind], table[:, 2], kind.sampling, self._sampling_kernels)
             for kind, table in zip(kinds, tables, strict=True)
         }
         # A product of its own, since more rows in the first could change how that one rounds.

@@ -5,16 +5,22 @@ So a token is a function of the tokens before it, whichever pass, batch or devic
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 NOT_FINITE = -1  # sampled from a row whose scores overflowed
-TopK = Callable[[Tensor, int], tuple[Tensor, Tensor]]  # a faster `topk(k, sorted=False)`
+BLOCK = 2048  # ids that get their noise together, where there is no top-k
+_AT_ONCE = 2**18  # scores that plain code adds noise to in one step, within a CPU's cache
 
-# SplitMix64's constants.
-_STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+TopK = Callable[[Tensor, int], tuple[Tensor, Tensor]]
+BestOfBlocks = Callable[[Tensor, Tensor, Tensor, float], tuple[Tensor, Tensor]]
+
+SPLITMIX = _STEP, _FIRST, _SECOND = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _BITS = 2**64 - 1
+_COLDEST = 1e-30  # the lowest temperature that is divided by
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,7 @@ def _shift(values: Tensor, bits: int) -> Tensor:
 
 
 def gumbel(keys: Tensor, ids: Tensor) -> Tensor:
-    """keys [rows] and ids [rows, k], both int64 -> noise [rows, k]."""
+    """keys [rows] and ids [rows, k] or [k], both int64 -> noise [rows, k]."""
     x = keys[:, None] + ids * _signed(_STEP)
     x = (x ^ _shift(x, 30)) * _signed(_FIRST)
     x = (x ^ _shift(x, 27)) * _signed(_SECOND)
@@ -57,30 +63,65 @@ def gumbel_from_bits(bits: Tensor) -> Tensor:
     return -(-uniform.log()).log()
 
 
-def candidates(
-    scores: Tensor, sampling: Sampling, top_k: TopK | None = None
+def top_k(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    return scores.topk(k, sorted=False)
+
+
+def best_of_blocks(
+    scores: Tensor, keys: Tensor, peaks: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
+    """The largest `(score - peak) / temperature + noise` of each block of ids, and its id.
+
+    scores [rows, ids], keys [rows] and peaks [rows] -> two of [rows, blocks].
+    """
+    rows, width = scores.shape
+    step, found = BLOCK * max(1, _AT_ONCE // (rows * BLOCK)), []
+    for first in range(0, width, step):
+        ids = torch.arange(first, min(first + step, width), device=scores.device)
+        noisy = (scores[:, first : first + step] - peaks[:, None]) / temperature + gumbel(keys, ids)
+        noisy = pad(noisy, (0, -len(ids) % BLOCK), value=-torch.inf)
+        best, place = noisy.view(rows, -1, BLOCK).max(2)
+        found.append((best, ids[::BLOCK] + place))
+    best, ids = (torch.cat(parts, 1) for parts in zip(*found, strict=True))
+    return best, ids
+
+
+class SamplingKernels(NamedTuple):
+    """The two steps that a device may have faster code for."""
+
+    top_k: TopK = top_k
+    best_of_blocks: BestOfBlocks = best_of_blocks
+
+
+PLAIN = SamplingKernels()
+
+
+def candidates(scores: Tensor, sampling: Sampling, top_k: TopK = top_k) -> tuple[Tensor, Tensor]:
     """Temperature, top-k and top-p. scores [rows, ids] -> the kept scores and ids, [rows, k]."""
     k = min(sampling.top_k, scores.shape[1]) if sampling.temperature else 1
-    if k == scores.shape[1] and sampling.top_p == 1:
-        kept, ids = scores, torch.arange(k, device=scores.device).expand_as(scores)
-    elif top_k is not None and sampling.top_p == 1:
-        kept, ids = top_k(scores, k)
-    else:
-        kept, ids = scores.topk(k, sorted=sampling.top_p < 1)
+    kept, ids = top_k(scores, k) if sampling.top_p == 1 else scores.topk(k)
     if k > 1 and sampling.temperature != 1:
         # Subtract the largest score first, so that a tiny temperature cannot overflow.
-        kept = (kept - kept.amax(1, keepdim=True)) / max(sampling.temperature, 1e-30)
+        kept = (kept - kept.amax(1, keepdim=True)) / max(sampling.temperature, _COLDEST)
     if sampling.top_p < 1:
         shares = kept.double().softmax(1)  # a GPU's running sum has no fixed order in float32
         kept = kept.masked_fill(shares.cumsum(1) - shares >= sampling.top_p, -torch.inf)
     return kept, ids
 
 
-def sample(scores: Tensor, keys: Tensor, sampling: Sampling, top_k: TopK | None = None) -> Tensor:
+def sample(
+    scores: Tensor, keys: Tensor, sampling: Sampling, kernels: SamplingKernels = PLAIN
+) -> Tensor:
     """scores [rows, ids] in float32 and keys [rows] -> ids [rows]. No host sync."""
-    kept, ids = candidates(scores, sampling, top_k)
-    best, place = (kept + gumbel(keys, ids)).max(1, keepdim=True)
+    temperature = sampling.temperature
+    if sampling.top_k >= scores.shape[1] and sampling.top_p == 1 and temperature:
+        # Every id is a candidate. Noise for them all at once would move 2 GB for 64 rows.
+        peaks = scores.new_zeros(len(scores)) if temperature == 1 else scores.amax(1)
+        noisy, ids = kernels.best_of_blocks(scores, keys, peaks, max(temperature, _COLDEST))
+    else:
+        kept, ids = candidates(scores, sampling, kernels.top_k)
+        noisy = kept + gumbel(keys, ids)
+    best, place = noisy.max(1, keepdim=True)
     return ids.gather(1, place).masked_fill(~best.isfinite(), NOT_FINITE)[:, 0]
 
 

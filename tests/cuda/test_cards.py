@@ -29,7 +29,7 @@ def test_every_picture_is_made_although_another_program_takes_memory(case, repor
 
 @for_cases()
 def test_every_fast_path_is_in_use(case, report):
-    assert list(report["fast_paths"].values()) == [True] * 3, report["log"]
+    assert list(report["fast_paths"].values()) == [True] * 4, report["log"]
     for sign in ("dequantised on every pass", "running eagerly", "failed its check"):
         assert sign not in report["log"]
 

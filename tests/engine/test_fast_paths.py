@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from emu_gen.engine import fast_paths
+from emu_gen.engine import fast_paths, trials
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL
 from emu_gen.engine.graphs import USES_BEFORE_CAPTURE, bucket
 from emu_gen.engine.work import Feed, Work
@@ -53,9 +53,9 @@ def test_padded_passes_through_static_buffers_give_the_same_ids(tiny, plain_kern
 
 def test_graphs_are_dropped_when_the_cache_moves(tiny, plain_kernel):
     runner = make_engine(tiny, (KERNEL, GRAPHS)).runner
-    runner.reserve(fast_paths.CHECK_SLOTS)
+    runner.reserve(trials.SLOTS)
     assert len(runner.forward.graphs) == 1
-    runner.reserve(fast_paths.CHECK_SLOTS + 1)
+    runner.reserve(trials.SLOTS + 1)
     assert len(runner.forward.graphs) == 0
 
 
@@ -88,13 +88,14 @@ def test_a_wrong_kernel_says_so_and_steps_aside(tiny, monkeypatch, caplog):
 
 
 def test_a_graph_that_ignores_its_inputs_is_caught(tiny, plain_kernel, monkeypatch):
-    def capture(graphs, x, table):
-        hidden = graphs._step(x, table)
+    def capture(graphs, step, x, table):
+        hidden = step(x, table)
         return lambda: hidden
 
     monkeypatch.setattr(fast_paths.Graphs, "_capture", capture)
     engine = make_engine(tiny, (KERNEL, GRAPHS))
     assert passed(engine) == {KERNEL: True, GRAPHS: False}
+    assert "differs from the plain path" in engine.runner.checks[1].detail
     assert engine.runner.forward.graphs is None
 
 
