@@ -20,6 +20,7 @@ from emu_gen.checkpoint.settings import read_settings
 from emu_gen.checkpoint.source import Source, some
 from emu_gen.errors import CheckpointError
 from emu_gen.families.catalog import KNOWN_MODELS
+from emu_gen.messages import Option
 from emu_gen.model.config import ModelConfig
 
 log = logging.getLogger("emu_gen")
@@ -79,7 +80,9 @@ def read_adapter(source: Source, scale: float) -> Adapter:
     if unsupported:
         raise CheckpointError(
             f"{source.where()} holds tensors that cannot be applied: {some(unsupported, 2)}. Merge "
-            "the adapter into its model with PEFT, and give the result as --model."
+            "the adapter into its model with PEFT, and give the result as ",
+            Option("model"),
+            ".",
         )
     if not halves and not replacements:
         raise CheckpointError(f"{source.where(WEIGHTS_FILE)} holds no tensors. Save it again.")
@@ -123,7 +126,9 @@ def check_adapter(adapter: Adapter, model: str, config: ModelConfig, scheme: str
     if quantised:
         raise CheckpointError(
             f"{adapter.source.where()} replaces {some(list(dict.fromkeys(quantised)))}, which "
-            f"{model} stores in {scheme}. Give the released weights as --model."
+            f"{model} stores in {scheme}. Give the released weights as ",
+            Option("model"),
+            ".",
         )
     released = [known.hub_id for known in KNOWN_MODELS]
     if adapter.base_model in released and model in released and adapter.base_model != model:
@@ -145,6 +150,7 @@ def _check_shapes(adapter: Adapter, config: ModelConfig) -> None:
     if misfits:
         base = f" ({adapter.base_model})" if adapter.base_model else ""
         raise CheckpointError(
-            f"{adapter.source.where()} is an adapter for another model: {some(misfits, 1)}. Give "
-            f"--model the one that it was trained on{base}."
+            f"{adapter.source.where()} is an adapter for another model: {some(misfits, 1)}. Give ",
+            Option("model"),
+            f" the one that it was trained on{base}.",
         )

@@ -10,6 +10,7 @@ from typing import Any
 
 from emu_gen.checkpoint.source import Source, some
 from emu_gen.errors import CheckpointError
+from emu_gen.messages import Message, Option
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -53,7 +54,7 @@ def _by_pattern(patterns: Mapping[str, float], module: str, default: float) -> f
 
 def read_adapter_config(source: Source) -> AdapterConfig:
     if CONFIG_FILE not in source.files:
-        raise CheckpointError(f"{source.where()} {_without_config(source)}")
+        raise CheckpointError(f"{source.where()} ", _without_config(source))
     where, raw = source.where(CONFIG_FILE), source.read_json(CONFIG_FILE)
     if (kind := raw.get("peft_type")) != "LORA":
         raise CheckpointError(f"{where}: peft_type is {kind!r}, and only LORA is supported.")
@@ -63,7 +64,9 @@ def read_adapter_config(source: Source) -> AdapterConfig:
     if unsupported:
         raise CheckpointError(
             f"{where} sets {some(unsupported)}, and only plain LoRA is supported. Merge the "
-            "adapter into its model with PEFT, and give the result as --model."
+            "adapter into its model with PEFT, and give the result as ",
+            Option("model"),
+            ".",
         )
     try:
         return AdapterConfig(
@@ -96,7 +99,7 @@ def record_adapter(source: Source, scale: float) -> dict[str, Any]:
 
 def _without_config(source: Source) -> str:
     if "config.json" in source.files:
-        return "is a whole model, not an adapter. Give it as --model."
+        return Message("is a whole model, not an adapter. Give it as ", Option("model"), ".")
     if inner := sorted(str(path.parent) for path in source.folder.glob(f"*/{CONFIG_FILE}")):
         return f"has no {CONFIG_FILE}. Did you mean a folder inside it: {some(inner)}?"
     return f"has no {CONFIG_FILE}, so it is no PEFT adapter, or an unfinished one."

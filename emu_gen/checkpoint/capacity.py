@@ -3,6 +3,7 @@
 import torch
 
 from emu_gen.checkpoint.footprint import start_bytes
+from emu_gen.model.devices import KINDS
 from vq_decoder.memory import free_bytes
 
 
@@ -12,4 +13,4 @@ def available(device: torch.device) -> int:
 
 
 def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "this machine"
+    return torch.cuda.get_device_name(device) if KINDS[device.type].cuda_api else "this machine"

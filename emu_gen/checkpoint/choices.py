@@ -5,6 +5,7 @@ import math
 import vq_decoder
 from emu_gen.checkpoint import layout, memory
 from emu_gen.checkpoint.fitting import Fitter
+from emu_gen.checkpoint.remedies import Remedy
 from emu_gen.families.catalog import KNOWN_MODELS, KnownModel
 from emu_gen.model.placement import place
 from emu_gen.options import ModelOptions
@@ -20,30 +21,31 @@ def download_bytes(model: KnownModel) -> int:
     return 2 * parameters(model) + weight_bytes(vq_decoder.EMU35)
 
 
-def options_that_fit(model: KnownModel, task: str, options: ModelOptions) -> dict[str, int]:
-    """Flags to add to `options` for a usual request, mildest first, and the bytes it then needs.
+def options_that_fit(model: KnownModel, task: str, options: ModelOptions) -> tuple[Remedy, ...]:
+    """What to add to `options` for a usual request, the preferred remedy first.
 
-    The flags are "" where it fits as it is. The result is empty where nothing makes it fit.
+    Where it fits as it is, there is one, with no changes. Where nothing makes it fit, none.
     """
     placement = place(options)
-    demand = memory.usual_demand(task, placement.on_gpu, family=model.family)
-    fitter = Fitter(model.hub_id, model.config, vq_decoder.EMU35)
-    verdict = fitter.judge(placement, demand, memory.share(placement), options.offload is None)
-    return {"": verdict.need.total} if verdict.fits else verdict.remedies
+    demand = memory.usual_demand(task, placement.kind.wide, family=model.family)
+    room, may_offload = memory.share(placement), options.offload is None
+    verdict = Fitter.of_known(model).judge(placement, demand, room, may_offload)
+    return (Remedy({}, verdict.need.total),) if verdict.fits else verdict.remedies
 
 
-def best_instead(model: KnownModel, task: str, options: ModelOptions) -> tuple[str, str] | None:
-    """Where `model` does not fit as it is: the name of a model that does, and the flags to add.
+def best_instead(model: KnownModel, task: str, options: ModelOptions) -> Remedy | None:
+    """Where `model` does not fit as it is: a model that does, among the options to set.
 
     On a GPU the same model comes first, if it fits at its full size. On a CPU the smallest does,
     because a larger one takes hours.
     """
     own = options_that_fit(model, task, options)
-    if "" in own:
+    if own and not own[0].changes:
         return None
     smallest = min((one for one in KNOWN_MODELS if task in one.family.tasks), key=parameters)
-    choices = [(model.name, flags) for flags in own]
+    choices = [(model, remedy) for remedy in own]
     if parameters(smallest) < parameters(model):
-        smaller = [(smallest.name, flags) for flags in options_that_fit(smallest, task, options)]
-        choices = choices + smaller if place(options).on_gpu else smaller + choices
-    return min(choices, key=lambda choice: "--size" in choice[1], default=None)
+        smaller = [(smallest, remedy) for remedy in options_that_fit(smallest, task, options)]
+        choices = choices + smaller if place(options).kind.wide else smaller + choices
+    named = (Remedy({"model": one.name, **changes}, total) for one, (changes, total) in choices)
+    return min(named, key=lambda remedy: "size" in remedy.changes, default=None)

@@ -19,9 +19,9 @@ from emu_gen.checkpoint.identify import CONVERTED_TYPE, FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.reader import read_fused
 from emu_gen.checkpoint.settings import SETTINGS_FILE
-from emu_gen.checkpoint.source import Source
+from emu_gen.checkpoint.source import Faulty, Source
 from emu_gen.checkpoint.weights import read_tensor
-from emu_gen.errors import CheckpointError, EmuError, OptionError
+from emu_gen.errors import EmuError, OptionError
 from emu_gen.io.files import writing
 from emu_gen.model.linear import quantize
 from emu_gen.model.lowbit.formats import relative_error
@@ -188,7 +188,7 @@ def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:
     codec_folder = checkpoint.fetch_vq()
     # A pickle has no header, so one from the hub can be checked only now.
     if problems := vq.find_problems(codec, checkpoint.vq_config):
-        raise CheckpointError("\n".join(problems))
+        raise Faulty(*problems)
     configs = [name for name in CONFIG_FILES if (codec_folder / name).is_file()]
     return {
         VOCABULARY_FILE: checkpoint.vocabulary_file,

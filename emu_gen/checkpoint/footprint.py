@@ -71,12 +71,13 @@ def estimate(
     weights, loading = _load(config, placement)
     cache = demand.cache_tokens * slot_bytes(config, placement)
     runtime = _START[kind] + _LIBRARIES[kind]
-    if placement.compile and not placement.on_gpu:
+    if placement.compile and not placement.kind.own_memory:
         runtime += _COMPILER
     if has_fused_kernels(placement):
         runtime += _LLVM
-    if placement.on_gpu:
-        runtime += _NCCL * (placement.ranks > 1)
+    if placement.ranks > 1 and placement.kind.collectives == "nccl":
+        runtime += _NCCL
+    if placement.kind.graphs:
         runtime += _activations(config, placement, min(_GRAPH_ROWS, 2 * demand.sampled_rows))
     # A row's scores exist up to three times, and top-k keeps an index beside each.
     scores = 4 * (4 * demand.sampled_rows * config.codebook_size + 3 * config.first_code)
@@ -88,7 +89,7 @@ def estimate(
         if grid is not None and placement.rank == 0:
             whole, strips = _vq_work(vq_config, placement, grid, encode)
             ways = [strips] if low_memory else [whole, strips]
-            if placement.on_gpu:  # where an allocation fails there, the cache is released for it
+            if placement.kind.own_memory:  # Where an allocation fails, the cache is released.
                 ways.append(strips - releasable)
             vq_work = max(vq_work, next((way for way in ways if way <= spare), ways[-1]))
     vq += max(0, vq_work - working)
@@ -119,7 +120,7 @@ def _load(config: ModelConfig, placement: Placement) -> tuple[int, int]:
         held, passing = held + size, 0
         if quantised := linear is not None and placement.quantize is not None:
             passing = _QUANTISING[placement.device.type] + size  # it is rearranged for its kernel
-        if not placement.on_gpu:  # this tensor as stored, in 16 bits, and the one read ahead
+        if not placement.kind.own_memory:  # this tensor as stored, in 16 bits, and the next one
             is_kept = dtype == torch.bfloat16 and not quantised
             passing += 2 * sizes[index] * (not is_kept) + 2 * sizes[index + 1]
         peak = max(peak, held + passing)
@@ -138,11 +139,11 @@ def _vq_work(
     vq_config: VQConfig, placement: Placement, grid: Grid, encode: bool
 ) -> tuple[int, int]:
     """Beyond its idle weights: for the whole picture at once, and in strips."""
-    mode = {"encode": encode, "half": placement.on_gpu, "device_type": placement.device.type}
+    mode = {"encode": encode, "half": placement.kind.cuda_api, "device_type": placement.device.type}
     whole, strips = (
         _working_bytes(vq_config, *grid, **mode, low_memory=low) for low in (False, True)
     )
-    if placement.on_gpu:  # with memory to spare, the allocator keeps the blocks that were freed
+    if placement.kind.cuda_api:  # With memory to spare, its allocator keeps the freed blocks.
         whole = int(whole * HEADROOM)
     # With offload, only the half that works comes to the card.
     weights = _weight_bytes(vq_config, "encoder" if encode else "decoder") * placement.offload

@@ -65,7 +65,7 @@ def read_contents(source: Source) -> Contents:
     try:
         index = _read_index(source)
     except CheckpointError as error:
-        return Contents(problems=[str(error)])
+        return Contents(problems=[error.message])
     shards = sorted(set(index.values())) if index else [SINGLE]
     contents = Contents()
     faults: dict[str, list[str]] = {}  # shards that have the same fault share one message

@@ -15,6 +15,7 @@ from huggingface_hub import constants, errors, utils
 from emu_gen.checkpoint.hub_cache import MAIN, WEIGHT_ENDINGS, RepositoryCache, check_cache_space
 from emu_gen.checkpoint.source import Source, size_text
 from emu_gen.errors import CheckpointError, EmuError
+from emu_gen.messages import Message, Option
 from emu_gen.options import ModelOptions
 
 log = logging.getLogger("emu_gen")
@@ -268,5 +269,9 @@ def _refusal(cache: RepositoryCache, error: BaseException) -> CheckpointError:
     elif _status(error) in (401, 403, 404):
         remedy = "Check the name, or run `hf auth login` if the model is private."
     else:
-        remedy = "It is not in the cache. Go online, give a folder, or try --model demo."
-    return CheckpointError(f"{name}: {_cause(error)}. {remedy}")
+        remedy = Message(
+            "It is not in the cache. Go online, give a folder, or try ",
+            Option("model", "demo"),
+            ".",
+        )
+    return CheckpointError(f"{name}: {_cause(error)}. ", remedy)

@@ -8,16 +8,27 @@ from emu_gen.checkpoint.source import Source, check_version, some
 from emu_gen.errors import CheckpointError
 from emu_gen.families import FAMILIES, flashar, u0
 from emu_gen.families.catalog import GENERAL_MODEL, IMAGE_MODEL
+from emu_gen.messages import Message, Option
 from emu_gen.options import SCHEMES
 
 CONFIG_FILE = "config.json"
 FORMAT_VERSION = 2  # of the folders that `convert` writes
 CONVERTED_TYPE = "emu-gen"  # their model_type, which no other loader knows
-GGUF = f"GGUF, which is for llama.cpp. Use {IMAGE_MODEL}, with --quantize int4 to shrink it."
+GGUF = Message(
+    f"GGUF, which is for llama.cpp. Use {IMAGE_MODEL}, with ",
+    Option("quantize", "int4"),
+    " to shrink it.",
+)
 
 _USE_OURS = f"Use {IMAGE_MODEL} or {GENERAL_MODEL}."
 _OLDER = f"is the older Emu3, whose network and stream differ from Emu3.5's. {_USE_OURS}"
-_VQ = f"is a VQ network, not the model. Give it as --vq, and {IMAGE_MODEL} as --model."
+_VQ = Message(
+    "is a VQ network, not the model. Give it as ",
+    Option("vq"),
+    f", and {IMAGE_MODEL} as ",
+    Option("model"),
+    ".",
+)
 _OLDER_VOCABULARY = 184_622
 _MAX_LAYERS = 1024
 _COUNTS = (
@@ -43,7 +54,7 @@ _FIXED = {
 def read_model_config(source: Source) -> dict[str, Any]:
     """The content of `config.json`. Raises for a folder of another kind, and names the kind."""
     if CONFIG_FILE not in source.files:
-        raise CheckpointError(f"{source.where()} {_without_config(source)}")
+        raise CheckpointError(f"{source.where()} ", _without_config(source))
     config = source.read_json(CONFIG_FILE)
     if isinstance(shape := config.pop("backbone_config", None), dict):  # as FlashAR saves it
         config = shape | config
@@ -62,7 +73,7 @@ def read_model_config(source: Source) -> dict[str, Any]:
                 "release. Upgrade emu-gen."
             )
     if kind := _other_kind(config, source):
-        raise CheckpointError(f"{source.where()} {kind}")
+        raise CheckpointError(f"{source.where()} ", kind)
     return config
 
 
@@ -75,7 +86,7 @@ def _without_config(source: Source) -> str:
     if "model_index.json" in files:
         return f"is a diffusers pipeline, not Emu3.5. {_USE_OURS}"
     if "adapter_config.json" in files:
-        return "is an adapter (LoRA), not a whole model. Give it as --lora."
+        return Message("is an adapter (LoRA), not a whole model. Give it as ", Option("lora"), ".")
     for pattern in ("*/", "snapshots/*/"):
         if inner := sorted(source.folder.glob(pattern + CONFIG_FILE)):
             folders = [str(path.parent) for path in inner if path.parent.name != "vq"]
@@ -87,7 +98,7 @@ def _without_config(source: Source) -> str:
 def _only_gguf(files: Collection[str]) -> str | None:
     found = [name for name in files if name.lower().endswith(".gguf")]
     if found and not any(name.endswith(".safetensors") for name in files):
-        return f"holds {some(found, 1)}: {GGUF}"
+        return Message(f"holds {some(found, 1)}: ", GGUF)
     return None
 
 
@@ -120,9 +131,10 @@ def _other_kind(config: Mapping[str, Any], source: Source) -> str | None:
 
 
 def _packed_by(tool: str) -> str:
-    return (
-        f"is quantised with {tool}, whose layout is not read here. Use the released weights with "
-        "--quantize int4, int8 or fp8."
+    return Message(
+        f"is quantised with {tool}, whose layout is not read here. Use the released weights with ",
+        Option("quantize", "int4"),
+        ", int8 or fp8.",
     )
 
 

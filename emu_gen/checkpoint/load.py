@@ -86,7 +86,7 @@ def load_codec(checkpoint: Checkpoint, placement: Placement) -> Codec:
         return Codec.load(
             checkpoint.fetch_vq(),
             device="cpu" if placement.offload else placement.device,
-            compile=placement.max_autotune or (placement.compile and placement.on_gpu),
+            compile=placement.max_autotune or (placement.compile and placement.kind.triton),
             autotune=placement.max_autotune,
             half=decoding_precision(placement),
         )

@@ -19,6 +19,7 @@ from emu_gen.families.catalog import (
     known_model,
 )
 from emu_gen.io import values
+from emu_gen.messages import Message, Option
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import VOCABULARY_FILE, Tokenizer
 from emu_gen.stream.vocabulary import SPECIAL_TOKENS, Vocabulary
@@ -67,14 +68,14 @@ def open_source(name: str, option: str, options: ModelOptions) -> Source:
         return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FLASH_FOLDER, DEMO_FLASH)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return Source(path)
-    raise CheckpointError(f"--{option}: {name} {_why_no_folder(name, path)}")
+    raise CheckpointError(Option(option), f": {name} ", _why_no_folder(name, path))
 
 
 def _why_no_folder(name: str, path: Path) -> str:
     if os.path.isfile(path):  # noqa: PTH113
         is_gguf = Source(path.parent).read_start(path.name, 4) == b"GGUF"
         if is_gguf or path.suffix.lower() == ".gguf":
-            return f"is {identify.GGUF}"
+            return Message("is ", identify.GGUF)
         return f"is a file. Give the folder that holds the whole network, such as {path.parent}."
     if page := _HUB_PAGE.match(name):
         return f"is an address. Give the hub id, {page[1]}."
@@ -100,7 +101,9 @@ def vq_source(options: ModelOptions, model: Source | None) -> Source:
     try:
         return open_source(DEFAULT_VQ, "vq", options)
     except CheckpointError as error:
-        raise CheckpointError(f"no VQ network (give one as --vq): {error}") from error
+        raise CheckpointError(
+            "no VQ network (give one as ", Option("vq"), "): ", error.message
+        ) from error
 
 
 def vocabulary_file(options: ModelOptions, model: Source | None, borrow: bool = False) -> Path:
@@ -120,8 +123,9 @@ def vocabulary_file(options: ModelOptions, model: Source | None, borrow: bool = 
     name = next((name for name in VOCABULARY_FILES if name in source.files), None)
     if name is None:
         raise CheckpointError(
-            f"{source.where()} has no vocabulary, {VOCABULARY_FILE}. Give --tokenizer a folder or "
-            f"hub id that has it, such as {IMAGE_MODEL}."
+            f"{source.where()} has no vocabulary, {VOCABULARY_FILE}. Give ",
+            Option("tokenizer"),
+            f" a folder or hub id that has it, such as {IMAGE_MODEL}.",
         )
     return source.fetch([name]) / name
 
@@ -129,7 +133,9 @@ def vocabulary_file(options: ModelOptions, model: Source | None, borrow: bool = 
 def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary]:
     """The vocabulary alone. Uses the network only where an option names a hub id."""
     if options.model is None and options.revision is not None:
-        raise OptionError("revision", "needs --model here, to say whose revision it is")
+        raise OptionError(
+            "revision", "needs ", Option("model"), " here, to say whose revision it is"
+        )
     model = None if options.model is None else open_source(options.model, "model", options)
     config = {} if model is None else identify.read_model_config(model)
     if model is None and options.tokenizer is None:

@@ -2,35 +2,23 @@
 
 import logging
 
-import vq_decoder
 from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.capacity import available
 from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, Verdict
-from emu_gen.checkpoint.footprint import Demand, Estimate, estimate, idle_vq_bytes
+from emu_gen.checkpoint.footprint import Demand, estimate, idle_vq_bytes
 from emu_gen.checkpoint.merging import attached_weights
 from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.checkpoint.remedies import as_options
 from emu_gen.families import Family, emu35
 from emu_gen.families.catalog import default_model, known_model
+from emu_gen.messages import Message, Option
 from emu_gen.model.cache import STEP, slot_bytes
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import grid_for_ratio
 
-__all__ = [
-    "Demand",
-    "Estimate",
-    "advice",
-    "available",
-    "cache_limit",
-    "estimate",
-    "fit",
-    "fitter_for",
-    "judge",
-    "refuse_early",
-    "share",
-    "usual_demand",
-]
+__all__ = ["Demand", "available", "estimate", "usual_demand"]
 
 log = logging.getLogger("emu_gen")
 
@@ -68,10 +56,13 @@ def fit(
     return verdict.placement
 
 
-def usual_demand(task: str, on_gpu: bool, stride: int = 16, family: Family = emu35.IMAGE) -> Demand:
-    """One square picture at the task's own size, from one reference where it is an edit."""
+def usual_demand(task: str, wide: bool, stride: int = 16, family: Family = emu35.IMAGE) -> Demand:
+    """One square picture at the task's own size, from one reference where it is an edit.
+
+    `wide` is true of a GPU, whose passes hold many more rows than a CPU's.
+    """
     grid = grid_for_ratio(1, family.tasks[task]["area"], stride)
-    rows = (2048, 64) if on_gpu else (256, 8)
+    rows = (2048, 64) if wide else (256, 8)
     if task == "ask":
         return Demand(TEXT_TOKENS, *rows, None)
     reference = grid if task == "x2i" else None
@@ -82,12 +73,12 @@ def refuse_early(options: ModelOptions, task: str) -> None:
     """Refuses a released model that no request fits with these options. Needs no network."""
     if (known := known_model(options.model or default_model(task))) is None:
         return
-    fitter, placement = Fitter(known.hub_id, known.config, vq_decoder.EMU35), place(options)
+    fitter, placement = Fitter.of_known(known), place(options)
     room, may_offload = share(placement), options.offload is None
     if not fitter.judge(placement, Demand(0, 1, 1, None), room, may_offload).fits:
-        demand = usual_demand(task, placement.on_gpu, family=known.family)
+        demand = usual_demand(task, placement.kind.wide, family=known.family)
         grid = demand.decode_grid
-        what = "a {}×{} picture".format(*grid.pixels(vq_decoder.EMU35.stride)) if grid else "text"
+        what = "a {}×{} picture".format(*grid.pixels(fitter.vq_config.stride)) if grid else "text"
         raise fitter.refusal(fitter.judge(placement, demand, room, may_offload), what)
 
 
@@ -106,17 +97,18 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     # Otherwise a prompt longer than the one that the pipeline was loaded for would be refused.
     most = int((free + _SPARE / 2) / slot)
     for task in ("t2i", "x2i"):
-        if placement.on_gpu and task in checkpoint.family.tasks:
+        if placement.kind.own_memory and task in checkpoint.family.tasks:
             usual = usual_demand(task, True, vq_config.stride, checkpoint.family).cache_tokens
             if most > usual - TEXT_TOKENS:
                 least = max(least, min(usual, most))
     return max(slots - slots % STEP, least)
 
 
-def advice(checkpoint: Checkpoint, placement: Placement) -> str:
+def advice(checkpoint: Checkpoint, placement: Placement) -> Message:
     """What to try when memory has run out although the estimate fitted."""
-    ladders = list(fitter_for(checkpoint).ladders(placement, may_offload=False))
-    flags = ladders[0][-1][0] + [ladder[0][0][0] for ladder in ladders[1:]]
-    flags += ["a smaller --size or --batch-size"]
-    others = "the card" if placement.on_gpu else "the machine's memory"
-    return f"Try {', '.join(flags)}, or close other programs that use {others}."
+    fitter = fitter_for(checkpoint)
+    steps = fitter.savings(placement, may_offload=False) + fitter.other_schemes(placement)
+    smaller = Message("a smaller ", Option("size"), " or ", Option("batch_size"))
+    listed = Message.joined(", ", [*map(as_options, steps), smaller])
+    others = "the card" if placement.kind.own_memory else "the machine's memory"
+    return Message("Try ", listed, f", or close other programs that use {others}.")

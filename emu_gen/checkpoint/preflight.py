@@ -12,10 +12,11 @@ from emu_gen.checkpoint.adapter import Adapter, check_adapter, read_adapter
 from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
-from emu_gen.checkpoint.source import Source
-from emu_gen.errors import CheckpointError, OptionError, spelled
+from emu_gen.checkpoint.source import Faulty, Source, problems_of
+from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.families import Family, recognise
 from emu_gen.families.catalog import default_model
+from emu_gen.messages import Message, Option
 from emu_gen.model.config import ModelConfig
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import Tokenizer
@@ -88,24 +89,12 @@ class Checkpoint:
         return vq.fetch(self.vq_source)
 
 
-class Faulty(CheckpointError):
-    """All that is wrong, which `problems` holds one by one."""
-
-    def __init__(self, *problems: str) -> None:
-        super().__init__(*problems)
-        self.problems = list(dict.fromkeys(problems))
-
-    def __str__(self) -> str:
-        count = len(self.problems)
-        return spelled("\n- ".join([f"{count} problems:"] * (count > 1) + self.problems))
-
-
 @contextmanager
 def _gathering(problems: list[str]) -> Iterator[None]:
     try:
         yield
     except CheckpointError as error:
-        problems.extend(str(error).splitlines())
+        problems += problems_of(error)
 
 
 def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
@@ -147,7 +136,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     if contents.unread is not None and (
         kind := identify.kind_of_tensors([*contents.entries, *contents.unread])
     ):
-        raise CheckpointError(f"{source.where()} {kind}")
+        raise CheckpointError(f"{source.where()} ", kind)
     vocabulary = None
     if tokenizer and path and vq_source and vq_config:
         with _gathering(problems):
@@ -157,8 +146,11 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     scheme = _scheme(raw)
     if scheme and options.quantize not in (None, scheme):
         problems.append(
-            f"--quantize {options.quantize}: {source.where()} is stored as {scheme}. Leave the "
-            "option out, or use the released weights."
+            Message(
+                Option("quantize", options.quantize),
+                f": {source.where()} is stored as {scheme}. Leave the option out, or use the "
+                "released weights.",
+            )
         )
     if problems:
         raise Faulty(*problems)
@@ -217,7 +209,7 @@ def _model_problems(
         try:
             wanted = layout.converted_tensors(_config(raw, family, contents, codes or 0), scheme)
         except OptionError as error:
-            return [*problems, f"{where}: {error.cause}"]
+            return [*problems, Message(f"{where}: ", error.cause)]
     found = contents.entries
     if family.diagonal:  # some keep the head of the model that they were trained from
         found = {name: one for name, one in found.items() if "lm_head." not in name}
@@ -236,12 +228,17 @@ def _agree(
         expected = image_start - vocabulary.image_start + vocabulary.text_size
         raise CheckpointError(
             f"{path}: the vocabulary has {vocabulary.text_size:,} text ids, and the model has "
-            f"{expected:,}. Download it again, or give the model's own as --tokenizer."
+            f"{expected:,}. Download it again, or give the model's own as ",
+            Option("tokenizer"),
+            ".",
         )
     if type(size) is int and size != vocabulary.size:
         raise CheckpointError(
             f"{vq_source.where()}: the codebook has {vocabulary.codebook_size:,} codes, and the "
-            f"model's vocabulary has room for {size - vocabulary.first_code:,}. Give the --vq and "
-            "--tokenizer that the model was trained with."
+            f"model's vocabulary has room for {size - vocabulary.first_code:,}. Give the ",
+            Option("vq"),
+            " and ",
+            Option("tokenizer"),
+            " that the model was trained with.",
         )
     return vocabulary

@@ -5,9 +5,10 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from emu_gen import request
-from emu_gen.checkpoint.source import Source, check_version
-from emu_gen.errors import CheckpointError, InputError
+from emu_gen.checkpoint.source import Faulty, Source, check_version
+from emu_gen.errors import InputError
 from emu_gen.io import values
+from emu_gen.messages import Message
 from emu_gen.tasks import TASKS
 
 SETTINGS_FILE = "emu_gen.json"
@@ -41,9 +42,10 @@ def read_settings(source: Source) -> ModelSettings:
             name = values.option_name(key, [one.name for one in fields(ModelSettings)])
             read[name] = _READERS[name](value)
         except (InputError, ValueError) as error:
-            problems.append(f"{where}: {key}: {error}")
+            cause = error.message if isinstance(error, InputError) else str(error)
+            problems.append(Message(f"{where}: {key}: ", cause))
     if problems:
-        raise CheckpointError("\n".join(problems))
+        raise Faulty(*problems)
     return ModelSettings(**read)
 
 

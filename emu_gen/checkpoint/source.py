@@ -7,11 +7,29 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from emu_gen.errors import CheckpointError
+from emu_gen.errors import CheckpointError, EmuError
+from emu_gen.messages import Message
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "a Git LFS pointer, not the file. Run `git lfs pull`."
 _JSON_LIMIT = 64 * 2**20
+
+
+class Faulty(CheckpointError):
+    """All that is wrong. Each argument is one problem."""
+
+    @property
+    def problems(self) -> list[Message]:
+        return [Message(problem) for problem in dict.fromkeys(self.args)]
+
+    @property
+    def message(self) -> Message:
+        count = len(self.problems)
+        return Message.joined("\n- ", [*[f"{count} problems:"] * (count > 1), *self.problems])
+
+
+def problems_of(error: EmuError) -> list[Message]:
+    return error.problems if isinstance(error, Faulty) else [error.message]
 
 
 class Source:

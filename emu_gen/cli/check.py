@@ -5,11 +5,12 @@ import textwrap
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from emu_gen.checkpoint.source import size_text
+from emu_gen.checkpoint.source import Faulty, problems_of, size_text
 from emu_gen.cli import arguments, stdio
 from emu_gen.errors import CheckpointError, DoesNotFitError, InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line, printable
+from emu_gen.messages import Message, as_flag
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         # The self-test loads the model, and loading checks every rank anyway.
         sizing = _look(options, request, report, ask_ranks=not testing)
     except (CheckpointError, DoesNotFitError) as error:
-        report["problems"] = _problems(error)
+        report["problems"] = [one.render(as_flag).replace("\n", " ") for one in problems_of(error)]
         if as_json or "memory" in report:
             print(json_line(report) if as_json else printable(_describe(report)), flush=True)
         raise
@@ -59,10 +60,6 @@ def run(args: argparse.Namespace) -> int:
         report["ok"] = report["self_test"]["passed"]
     print(json_line(report) if as_json else printable(_describe(report)))
     return 0 if report["ok"] else 1
-
-
-def _problems(error: InputError) -> list[str]:
-    return getattr(error, "problems", [str(error).replace("\n", " ")])
 
 
 def _for_self_test(request: Request) -> Request:
@@ -80,7 +77,6 @@ def _look(
 ) -> "Sizing":
     """Fills in `report` as far as it gets, and raises what stands in the way."""
     from emu_gen.checkpoint import memory
-    from emu_gen.checkpoint.preflight import Faulty
     from emu_gen.pipeline.sizing import size_up
 
     try:
@@ -89,7 +85,7 @@ def _look(
         try:  # with no network, it is still known whether the released model would fit
             memory.refuse_early(options, request.task)
         except DoesNotFitError as too_large:
-            raise Faulty(*_problems(error), *_problems(too_large)) from None
+            raise Faulty(*problems_of(error), too_large.message) from None
         raise
     checkpoint = sizing.checkpoint
     verdict = memory.judge(checkpoint, sizing.placement, sizing.demand, options)
@@ -105,13 +101,15 @@ def _look(
         report["ranks"] = [{"host": r.host, "device": r.device} | _need(r.verdict) for r in ranks]
         for index, (host, _, found) in enumerate(ranks):
             if not found.fits:
-                faults.append(DoesNotFitError(f"rank {index} on {host}: {fitter.refusal(found)}"))
+                faults.append(
+                    DoesNotFitError(f"rank {index} on {host}: ", fitter.refusal(found).message)
+                )
     try:
         checkpoint.check_disk()
     except DoesNotFitError as error:
         faults.append(error)
     if faults:
-        raise DoesNotFitError("\n".join(map(str, faults)))
+        raise DoesNotFitError(Message.joined("\n", (fault.message for fault in faults)))
     return sizing
 
 
@@ -143,7 +141,7 @@ def _facts(sizing: "Sizing", task: str, verdict: "Verdict") -> dict[str, Any]:
         },
         "placement": {
             "device": str(placement.device),
-            "device_name": device_name(placement.device) if placement.on_gpu else "CPU",
+            "device_name": device_name(placement.device) if placement.kind.own_memory else "CPU",
             "dtype": str(placement.dtype).removeprefix("torch."),
             "quantize": placement.quantize,
             "kv_cache": placement.kv_cache,
@@ -153,7 +151,10 @@ def _facts(sizing: "Sizing", task: str, verdict: "Verdict") -> dict[str, Any]:
             "vq_in_strips": verdict.low_memory,
         },
         "memory": _need(verdict),
-        "remedies": [{"options": o, "total": total} for o, total in verdict.remedies.items()],
+        "remedies": [
+            {"options": remedy.options.render(as_flag), "total": remedy.total}
+            for remedy in verdict.remedies
+        ],
     }
 
 

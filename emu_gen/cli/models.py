@@ -7,6 +7,7 @@ from emu_gen.checkpoint.source import size_text
 from emu_gen.cli import arguments
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
+from emu_gen.messages import as_flag
 from emu_gen.options import ModelOptions
 
 if TYPE_CHECKING:
@@ -37,8 +38,8 @@ def _report(options: ModelOptions) -> dict[str, Any]:
     for model in KNOWN_MODELS:
         fits = {
             task: [
-                {"options": flags, "total": total}
-                for flags, total in choices.options_that_fit(model, task, options).items()
+                {"options": remedy.options.render(as_flag), "total": remedy.total}
+                for remedy in choices.options_that_fit(model, task, options)
             ]
             for task in _JUDGED
             if task in model.family.tasks

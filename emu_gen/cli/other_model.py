@@ -5,8 +5,10 @@ import math
 import shlex
 from collections.abc import Sequence
 
+from emu_gen.checkpoint.remedies import Changes
 from emu_gen.cli import arguments
 from emu_gen.io import values
+from emu_gen.messages import Option, as_flag
 from emu_gen.tasks import TASKS
 
 _TASKS = {"generate": "t2i", "batch": "t2i", "serve": "t2i", "edit": "x2i", "ask": "ask"}
@@ -33,16 +35,20 @@ def command_that_fits(args: argparse.Namespace, argv: Sequence[str]) -> str | No
     model = known_model(options.model or default_model(task))
     if model is None or not is_usual or given.keys() & _NO_ADVICE:
         return None
-    if (choice := best_instead(model, task, options)) is None:
+    if (remedy := best_instead(model, task, options)) is None:
         return None
-    return shlex.join(["emu-gen", *_with_flags(argv, ["--model", choice[0], *choice[1].split()])])
+    return shlex.join(["emu-gen", *_with_changes(argv, remedy.changes)])
 
 
-def _with_flags(argv: Sequence[str], flags: Sequence[str]) -> list[str]:
-    """`flags` replace those of the same names. --size replaces --aspect too."""
-    replaced = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    for flag in {*flags, *["--aspect"] * ("--size" in flags)} - {"--offload"}:
-        if flag.startswith("--"):
+def _with_changes(argv: Sequence[str], changes: Changes) -> list[str]:
+    """Each change replaces the flag of its name. --size replaces --aspect too."""
+    replaced, added = argparse.ArgumentParser(add_help=False, allow_abbrev=False), []
+    for name, value in changes.items():
+        added.append(flag := as_flag(Option(name)))
+        if value is not True:
+            added.append(str(value))
             replaced.add_argument(flag)
+    if "size" in changes:
+        replaced.add_argument("--aspect")
     end = argv.index("--") if "--" in argv else len(argv)
-    return [*replaced.parse_known_args(argv[:end])[1], *flags, *argv[end:]]
+    return [*replaced.parse_known_args(argv[:end])[1], *added, *argv[end:]]

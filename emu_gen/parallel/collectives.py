@@ -35,11 +35,11 @@ def join(store: dist.Store, placement: Placement, one_node: bool) -> None:
         settings |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": f"={loopback}"}
     with _environment(settings), _stdout_to_stderr():
         dist.init_process_group(
-            "nccl" if placement.on_gpu else "gloo",
+            placement.kind.collectives,
             store=store,
             rank=placement.rank,
             world_size=placement.ranks,
-            device_id=placement.device if placement.on_gpu else None,
+            device_id=placement.device if placement.kind.cuda_api else None,
         )
         sys.excepthook = hook  # PyTorch's puts "[rank0]" before each line of the caller's errors
         assert dist.group.WORLD is not None
@@ -47,7 +47,9 @@ def join(store: dist.Store, placement: Placement, one_node: bool) -> None:
             dist.group.WORLD, placement.device.type, mesh_dim_names=("tensor",)
         )
         # NCCL connects and allocates on first use, which must come before the cache is sized.
-        probe = torch.zeros(2**20 if placement.on_gpu else 1, device=placement.device)
+        probe = torch.zeros(
+            2**20 if placement.kind.collectives == "nccl" else 1, device=placement.device
+        )
         sum_over_ranks(probe)
         gather(probe)[0][0].item()
 

@@ -13,6 +13,7 @@ import time
 import traceback
 from queue import SimpleQueue
 
+from emu_gen.messages import Message, Option, Part, as_flag
 from emu_gen.errors import EmuError
 from emu_gen.parallel.link import END_OF_GROUP, Link, LogLine, StepResult
 
@@ -23,7 +24,8 @@ class _LogToRank0(logging.Handler):
         self._link = link
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._link.send(LogLine(record.levelno, record.getMessage()))
+        text = record.msg if isinstance(record.msg, Message) else Message(record.getMessage())
+        self._link.send(LogLine(record.levelno, text))
 
 
 def follow(link: Link) -> None:

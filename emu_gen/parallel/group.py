@@ -56,7 +56,7 @@ class Group:
                 self.peers.append(peer := self._launcher.connect(index))
                 threading.Thread(target=self._read, args=(peer,), daemon=True).start()
                 peer.link.send(Rank(index, placement))
-            self.ask(Rank.take_place, (placement.device.index or 0) - self._launcher.local_rank(0))
+            self.ask(Rank.take_card, (placement.device.index or 0) - self._launcher.local_rank(0))
 
     @contextmanager
     def closed_on_error(self) -> Iterator["Group"]:
@@ -149,7 +149,7 @@ class Group:
                     peer.results.put(value)
                 case LogLine(level, text) if text not in self._logged:
                     self._logged.add(text)
-                    log.log(level, "%s", text)
+                    log.log(level, text)
                 case Exception():
                     self._fail(self._attribute(message, str(peer)))
         if not (self._closed or self.failure):
@@ -159,8 +159,9 @@ class Group:
     def _attribute(self, error: BaseException, rank: str) -> EmuError:
         """The error as ours, with the name of the rank on which it happened."""
         if is_out_of_memory(error):
-            return OutOfMemoryError(f"{rank} ran out of memory. {self.advice()}".strip())
-        named = (InputError if isinstance(error, InputError) else EmuError)(f"{rank}: {error}")
+            return OutOfMemoryError(f"{rank} ran out of memory. ", self.advice())
+        cause = error.message if isinstance(error, EmuError) else str(error)
+        named = (InputError if isinstance(error, InputError) else EmuError)(f"{rank}: ", cause)
         named.__notes__ = getattr(error, "__notes__", [])  # the traceback on that rank
         return named
 

@@ -34,16 +34,20 @@ class Rank:
     runner: Runner
 
     def __init__(self, index: int, placement: Placement) -> None:
-        """`placement` is rank 0's, until `take_place`."""
+        """`placement` is rank 0's, until `take_card`."""
         self.placement = replace(placement, rank=index)
         self.check: Callable[[], None] = _go_on  # raises once the group has failed
         self._threads: int | None = None
 
     def on_device(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self.placement.device) if self.placement.on_gpu else nullcontext()
+        return (
+            torch.cuda.device(self.placement.device)
+            if self.placement.kind.cuda_api
+            else nullcontext()
+        )
 
-    def take_place(self, first_card: int) -> None:
-        if self.placement.on_gpu and self.placement.rank:
+    def take_card(self, first_card: int) -> None:
+        if self.placement.kind.cuda_api and self.placement.rank:
             offset = launcher(self.placement.ranks).local_rank(self.placement.rank)
             device = choose_device(f"cuda:{first_card + offset}")
             torch.cuda.set_device(device)  # or pinning memory would start a context on card 0
@@ -53,7 +57,7 @@ class Rank:
         """`name` is a file, or under torchrun a prefix in its store."""
         ranks = self.placement.ranks
         store = launcher(ranks).open_store(name)
-        if not self.placement.on_gpu and "OMP_NUM_THREADS" not in os.environ:
+        if not self.placement.kind.own_memory and "OMP_NUM_THREADS" not in os.environ:
             self._threads = torch.get_num_threads()
             torch.set_num_threads(max(1, self._threads // ranks))
         with self.on_device():
@@ -67,7 +71,7 @@ class Rank:
             del self.shard
         collectives.leave()
         # Under torchrun this process lives on, and may load another model.
-        if self.placement.rank and self.placement.on_gpu:
+        if self.placement.rank and self.placement.kind.cuda_api:
             gc.collect()
             torch.cuda.empty_cache()
         if self._threads is not None:
@@ -86,7 +90,7 @@ class Rank:
 
     def try_capture(self) -> Verdict:
         """Captures an all-reduce and never replays it, so a rank that fails blocks no other."""
-        if self.placement.on_gpu:
+        if self.placement.kind.graphs:
             x = torch.zeros(2, self.shard.config.width, device=self.placement.device)
             try:
                 with self.on_device():

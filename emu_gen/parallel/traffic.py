@@ -61,7 +61,7 @@ def exchange_cost(
 
 def _interconnect(placement: Placement) -> Interconnect:
     """By the kind of card. A measurement would make a seed unrepeatable."""
-    if not placement.on_gpu:
+    if not placement.kind.cuda_api:
         return LOOPBACK
     has_nvlink = torch.cuda.get_device_capability(placement.device) in (
         (8, 0),

@@ -146,7 +146,7 @@ def test_a_replay_asks_for_the_adapters(tmp_path, capsys):
 
 
 def test_the_memory_estimate_counts_what_runs_beside(int8, style):
-    placement, demand = replace(CPU, quantize="int8"), memory.usual_demand("t2i", on_gpu=False)
+    placement, demand = replace(CPU, quantize="int8"), memory.usual_demand("t2i", wide=False)
     estimated, held = [], []
     for options in (ModelOptions(model=int8), ModelOptions(model=int8, lora=style)):
         checkpoint = inspect(options)

@@ -12,6 +12,7 @@ from emu_gen.checkpoint.memory import Demand, estimate, usual_demand
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.errors import DoesNotFitError, OptionError, naming_flags
 from emu_gen.families.catalog import IMAGE_MODEL
+from emu_gen.messages import as_flag
 from emu_gen.model.cache import Cache, slot_bytes
 from emu_gen.model.config import EMU35
 from emu_gen.model.placement import Placement
@@ -22,7 +23,7 @@ GIB = 2**30
 CPU = Placement(torch.device("cpu"), torch.float32)
 GPU = Placement(torch.device("cuda", 0), torch.bfloat16, compile=True)
 SMALLEST = replace(GPU, quantize="int4", kv_cache="int8")
-PICTURE, EDIT = usual_demand("t2i", on_gpu=True), usual_demand("x2i", on_gpu=True)
+PICTURE, EDIT = usual_demand("t2i", wide=True), usual_demand("x2i", wide=True)
 
 
 @pytest.fixture(autouse=True)
@@ -120,7 +121,10 @@ def test_ranks_share_the_weights_and_the_cache(full, card):
     assert first.cache == whole.cache / 4 and second.vq == 0 < first.vq
     card(23.5, count=8)
     remedies = memory.judge(full, GPU, EDIT, ModelOptions()).remedies
-    assert list(remedies) == ["--tensor-parallel 4", "--quantize int4 --kv-cache int8"]
+    assert [remedy.changes for remedy in remedies] == [
+        {"tensor_parallel": 4},
+        {"quantize": "int4", "kv_cache": "int8"},
+    ]
     with pytest.raises(DoesNotFitError, match="on each of 2 ranks"):
         memory.fit(full, replace(GPU, ranks=2), EDIT, ModelOptions())
     with pytest.raises(OptionError, match="3 does not divide"):
@@ -180,10 +184,18 @@ def test_where_the_codes_barely_fit_a_later_prompt_may_be_longer_than_the_first(
 
 def test_advice_names_only_what_is_not_in_use(full, card):
     card(24, (8, 6))
-    assert memory.advice(full, GPU).startswith(
-        "Try --offload, --kv-cache int8, --quantize int8, --quantize int4, a smaller --size"
+    assert (
+        memory.advice(full, GPU)
+        .render(as_flag)
+        .startswith(
+            "Try --offload, --kv-cache int8, --quantize int8, --quantize int4, a smaller --size"
+        )
     )
-    assert memory.advice(full, replace(SMALLEST, offload=True)).startswith("Try a smaller --size")
+    assert (
+        memory.advice(full, replace(SMALLEST, offload=True))
+        .render(as_flag)
+        .startswith("Try a smaller --size")
+    )
 
 
 @pytest.mark.parametrize(
