@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.checkpoint.adapter_config import record_adapter
-from emu_gen.checkpoint.source import Source
+from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError
 from emu_gen.families.catalog import known_model
 from emu_gen.io import values
@@ -79,7 +79,7 @@ def _describe_adapter(adapter: Lora) -> dict[str, Any]:
     name, folder = _locate(adapter.source)
     digest = None
     with contextlib.suppress(CheckpointError):  # the checkpoint's own checks say what is wrong
-        digest = folder and record_adapter(Source(folder), adapter.scale)["digest"]
+        digest = folder and record_adapter(ModelSource(folder), adapter.scale)["digest"]
     return {"name": name, "digest": digest, "scale": adapter.scale}
 
 

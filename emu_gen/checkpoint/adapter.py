@@ -17,7 +17,7 @@ from emu_gen.checkpoint.adapter_config import (
 )
 from emu_gen.checkpoint.headers import StoredTensor, read_header
 from emu_gen.checkpoint.settings import read_settings
-from emu_gen.checkpoint.source import Source, some
+from emu_gen.checkpoint.source import ModelSource, some
 from emu_gen.errors import CheckpointError
 from emu_gen.families.catalog import KNOWN_MODELS
 from emu_gen.messages import Option
@@ -42,7 +42,7 @@ class LowRankUpdate(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Adapter:
-    source: Source
+    source: ModelSource
     scale: float
     base_model: str  # as its config names it, if it does
     # Both are keyed by the name of the model's tensor.
@@ -60,7 +60,7 @@ class Adapter:
         return record_adapter(self.source, self.scale)
 
 
-def read_adapter(source: Source, scale: float) -> Adapter:
+def read_adapter(source: ModelSource, scale: float) -> Adapter:
     config = read_adapter_config(source)
     if WEIGHTS_FILE not in source.files and "adapter_model.bin" in source.files:
         raise CheckpointError(
@@ -95,7 +95,7 @@ def read_adapter(source: Source, scale: float) -> Adapter:
 
 
 def _update(
-    source: Source,
+    source: ModelSource,
     config: AdapterConfig,
     module: str,
     pair: Mapping[str, StoredTensor],

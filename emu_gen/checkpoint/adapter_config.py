@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from emu_gen.checkpoint.source import Source, some
+from emu_gen.checkpoint.source import ModelSource, some
 from emu_gen.errors import CheckpointError
 from emu_gen.messages import Message, Option
 
@@ -52,7 +52,7 @@ def _by_pattern(patterns: Mapping[str, float], module: str, default: float) -> f
     return next(matches, default)
 
 
-def read_adapter_config(source: Source) -> AdapterConfig:
+def read_adapter_config(source: ModelSource) -> AdapterConfig:
     if CONFIG_FILE not in source.files:
         raise CheckpointError(f"{source.where()} ", _without_config(source))
     where, raw = source.where(CONFIG_FILE), source.read_json(CONFIG_FILE)
@@ -81,7 +81,7 @@ def read_adapter_config(source: Source) -> AdapterConfig:
         raise CheckpointError(f"{where}: {error}. Save the adapter again.") from None
 
 
-def record_adapter(source: Source, scale: float) -> dict[str, Any]:
+def record_adapter(source: ModelSource, scale: float) -> dict[str, Any]:
     """What pictures and batch folders store of an adapter. It holds no local path.
 
     The digest covers the weights and the config's scaling, so a renamed copy has the same one.
@@ -97,7 +97,7 @@ def record_adapter(source: Source, scale: float) -> dict[str, Any]:
     return {"name": source.name, "digest": digest.hexdigest()[:16], "scale": scale}
 
 
-def _without_config(source: Source) -> str:
+def _without_config(source: ModelSource) -> str:
     if "config.json" in source.files:
         return Message("is a whole model, not an adapter. Give it as ", Option("model"), ".")
     if inner := sorted(str(path.parent) for path in source.folder.glob(f"*/{CONFIG_FILE}")):

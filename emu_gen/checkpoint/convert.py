@@ -19,7 +19,7 @@ from emu_gen.checkpoint.identify import CONVERTED_TYPE, FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.reader import read_fused
 from emu_gen.checkpoint.settings import SETTINGS_FILE
-from emu_gen.checkpoint.source import Faulty, Source
+from emu_gen.checkpoint.source import Faulty, ModelSource
 from emu_gen.checkpoint.weights import read_tensor
 from emu_gen.errors import EmuError, OptionError
 from emu_gen.io.files import writing
@@ -161,7 +161,7 @@ def _write_shards(tensors: Tensors, shard_of: dict[str, str], total: int, folder
     return written
 
 
-def _carried(source: Source) -> list[str]:
+def _carried(source: ModelSource) -> list[str]:
     return [f for f in source.files if f == SETTINGS_FILE or f.upper().startswith(_NOTICES)]
 
 

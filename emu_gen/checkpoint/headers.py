@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from emu_gen.checkpoint.source import LFS_ADVICE, LFS_POINTER, Source, size_text, some
+from emu_gen.checkpoint.source import LFS_ADVICE, LFS_POINTER, ModelSource, size_text, some
 from emu_gen.errors import CheckpointError
 
 INDEX = "model.safetensors.index.json"
@@ -60,7 +60,7 @@ class _BadFile(CheckpointError):
         self.fault, self.detail = fault, detail
 
 
-def read_contents(source: Source) -> Contents:
+def read_contents(source: ModelSource) -> Contents:
     """Reads the headers of every shard, or of the single file."""
     try:
         index = _read_index(source)
@@ -93,7 +93,7 @@ def read_contents(source: Source) -> Contents:
     return contents
 
 
-def _read_index(source: Source) -> dict[str, str]:
+def _read_index(source: ModelSource) -> dict[str, str]:
     """Each tensor's shard. Empty for a single file."""
     if listing := next((name for name in (CONVERTED_INDEX, INDEX) if name in source.files), None):
         index = source.read_json(listing).get("weight_map")
@@ -117,7 +117,7 @@ def _read_index(source: Source) -> dict[str, str]:
     )
 
 
-def read_header(source: Source, file: str) -> dict[str, StoredTensor]:
+def read_header(source: ModelSource, file: str) -> dict[str, StoredTensor]:
     """Raises unless the file is whole. Of a file on the hub, only the first bytes are fetched."""
     where = source.where(file)
     if file not in source.files:

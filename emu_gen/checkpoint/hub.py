@@ -13,7 +13,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors, utils
 
 from emu_gen.checkpoint.hub_cache import MAIN, WEIGHT_ENDINGS, RepositoryCache, check_cache_space
-from emu_gen.checkpoint.source import Source, size_text
+from emu_gen.checkpoint.source import ModelSource, size_text
 from emu_gen.errors import CheckpointError, EmuError
 from emu_gen.messages import Message, Option
 from emu_gen.options import ModelOptions
@@ -36,7 +36,7 @@ class Listing(NamedTuple):
     files: dict[str, RemoteFile | None]  # None: the listing omits the size or the checksum
 
 
-class HubSource(Source):
+class HubSource(ModelSource):
     """One commit of a repository, or a folder in it. `folder` is its place in the cache."""
 
     def __init__(
@@ -54,7 +54,7 @@ class HubSource(Source):
     def size(self, file: str) -> int:
         return self._remote(file).size
 
-    def inner(self, name: str) -> Source | None:
+    def inner(self, name: str) -> ModelSource | None:
         inner = HubSource(self._cache, self._listing, self._token, f"{self._prefix}{name}/")
         return inner if inner.files else None
 
@@ -66,7 +66,7 @@ class HubSource(Source):
 
     def read_start(self, file: str, count: int) -> bytes:
         if path := self._whole_copy(file):
-            return Source(path.parent).read_start(path.name, count)
+            return ModelSource(path.parent).read_start(path.name, count)
         if not (count := min(count, self.size(file))):
             return b""
         headers = utils.build_hf_headers(token=self._token)
@@ -174,7 +174,7 @@ class HubSource(Source):
             ) from error
 
 
-class CachedSource(Source):
+class CachedSource(ModelSource):
     """A snapshot in the cache, used without the hub. `cause` says why the hub is not used."""
 
     def __init__(self, folder: Path, name: str, cause: str, shown: str | None = None) -> None:
@@ -184,7 +184,7 @@ class CachedSource(Source):
     def where(self, file: str = "") -> str:
         return f"{self._shown}/{file}".rstrip("/")
 
-    def inner(self, name: str) -> Source | None:
+    def inner(self, name: str) -> ModelSource | None:
         inner = CachedSource(self.folder / name, self.name, self._cause, self.where(name))
         return inner if inner.folder.is_dir() else None
 
@@ -192,7 +192,7 @@ class CachedSource(Source):
         return f"The cached copy is incomplete, and {self._cause}."
 
 
-def open_repository(repository: str, revision: str | None, options: ModelOptions) -> Source:
+def open_repository(repository: str, revision: str | None, options: ModelOptions) -> ModelSource:
     """From the hub if it answers, or else from the cache."""
     cache = RepositoryCache(repository, revision, options.cache_dir)
     snapshot = cache.find_snapshot()

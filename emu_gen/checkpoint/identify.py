@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from emu_gen.checkpoint.source import Source, check_version, some
+from emu_gen.checkpoint.source import ModelSource, check_version, some
 from emu_gen.errors import CheckpointError
 from emu_gen.families import FAMILIES, flashar, u0
 from emu_gen.families.catalog import GENERAL_MODEL, IMAGE_MODEL
@@ -51,7 +51,7 @@ _FIXED = {
 }
 
 
-def read_model_config(source: Source) -> dict[str, Any]:
+def read_model_config(source: ModelSource) -> dict[str, Any]:
     """The content of `config.json`. Raises for a folder of another kind, and names the kind."""
     if CONFIG_FILE not in source.files:
         raise CheckpointError(f"{source.where()} ", _without_config(source))
@@ -77,7 +77,7 @@ def read_model_config(source: Source) -> dict[str, Any]:
     return config
 
 
-def _without_config(source: Source) -> str:
+def _without_config(source: ModelSource) -> str:
     files = source.files
     if gguf := _only_gguf(files):
         return gguf
@@ -102,13 +102,13 @@ def _only_gguf(files: Collection[str]) -> str | None:
     return None
 
 
-def _is_diagonal(source: Source) -> bool:
+def _is_diagonal(source: ModelSource) -> bool:
     from emu_gen.checkpoint.headers import read_contents  # which loads torch
 
     return flashar.has_vertical_branch(read_contents(source).entries)
 
 
-def _other_kind(config: Mapping[str, Any], source: Source) -> str | None:
+def _other_kind(config: Mapping[str, Any], source: ModelSource) -> str | None:
     kind, files = str(config.get("model_type", "")).lower(), source.files
     if gguf := _only_gguf(files):
         return gguf

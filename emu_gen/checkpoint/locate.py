@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from emu_gen.checkpoint import identify, vq
-from emu_gen.checkpoint.source import Source
+from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.families.catalog import (
     DEFAULT_VQ,
@@ -50,7 +50,7 @@ def is_hub_id(name: str) -> bool:
     return owner not in _FOLDER_NAMES and not os.path.lexists(owner)
 
 
-def open_source(name: str, option: str, options: ModelOptions) -> Source:
+def open_source(name: str, option: str, options: ModelOptions) -> ModelSource:
     """`name` is the value of `option`: model, vq, tokenizer or lora. A revision is the model's."""
     revision = options.revision if option == "model" else None
     if known := known_model(name):
@@ -62,18 +62,18 @@ def open_source(name: str, option: str, options: ModelOptions) -> Source:
     if revision is not None:
         log.warning("The revision %s is not used, since %s is not a hub id.", revision, name)
     if name == DEMO:
-        return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FOLDER, DEMO)
+        return ModelSource(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FOLDER, DEMO)
     path = values.path(name)
     if name == DEMO_FLASH and not path.is_dir():
-        return Source(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FLASH_FOLDER, DEMO_FLASH)
+        return ModelSource(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FLASH_FOLDER, DEMO_FLASH)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
-        return Source(path)
+        return ModelSource(path)
     raise CheckpointError(Option(option), f": {name} ", _why_no_folder(name, path))
 
 
 def _why_no_folder(name: str, path: Path) -> str:
     if os.path.isfile(path):  # noqa: PTH113
-        is_gguf = Source(path.parent).read_start(path.name, 4) == b"GGUF"
+        is_gguf = ModelSource(path.parent).read_start(path.name, 4) == b"GGUF"
         if is_gguf or path.suffix.lower() == ".gguf":
             return Message("is ", identify.GGUF)
         return f"is a file. Give the folder that holds the whole network, such as {path.parent}."
@@ -90,7 +90,7 @@ def _why_no_folder(name: str, path: Path) -> str:
     return "does not exist. Give a folder, or a hub id in the form OWNER/NAME."
 
 
-def vq_source(options: ModelOptions, model: Source | None) -> Source:
+def vq_source(options: ModelOptions, model: ModelSource | None) -> ModelSource:
     if options.vq is not None:
         source = open_source(options.vq, "vq", options)
         return source.inner("vq") or source  # --vq may name a model that has a vq/ folder
@@ -106,7 +106,7 @@ def vq_source(options: ModelOptions, model: Source | None) -> Source:
         ) from error
 
 
-def vocabulary_file(options: ModelOptions, model: Source | None, borrow: bool = False) -> Path:
+def vocabulary_file(options: ModelOptions, model: ModelSource | None, borrow: bool = False) -> Path:
     """`--tokenizer` is the file itself, or a folder or hub id that has it.
 
     With `borrow`, a model that has no vocabulary gets BAAI's.
@@ -146,7 +146,7 @@ def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary
     text_size = Vocabulary.text_size if tokenizer is None else tokenizer.size
 
     codes = Vocabulary.codebook_size
-    beside = None if path is None else Source(path.parent).inner("vq")
+    beside = None if path is None else ModelSource(path.parent).inner("vq")
     if options.vq is not None and not is_hub_id(options.vq):
         codes = vq.read_config(vq_source(options, model)).codebook_size
     elif model is not None and type(config.get("vocab_size")) is int:

@@ -12,7 +12,7 @@ from emu_gen.checkpoint.adapter import Adapter, check_adapter, read_adapter
 from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
-from emu_gen.checkpoint.source import Faulty, Source, problems_of
+from emu_gen.checkpoint.source import Faulty, ModelSource, problems_of
 from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.families import Family, recognise
 from emu_gen.families.catalog import default_model
@@ -36,8 +36,8 @@ class Checkpoint:
     vq_config: VQConfig
     scheme: str | None  # the quantisation that a converted folder is stored in
     settings: ModelSettings
-    source: Source
-    vq_source: Source
+    source: ModelSource
+    vq_source: ModelSource
     vocabulary_file: Path
     raw_config: Mapping[str, Any] = field(repr=False)  # config.json as it is
     entries: Mapping[str, StoredTensor] = field(repr=False)
@@ -194,7 +194,11 @@ def _config(raw: Mapping[str, Any], family: Family, contents: Contents, codes: i
 
 
 def _model_problems(
-    source: Source, raw: Mapping[str, Any], family: Family, contents: Contents, codes: int | None
+    source: ModelSource,
+    raw: Mapping[str, Any],
+    family: Family,
+    contents: Contents,
+    codes: int | None,
 ) -> list[str]:
     scheme, is_converted = _scheme(raw), "emu_gen" in raw
     malformed = identify.malformed_keys(raw)
@@ -221,7 +225,7 @@ def _model_problems(
 
 
 def _agree(
-    raw: Mapping[str, Any], vocabulary: Vocabulary, path: Path, vq_source: Source
+    raw: Mapping[str, Any], vocabulary: Vocabulary, path: Path, vq_source: ModelSource
 ) -> Vocabulary:
     size, image_start = raw.get("vocab_size"), raw.get("boi_token_id")
     if type(image_start) is int and image_start != vocabulary.image_start:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from emu_gen import request
-from emu_gen.checkpoint.source import Faulty, Source, check_version
+from emu_gen.checkpoint.source import Faulty, ModelSource, check_version
 from emu_gen.errors import InputError
 from emu_gen.io import values
 from emu_gen.messages import Message
@@ -31,7 +31,7 @@ class ModelSettings:
         return {**self.defaults, **self.tasks.get(task, {})}
 
 
-def read_settings(source: Source) -> ModelSettings:
+def read_settings(source: ModelSource) -> ModelSettings:
     if SETTINGS_FILE not in source.files:
         return ModelSettings()
     where, stored = source.where(SETTINGS_FILE), source.read_json(SETTINGS_FILE)

@@ -32,7 +32,7 @@ def problems_of(error: EmuError) -> list[Message]:
     return error.problems if isinstance(error, Faulty) else [error.message]
 
 
-class Source:
+class ModelSource:
     """A folder on disk. `hub.HubSource` does the same for files that are still to be fetched."""
 
     def __init__(self, folder: Path, name: str | None = None) -> None:
@@ -53,8 +53,8 @@ class Source:
         with self._reading(file):
             return (self.folder / file).stat().st_size
 
-    def inner(self, name: str) -> "Source | None":
-        return Source(self.folder / name) if (self.folder / name).is_dir() else None
+    def inner(self, name: str) -> "ModelSource | None":
+        return ModelSource(self.folder / name) if (self.folder / name).is_dir() else None
 
     def absent(self, files: Collection[str]) -> dict[str, int]:
         """The size of each of `files` that has to be downloaded."""

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import vq_decoder
-from emu_gen.checkpoint.source import Source
+from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError
 from vq_decoder import VQConfig, VQError
 
@@ -22,7 +22,7 @@ def as_our_errors() -> Iterator[None]:
         raise CheckpointError(str(error)) from error
 
 
-def read_config(source: Source) -> VQConfig:
+def read_config(source: ModelSource) -> VQConfig:
     names = [name for name in _CONFIGS if name in source.files]
     if not names:
         raise CheckpointError(
@@ -38,13 +38,13 @@ def read_config(source: Source) -> VQConfig:
             return vq_decoder.read_config(source.fetch(names))
 
 
-def weight_files(source: Source) -> list[str]:
+def weight_files(source: ModelSource) -> list[str]:
     """The weights to use. A copy that is already downloaded wins over safetensors."""
     names = [name for name in _WEIGHTS if name in source.files]
     return sorted(names, key=lambda name: bool(source.absent([name])))[:1]
 
 
-def find_problems(source: Source, config: VQConfig) -> list[str]:
+def find_problems(source: ModelSource, config: VQConfig) -> list[str]:
     from emu_gen.checkpoint import headers, layout
     from vq_decoder import checkpoint
 
@@ -62,7 +62,7 @@ def find_problems(source: Source, config: VQConfig) -> list[str]:
     return [f"{source.where(files[0])}: {one}" for one in layout.compare(found, wanted, ())]
 
 
-def fetch(source: Source) -> Path:
+def fetch(source: ModelSource) -> Path:
     """A folder that `Codec.load` reads."""
     read_config(source)
     if not (files := weight_files(source)):

@@ -13,8 +13,8 @@ import time
 import traceback
 from queue import SimpleQueue
 
-from emu_gen.messages import Message, Option, Part, as_flag
 from emu_gen.errors import EmuError
+from emu_gen.messages import Message
 from emu_gen.parallel.link import END_OF_GROUP, Link, LogLine, StepResult
 
 

@@ -6,9 +6,9 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from emu_gen.messages import Message, Option, Part, as_flag
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io.terminal import printable
+from emu_gen.messages import as_flag
 
 DELAY = 5.0  # seconds
 
@@ -31,7 +31,11 @@ def schedule(failure: EmuError, in_collective: Callable[[], bool]) -> threading.
 
     def exit_if_stuck() -> None:
         if _always or in_collective():
-            print(f"emu-gen: {printable(failure.message.render(as_flag))}", file=sys.stderr, flush=True)
+            print(
+                f"emu-gen: {printable(failure.message.render(as_flag))}",
+                file=sys.stderr,
+                flush=True,
+            )
             os._exit(2 if isinstance(failure, InputError) else 1)
 
     timer = threading.Timer(DELAY, exit_if_stuck)

@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict import (
 )
 from torch.optim import Optimizer
 
-from emu_gen.checkpoint.source import Source, check_version, some
+from emu_gen.checkpoint.source import ModelSource, check_version, some
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io.files import check_writable, write_whole, writing
 from emu_gen.training.data import STATE_FOLDER
@@ -68,7 +68,7 @@ class RunState:
                 lock.acquire()
             except Timeout:
                 raise InputError(f"another run is training in {self.output}.") from None
-        source = Source(self.folder)
+        source = ModelSource(self.folder)
         if _RECORD in source.files:
             record = source.read_json(_RECORD)
             check_version(source.where(_RECORD), record.get("format_version"), FORMAT_VERSION)
@@ -99,7 +99,7 @@ class RunState:
             )
 
     def _check_shared(self) -> None:
-        if _RECORD not in (Source(self.folder).files if self.folder.is_dir() else ()):
+        if _RECORD not in (ModelSource(self.folder).files if self.folder.is_dir() else ()):
             raise InputError(f"{self.output} is not shared. Give -o a folder that all nodes see.")
 
     def save(self, network: Network, optimiser: Optimizer) -> None:

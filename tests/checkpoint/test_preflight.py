@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from emu_gen.checkpoint.headers import read_header
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.checkpoint.settings import ModelSettings
-from emu_gen.checkpoint.source import Source
+from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError
 from emu_gen.options import ModelOptions
 from tests.checkpoint.damage import (
@@ -248,7 +248,7 @@ def test_any_header_is_read_or_refused(tiny, tmp_path_factory, place, noise):
     path = tmp_path_factory.getbasetemp() / "noisy.safetensors"
     path.write_bytes(content[:place] + noise + content[place + len(noise) :])
     try:
-        entries = read_header(Source(path.parent), path.name)
+        entries = read_header(ModelSource(path.parent), path.name)
     except CheckpointError:
         return
     assert all(entry.offset + entry.nbytes <= len(content) for entry in entries.values())
