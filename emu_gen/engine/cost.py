@@ -5,6 +5,7 @@ measured times would make a seed unrepeatable.
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,16 +17,23 @@ from emu_gen.model.cpu.processor import has_fused_kernels, instruction_set
 from emu_gen.model.linear import linear_bytes
 from emu_gen.model.placement import Placement
 
+# A matmul's speed against bfloat16. fp8 sums in float32, and integers are expanded on the way.
+MATMUL_SPEED = {None: 1.0, "fp8": 1.4, "int8": 0.6, "int4": 0.6}
+
 
 class Rates(NamedTuple):
-    """What a device is assumed to sustain, a second."""
+    """What a device is assumed to sustain."""
 
-    read: float  # bytes
-    operations: float  # in a matmul: bfloat16 on a GPU
+    read: float  # bytes a second
+    operations: float  # a second, in a matmul: in 16 bits on a GPU
+    matmul_speed: Mapping[str | None, float] = MATMUL_SPEED
+    launch: float = 3e-6  # seconds for a kernel in a graph to start and to drain
 
 
 # By compute capability: about 80% of the data sheet's bandwidth, and 65 to 85% of its arithmetic.
 GPU_RATES = {
+    # A T4 is held back by its 70 watts. It has no graphs, and integers get no tensor cores.
+    (7, 5): Rates(0.25e12, 25e12, MATMUL_SPEED | {"int8": 0.12, "int4": 0.12}, launch=15e-6),
     (8, 0): Rates(1.6e12, 240e12),
     (8, 6): Rates(0.8e12, 60e12),
     (8, 9): Rates(0.85e12, 130e12),
@@ -33,11 +41,8 @@ GPU_RATES = {
     (10, 0): Rates(6.4e12, 1500e12),
     (12, 0): Rates(1.45e12, 170e12),
 }
-# A matmul's speed against bfloat16. fp8 sums in float32, and integers are expanded on the way.
-MATMUL_SPEED = {None: 1.0, "fp8": 1.4, "int8": 0.6, "int4": 0.6}
 ATTENTION_SPEED = 0.45
 LAUNCHES = {None: 13, "fp8": 17, "int8": 17, "int4": 19}  # a layer, counted by `make test-cuda`
-LAUNCH_SECONDS = 3e-6  # for a kernel in a graph to start and to drain
 SAMPLING_SECONDS = 0.7e-3  # with the wait for the host
 # Fitted to `bench` on two cores of an EPYC. The operations are attention's, in float32.
 CPU_KERNEL_RATES = Rates(30e9, 130e9)
@@ -76,21 +81,25 @@ def pass_weight_bytes(config: ModelConfig, placement: Placement) -> int:
     return config.all_layers * layer + head
 
 
+def _rates_of(device: torch.device) -> Rates:
+    """A card that is not listed gets the rates of the nearest older one that is."""
+    capability = torch.cuda.get_device_capability(device)
+    return GPU_RATES[max((one for one in GPU_RATES if one <= capability), default=min(GPU_RATES))]
+
+
 def pass_cost(config: ModelConfig, placement: Placement, rates: Rates | None = None) -> PassCost:
     """`rates` are those of the placement's device, unless they are given."""
     scheme = placement.quantize
-    if placement.on_gpu:
-        if rates is None:
-            capability = torch.cuda.get_device_capability(placement.device)
-            rates = GPU_RATES.get(capability, GPU_RATES[8, 6])
+    if placement.kind.wide:
+        rates = rates or _rates_of(placement.device)
         operations = rates.operations / (10 if placement.dtype == torch.float32 else 1)
-        matmul, attention = operations * MATMUL_SPEED[scheme], operations * ATTENTION_SPEED
+        matmul, attention = operations * rates.matmul_speed[scheme], operations * ATTENTION_SPEED
         read, per_position = rates.read, 0.0
-        per_pass = config.all_layers * LAUNCHES[scheme] * LAUNCH_SECONDS + SAMPLING_SECONDS
+        per_pass = config.all_layers * LAUNCHES[scheme] * rates.launch + SAMPLING_SECONDS
     elif has_fused_kernels(placement):
         instructions = instruction_set()
         assert instructions is not None
-        read, attention = CPU_KERNEL_RATES
+        read, attention = CPU_KERNEL_RATES.read, CPU_KERNEL_RATES.operations
         matmul = attention * (VNNI_SPEED if instructions.vnni else NON_VNNI_SPEED)
         per_pass, per_position = config.all_layers * 0.3e-3, config.codebook_size * 4e-9
     else:

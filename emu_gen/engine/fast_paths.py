@@ -25,11 +25,11 @@ SAMPLING, CPU_KERNELS = "sampling kernel", "CPU kernels"
 
 def wanted(placement: Placement) -> list[str]:
     suits = {
-        KERNEL: placement.kind.triton,
+        KERNEL: placement.suits_attention_kernel,
         SAMPLING: placement.kind.triton,
         CPU_KERNELS: has_fused_kernels(placement),
         COMPILED: placement.compile,
-        GRAPHS: placement.kind.graphs,
+        GRAPHS: placement.kind.graphs and placement.suits_attention_kernel,
     }
     return [name for name in suits if suits[name]]
 

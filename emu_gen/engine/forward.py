@@ -30,7 +30,7 @@ class Forward:
         self.cpu_kernels = False  # attention and the small operations, from `model.cpu`
         self.graphs: Graphs | None = None  # needs the kernel, whose lengths live on the device
         self._multiprocessors = 8  # under the interpreter, any number does
-        if placement.on_gpu:
+        if placement.kind.cuda_api:
             properties = torch.cuda.get_device_properties(placement.device)
             self._multiprocessors = properties.multi_processor_count
 

@@ -3,10 +3,10 @@
 A pass is about a thousand kernels, and launching them one by one takes longer than running them.
 """
 
-from collections import Counter
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -26,20 +26,25 @@ def bucket(rows: int, tiles: int) -> tuple[int, int] | None:
     return next(size for size in ROW_BUCKETS if size >= rows), 1 << (tiles - 1).bit_length()
 
 
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """One for the process, since cuBLAS keeps a workspace for every stream that it has seen."""
-    return torch.cuda.Stream(device)
+# The streams of finished `Graphs`. They are used again, since cuBLAS keeps a workspace for every
+# stream that it has seen, and since torch hands out its 32 streams in turn, even those in use.
+_spare_streams: defaultdict[torch.device, list[torch.cuda.Stream]] = defaultdict(list)
 
 
 class Graphs:
-    """Without a GPU it keeps the static buffers and skips the capture, so tests cover the rest."""
+    """Without a GPU it keeps the static buffers and skips the capture, so tests cover the rest.
+
+    When any graph dies, torch 2.13 and 2.14 free the cuBLAS workspace of the stream that it was
+    captured on, though other graphs may point at it (pytorch issue 193402). So each `Graphs` has
+    a stream to itself, and its graphs only ever die together.
+    """
 
     def __init__(self) -> None:
         self._replays: dict[tuple[int, int], tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
         self._uses: Counter[tuple[int, int]] = Counter()
         self._uses_before_capture = USES_BEFORE_CAPTURE
         self._pool: tuple[int, int] | None = None
+        self._stream: torch.cuda.Stream | None = None
 
     def __len__(self) -> int:
         return len(self._replays)
@@ -80,15 +85,22 @@ class Graphs:
             return lambda: step(x, table)
         # Compiling and workspaces cannot start inside a capture, so the pass runs once before it.
         # That is harmless: it caches the very keys that the replay will cache.
-        stream = _capture_stream(x.device)
+        stream = self._own_stream(x.device)
         stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step(x, table)
-        torch.cuda.current_stream().wait_stream(stream)
+        try:
+            with torch.cuda.stream(stream):
+                step(x, table)
+        finally:  # what a failed pass has launched still writes to the cache
+            torch.cuda.current_stream().wait_stream(stream)
         graph = torch.cuda.CUDAGraph()
-        # A server's other threads may use the card meanwhile.
-        with torch.cuda.graph(graph, self._pool, stream, "thread_local"):  # type: ignore[arg-type]
-            hidden = step(x, table)
+        try:
+            # A server's other threads may use the card meanwhile.
+            with torch.cuda.graph(graph, self._pool, stream, "thread_local"):  # type: ignore[arg-type]
+                hidden = step(x, table)
+        except BaseException:
+            graph.reset()  # now, since the traceback could keep it alive beyond the next capture
+            self.clear()
+            raise
         self._pool = graph.pool()
 
         def replay() -> Tensor:
@@ -96,3 +108,10 @@ class Graphs:
             return hidden
 
         return replay
+
+    def _own_stream(self, device: torch.device) -> torch.cuda.Stream:
+        if self._stream is None:
+            spare = _spare_streams[device]
+            self._stream = spare.pop() if spare else torch.cuda.Stream(device)
+            weakref.finalize(self, spare.append, self._stream)
+        return self._stream

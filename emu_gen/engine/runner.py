@@ -57,10 +57,8 @@ class Runner:
     @contextmanager
     def _working(self) -> Iterator[None]:
         # Triton and the graphs launch on the thread's current card, whatever the tensors say.
-        device = (
-            torch.cuda.device(self.placement.device) if self.placement.on_gpu else nullcontext()
-        )
-        with torch.inference_mode(), device:
+        device, kind = self.placement.device, self.placement.kind
+        with torch.inference_mode(), torch.cuda.device(device) if kind.cuda_api else nullcontext():
             yield
 
     @property

@@ -1,10 +1,15 @@
-"""Plain attention over the cache: the CPU's path, and what the GPU kernel is checked against."""
+"""Plain attention over the cache.
+
+It is the path of a CPU and of cards before Ampere, and what the kernels are checked against.
+"""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from emu_gen.model.cache import LayerCache
@@ -43,14 +48,21 @@ def cut_into_tiles(spans: Sequence[Span], group: int, tile_rows: int = TILE_ROWS
     ]
 
 
+def without_cudnn(device: torch.device) -> AbstractContextManager[object]:
+    """Torch prefers cuDNN's attention on some cards, and cuDNN plans anew for every length."""
+    others = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
+
+
 def attend(spans: Sequence[Span], queries: Tensor, cache: LayerCache) -> Tensor:
     """queries [tokens, heads, head_size] -> [tokens, heads * head_size]. Padding rows get zeros."""
     grouped = queries.unflatten(1, (cache.keys.shape[0], -1))  # [tokens, kv_heads, group, size]
     result = grouped.new_zeros(grouped.shape)
     one = _attend_float if cache.key_scales is None else _attend_int8
-    for span in cut_into_tiles(spans, grouped.shape[2], PLAIN_TILE_ROWS):
-        rows = slice(span.row, span.row + span.rows)
-        result[rows] = one(grouped[rows].permute(1, 2, 0, 3), cache, span).permute(2, 0, 1, 3)
+    with without_cudnn(queries.device):
+        for span in cut_into_tiles(spans, grouped.shape[2], PLAIN_TILE_ROWS):
+            rows = slice(span.row, span.row + span.rows)
+            result[rows] = one(grouped[rows].permute(1, 2, 0, 3), cache, span).permute(2, 0, 1, 3)
     return result.flatten(1)
 
 

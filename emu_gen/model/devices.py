@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceKind:
@@ -33,3 +35,8 @@ CUDA = DeviceKind(
     collectives="nccl",
 )
 KINDS = {"cpu": CPU, "cuda": CUDA}  # by `torch.device.type`
+
+
+def triton_has_tensor_cores(device: torch.device) -> bool:
+    """Before Ampere it multiplies in ordinary registers, which only a narrow tile fits into."""
+    return torch.cuda.get_device_capability(device) >= (8, 0)

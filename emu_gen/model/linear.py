@@ -6,24 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from emu_gen.errors import OptionError
+from emu_gen.model.devices import KINDS
 from emu_gen.model.kernels.cpu_matmul import cpu_matmul
 from emu_gen.model.lowbit.formats import Parts, format_of, quantize, stored_shapes
 from emu_gen.model.lowbit.trial import choose_product
 from emu_gen.model.placement import Placement
 from vq_decoder.trial import Verdict
-
-__all__ = [
-    "Dense",
-    "Linear",
-    "LowBit",
-    "check_scheme",
-    "linear_bytes",
-    "linear_from_stored",
-    "make_linear",
-    "quantize",
-    "self_check",
-    "stored_shapes",
-]
 
 
 class Linear(nn.Module):
@@ -110,7 +98,7 @@ def linear_bytes(shape: tuple[int, ...], placement: Placement, head: bool = Fals
 
 def check_scheme(scheme: str | None, device: torch.device) -> None:
     """Refuse a scheme that the device has no arithmetic for."""
-    if scheme == "fp8" and device.type == "cuda":
+    if scheme == "fp8" and KINDS[device.type].fp8:
         major, minor = torch.cuda.get_device_capability(device)
         if (major, minor) < (8, 9):
             raise OptionError(

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from emu_gen.errors import OptionError
 from emu_gen.model.config import HEAD_ROWS, ModelConfig
-from emu_gen.model.linear import stored_shapes
+from emu_gen.model.lowbit.formats import stored_shapes
 from emu_gen.model.placement import either
 
 SPLIT_BY_INPUTS = ("out", "down")  # the other matrices are split by outputs

@@ -8,7 +8,7 @@ import torch
 from emu_gen.errors import OptionError
 from emu_gen.io import torchrun
 from emu_gen.messages import Option
-from emu_gen.model.devices import KINDS, DeviceKind
+from emu_gen.model.devices import KINDS, DeviceKind, triton_has_tensor_cores
 from emu_gen.options import ModelOptions
 
 
@@ -31,6 +31,10 @@ class Placement:
     @property
     def on_gpu(self) -> bool:
         return self.device.type == "cuda"
+
+    @property
+    def suits_attention_kernel(self) -> bool:
+        return self.kind.triton and triton_has_tensor_cores(self.device)
 
     @property
     def embedding_dtype(self) -> torch.dtype:
@@ -76,7 +80,7 @@ def _own_device(name: str | None, ranks: int) -> torch.device:
     first = choose_device(name)
     if (launch := torchrun.launch()) is not None:
         launch.replica(ranks)
-    if first.type == "cpu":
+    if not KINDS[first.type].cuda_api:
         return first
     cards, is_named = torch.cuda.device_count(), ":" in (name or "")
     start = first.index if is_named or launch is None else 0

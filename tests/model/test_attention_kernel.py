@@ -76,8 +76,8 @@ def test_float32_fits_the_smallest_shared_memory():
 
 
 def test_a_serial_pass_fills_an_h100():
-    assert 2 * 8 * kernel.count_splits(tiles=2, kv_heads=8, multiprocessors=132) >= 132
-    assert kernel.count_splits(tiles=256, kv_heads=8, multiprocessors=132) == 1
+    assert 2 * 8 * kernel.count_splits(tiles=2, kv_heads=8, wave=264) >= 132
+    assert kernel.count_splits(tiles=256, kv_heads=8, wave=264) == 1
 
 
 @pytest.mark.gpu

@@ -55,4 +55,4 @@ def instruction_set() -> InstructionSet | None:
 def has_fused_kernels(placement: Placement) -> bool:
     """Whether attention, top-k and the small operations have kernels, beside the products."""
     suits = placement.quantize in ("int8", "int4") and placement.dtype == torch.float32
-    return suits and not placement.on_gpu and instruction_set() is not None
+    return suits and placement.device.type == "cpu" and instruction_set() is not None

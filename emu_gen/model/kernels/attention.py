@@ -6,6 +6,7 @@ are few tiles. Lengths come from a tensor: one captured graph serves any context
 the part that is used.
 """
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from emu_gen.model.attention import TILE_ROWS
 from emu_gen.model.cache import LayerCache
 
 MAX_SPLITS = 16
+MOST_RESIDENT = 2  # blocks whose registers fit in a multiprocessor
+RESERVED_MEMORY = 1024  # bytes of shared memory that CUDA takes for each block
 
 
 @triton.jit(do_not_specialize=["slots", "tokens"], do_not_specialize_on_alignment=["tiles"])
@@ -107,23 +110,44 @@ def join_splits(  # type: ignore[no-untyped-def]
     tl.store(result + place * SIZE + lanes, joined.to(result.dtype.element_ty))
 
 
-def launch_settings(dtype: torch.dtype) -> dict[str, Any]:
+def _settings(
+    dtype: torch.dtype, heads: int, kv_heads: int, size: int, int8: bool
+) -> dict[str, Any]:
     """Within the 99 KiB of shared memory that the smallest supported cards have."""
+    shape = {"KV_HEADS": kv_heads, "GROUP": heads // kv_heads, "SIZE": size, "INT8": int8}
     if dtype == torch.float32:
-        return {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 8, "num_stages": 1}
+        return shape | {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 8, "num_stages": 1}
     # With two stages, each turn of the loop would wait for all its loads. Three prefetch them.
-    return {"ROWS": TILE_ROWS, "BLOCK": 64, "num_warps": 4, "num_stages": 3}
+    return shape | {"ROWS": TILE_ROWS, "BLOCK": 64, "num_warps": 4, "num_stages": 3}
 
 
-def count_splits(tiles: int, kv_heads: int, multiprocessors: int) -> int:
-    return max(1, min(MAX_SPLITS, 2 * multiprocessors // (tiles * kv_heads)))
+@cache
+def resident_blocks(
+    device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, size: int, int8: bool
+) -> int:
+    """The blocks that a multiprocessor runs at once, by the compiled kernel's shared memory."""
+    if device.type != "cuda":  # the interpreter has none
+        return MOST_RESIDENT
+    stored, scales = (torch.int8, torch.float32) if int8 else (dtype, None)
+    pointers = dtype, stored, stored, scales, scales, torch.int64, torch.float32, torch.float32
+    settings = _settings(dtype, heads, kv_heads, size, int8)
+    kernel = attend_split.warmup(*pointers, 0, 0, 1.0, grid=(1,), **settings)
+    available = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
+    return max(1, min(MOST_RESIDENT, available // (kernel.metadata.shared + RESERVED_MEMORY)))
+
+
+def count_splits(tiles: int, kv_heads: int, wave: int) -> int:
+    """As many as fit in one `wave`, the number of blocks that the card runs at once."""
+    return max(1, min(MAX_SPLITS, wave // (tiles * kv_heads)))
 
 
 def attend(tiles: Tensor, multiprocessors: int, queries: Tensor, cache: LayerCache) -> Tensor:
     """queries [tokens, heads, size] -> [tokens, heads * size]. Padding rows hold anything."""
     tokens, heads, size = queries.shape
     kv_heads, slots, _ = cache.keys.shape
-    splits = count_splits(len(tiles), kv_heads, multiprocessors)
+    variant = queries.dtype, heads, kv_heads, size, cache.key_scales is not None
+    wave = multiprocessors * resident_blocks(queries.device, *variant)
+    splits = count_splits(len(tiles), kv_heads, wave)
     parts = queries.new_empty((splits, tokens, heads, size), dtype=torch.float32)
     log_sums = queries.new_empty((splits, tokens, heads), dtype=torch.float32)
     result = queries.new_empty((tokens, heads * size))
@@ -136,11 +160,7 @@ def attend(tiles: Tensor, multiprocessors: int, queries: Tensor, cache: LayerCac
         slots,
         tokens,
         size**-0.5 * 1.4426950408889634,  # log2(e), since exp2 is one instruction
-        KV_HEADS=kv_heads,
-        GROUP=heads // kv_heads,
-        SIZE=size,
-        INT8=cache.key_scales is not None,
-        **launch_settings(queries.dtype),
+        **_settings(*variant),
     )
     join_splits[(tokens * heads,)](
         parts, log_sums, result, splits, SIZE=size, SPLITS=MAX_SPLITS, num_warps=2

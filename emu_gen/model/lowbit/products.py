@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.model.cpu.processor import instruction_set
+from emu_gen.model.devices import KINDS
 from emu_gen.model.lowbit.formats import (
     FP8,
     Parts,
@@ -28,7 +29,7 @@ class Product(NamedTuple):
 
 
 def fast_product(format_: str, device: torch.device) -> Product | None:
-    if device.type == "cpu":
+    if not KINDS[device.type].triton:
         if instruction_set() is not None:
             return None if format_ == "fp8" else CPU_INTEGER
         return {"int8": CPU_INT8, "int4": CPU_INT4}.get(format_)
