@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from emu_gen.checkpoint.adapter_config import record_adapter
+from emu_gen.checkpoint.adapter_config import adapter_folder, record_adapter
 from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError
 from emu_gen.families.catalog import known_model
@@ -76,7 +76,7 @@ def _locate(name: str) -> tuple[str, Path | None]:
 
 def _describe_adapter(adapter: Lora) -> dict[str, Any]:
     """One from the hub has no digest here. The record of each picture has it."""
-    name, folder = _locate(adapter.source)
+    name, folder = _locate(adapter_folder(adapter.source))
     digest = None
     with contextlib.suppress(CheckpointError):  # the checkpoint's own checks say what is wrong
         digest = folder and record_adapter(ModelSource(folder), adapter.scale)["digest"]

@@ -14,6 +14,7 @@ from emu_gen.checkpoint.adapter_config import (
     AdapterConfig,
     read_adapter_config,
     record_adapter,
+    without_wrappers,
 )
 from emu_gen.checkpoint.headers import StoredTensor, read_header
 from emu_gen.checkpoint.settings import read_settings
@@ -25,10 +26,15 @@ from emu_gen.model.config import ModelConfig
 
 log = logging.getLogger("emu_gen")
 
+# PEFT leaves the adapter's name, such as `default`, out of the keys when it saves an adapter. A
+# script that saves the model's own state dict keeps it.
 _KEY = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)\."
-    r"(?:lora_(?P<half>[AB])\.weight|lora_embedding_(?P<table_half>[AB])|(?:base_layer\.)?weight)"
+    r"(?:base_model\.model\.)?(?P<module>.+?)\.(?:"
+    r"lora_(?P<half>[AB])(?:\.[^.]+)?\.weight"
+    r"|lora_embedding_(?P<table_half>[AB])(?:\.[^.]+)?"
+    r"|(?:base_layer\.|modules_to_save\.(?:[^.]+\.)?)?weight)"
 )
+_ADAPTER_NAME = re.compile(r"\.(?:lora_(?:embedding_)?[AB]|modules_to_save)\.(?!weight$)([^.]+)")
 
 
 class LowRankUpdate(NamedTuple):
@@ -69,8 +75,16 @@ def read_adapter(source: ModelSource, scale: float) -> Adapter:
         )
     halves: dict[tuple[str, bool], dict[str, StoredTensor]] = {}
     replacements, unsupported = {}, []
-    for key, entry in read_header(source, WEIGHTS_FILE).items():
-        found = _KEY.fullmatch(key)
+    entries = read_header(source, WEIGHTS_FILE)
+    if len(names := sorted({name for key in entries for name in _ADAPTER_NAME.findall(key)})) > 1:
+        raise CheckpointError(
+            f"{source.where(WEIGHTS_FILE)} holds several adapters: {some(names)}. Save each in a "
+            "folder of its own, with PEFT's save_pretrained."
+        )
+    for key, entry in entries.items():
+        if ".original_module." in key:  # the model's tensor, which `modules_to_save` replaces
+            continue
+        found = _KEY.fullmatch(without_wrappers(key))
         if found is None or ".lora_" in found["module"] or entry.dtype not in layout.FLOATS:
             unsupported.append(key)
         elif half := found["half"] or found["table_half"]:

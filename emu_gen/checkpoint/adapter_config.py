@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any
 
 from emu_gen.checkpoint.source import ModelSource, some
 from emu_gen.errors import CheckpointError
+from emu_gen.io import values
 from emu_gen.messages import Message, Option
 
 CONFIG_FILE = "adapter_config.json"
@@ -27,6 +29,8 @@ _UNDERSTOOD = {
 }
 # The others, such as PiSSA and LoftQ, also rewrite the base weights.
 _PLAIN_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal", "mica", "nora")
+# Those of DistributedDataParallel, torch.compile, gradient checkpointing and FSDP.
+_WRAPPERS = re.compile(r"(^module|\b_orig_mod|\b_(checkpoint|fsdp)_wrapped_module)\\?\.")
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,22 @@ class AdapterConfig:
 
 def _by_pattern(patterns: Mapping[str, float], module: str, default: float) -> float:
     """As in PEFT, the first regular expression that matches the end of the name wins."""
-    matches = (v for pattern, v in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
-    return next(matches, default)
+    for pattern, value in patterns.items():
+        if re.match(rf"(.*\.)?({without_wrappers(pattern)})$", module):
+            return value
+    return default
+
+
+def without_wrappers(name: str) -> str:
+    """A tensor's name, or a pattern for it, less what torch's wrappers added in training."""
+    return _WRAPPERS.sub("", name)
+
+
+def adapter_folder(name: str) -> str:
+    """Either file of an adapter stands for the folder that holds both. Other names stay."""
+    path = values.path(name)
+    is_its_file = path.name in (CONFIG_FILE, WEIGHTS_FILE) and os.path.isfile(path)  # noqa: PTH113
+    return str(path.absolute().parent) if is_its_file else name
 
 
 def read_adapter_config(source: ModelSource) -> AdapterConfig:

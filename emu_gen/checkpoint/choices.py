@@ -1,7 +1,5 @@
 """Which of the known models fit this machine. It needs no network and no file."""
 
-import math
-
 import vq_decoder
 from emu_gen.checkpoint import layout, memory
 from emu_gen.checkpoint.fitting import Fitter
@@ -13,7 +11,7 @@ from vq_decoder.memory import weight_bytes
 
 
 def parameters(model: KnownModel) -> int:
-    return sum(math.prod(shape) for shape, _ in layout.released_tensors(model.config).values())
+    return layout.count_parameters(model.config)
 
 
 def download_bytes(model: KnownModel) -> int:

@@ -61,8 +61,8 @@ def convert(
         )
     scheme = scheme or checkpoint.scheme
     convert_target.check_empty(target)
-    for source in (checkpoint.source, checkpoint.vq_source):
-        convert_target.check_outside(target, source.folder)
+    sources = [checkpoint.source, checkpoint.vq_source, *(a.source for a in checkpoint.adapters)]
+    convert_target.check_apart(target, [checkpoint.vocabulary_file, *(s.folder for s in sources)])
     sizes = tensor_bytes(checkpoint, scheme)
     shard_of = plan_shards(sizes)
     errors: dict[str, float] = {}

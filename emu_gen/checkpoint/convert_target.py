@@ -3,48 +3,50 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from emu_gen.checkpoint.identify import CONFIG_FILE
-from emu_gen.checkpoint.source import size_text, some
+from emu_gen.checkpoint.source import nearest_existing, size_text, some
 from emu_gen.errors import DoesNotFitError, InputError
 from emu_gen.io.files import write_whole, writing
 
 UNFINISHED = "emu-gen-unfinished"  # all that `kill -9` leaves in the target. The next run clears it
-_LOCK = "lock"
+_LOCK, _FILES = "lock", "files"  # all that we put in it
 
 
 def check_empty(target: Path) -> None:
     with writing(target):
         if os.path.lexists(target) and not target.is_dir():
             raise InputError(f"{target} is not a folder. Give -o a new or empty one.")
-        names = sorted(path.name for path in target.iterdir()) if target.is_dir() else []
-    if names := [name for name in names if name != UNFINISHED]:
+        paths = [*target.iterdir()] if target.is_dir() else []
+        paths += target.glob(f"{UNFINISHED}/*")
+    ours = (UNFINISHED, f"{UNFINISHED}/{_LOCK}", f"{UNFINISHED}/{_FILES}")
+    if names := sorted({path.relative_to(target).as_posix() for path in paths} - {*ours}):
         raise InputError(f"{target} is not empty ({some(names)}). Give -o a new or empty folder.")
 
 
-def check_outside(target: Path, source: Path) -> None:
-    if target.resolve().is_relative_to(source.resolve()):
-        raise InputError(f"{target} is inside the source, {source}. Give -o a folder elsewhere.")
+def check_apart(target: Path, inputs: Iterable[Path]) -> None:
+    """Refuses a target inside one of the inputs, and an input that `filling` would remove."""
+    for path in inputs:
+        if target.resolve().is_relative_to(path.resolve()):
+            raise InputError(f"{target} is inside the source, {path}. Give -o a folder elsewhere.")
+        if path.resolve().is_relative_to((target / UNFINISHED).resolve()):
+            raise InputError(f"{target} holds the input {path}. Give -o a new or empty folder.")
 
 
 def check_space(target: Path, needed: int, download: int, cache: Path) -> None:
     """`download` bytes are still to arrive in `cache`, which may be on the same disk."""
-    here = _nearest(target)
-    shared = download if download and _nearest(cache).stat().st_dev == here.stat().st_dev else 0
+    here = nearest_existing(target)
+    shared = download if nearest_existing(cache).stat().st_dev == here.stat().st_dev else 0
     if (free := shutil.disk_usage(here).free) < needed + shared:
         also = f" and the download {size_text(shared)}" if shared else ""
         raise DoesNotFitError(
             f"{target} needs {size_text(needed)}{also}, and its disk has {size_text(free)} free. "
             "Free some space, or give -o a folder on another disk."
         )
-
-
-def _nearest(path: Path) -> Path:
-    return next(one for one in (path, *path.absolute().parents) if one.exists())
 
 
 @contextlib.contextmanager
@@ -58,7 +60,7 @@ def filling(target: Path, config: bytes) -> Iterator[Path]:
             lock.acquire()
         except Timeout:
             raise InputError(f"another convert is writing {target}. Let it finish.") from None
-    made, moved = staging / "files", []
+    made, moved = staging / _FILES, []
     try:
         check_empty(target)  # now that no other run can fill it
         with writing(target):

@@ -99,6 +99,11 @@ def _read_index(source: ModelSource) -> dict[str, str]:
         index = source.read_json(listing).get("weight_map")
         if not (isinstance(index, dict) and index and all(type(s) is str for s in index.values())):
             raise CheckpointError(f"{source.where(listing)} has no weight_map. Download it again.")
+        if SINGLE in source.files and SINGLE not in index.values():  # transformers would take it
+            raise CheckpointError(
+                f"{source.where()} holds two sets of weights: {SINGLE}, and the shards of "
+                f"{listing}. Move one of these two files to another folder."
+            )
         return index
     if SINGLE in source.files:
         return {}

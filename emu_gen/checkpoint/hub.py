@@ -1,6 +1,5 @@
 """Models on the Hugging Face hub. `huggingface_hub` does the downloading. Loads no torch."""
 
-import hashlib
 import logging
 import re
 from collections.abc import Collection, Iterator
@@ -15,7 +14,7 @@ from huggingface_hub import constants, errors, utils
 from emu_gen.checkpoint.hub_cache import MAIN, WEIGHT_ENDINGS, RepositoryCache, check_cache_space
 from emu_gen.checkpoint.source import ModelSource, size_text
 from emu_gen.errors import CheckpointError, EmuError
-from emu_gen.messages import Message, Option
+from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 
 log = logging.getLogger("emu_gen")
@@ -73,7 +72,7 @@ class HubSource(ModelSource):
         headers |= {"Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
         start, timeout = bytearray(), constants.HF_HUB_DOWNLOAD_TIMEOUT
         with (
-            self._as_our_errors(),
+            _as_our_errors(self._cache),
             utils.http_stream_backoff(
                 "GET", self._url(file), headers=headers, timeout=timeout
             ) as response,
@@ -87,17 +86,19 @@ class HubSource(ModelSource):
 
     def fetch(self, files: Collection[str]) -> Path:
         """Files come one at a time, on this thread, so that Ctrl-C stops the download at once."""
-        absent = self.absent(files)
         has_weights = any(file.endswith(WEIGHT_ENDINGS) for file in files)
-        if needed := sum(absent.values()):
+        if needed := sum(self.absent(files).values()):
             root = self._cache.root
             check_cache_space(self.name, needed, root)
             if has_weights:
                 log.info("Downloading %s of %s to %s", size_text(needed), self.name, root)
-        with self._as_our_errors():
+        with _as_our_errors(self._cache):
             for file in files:
-                if file in absent:
-                    self._discard(file)  # the library would trust a copy that is cut off
+                if self.absent([file]):  # Another process may have fetched it by now.
+                    path, sha256 = self.folder / file, self._remote(file).sha256
+                    self._cache.discard(path, sha256)  # The library would trust a cut-off copy.
+                    if sha256:  # Over plain HTTP the library checks only the size.
+                        self._cache.mark_unverified(path, sha256)
                 # For a file that is in the cache already, this makes at most a link.
                 huggingface_hub.hf_hub_download(
                     self.name,
@@ -106,8 +107,11 @@ class HubSource(ModelSource):
                     cache_dir=self._cache.root,
                     token=self._token,
                 )
-                if file in absent:
-                    self._verify(file)
+                if corrupt := self._cache.discard_corrupt():
+                    raise EmuError(
+                        f"{self.where(corrupt[0].name)} arrived with the wrong checksum. Run the "
+                        "command again."
+                    )
         self._cache.record(self._listing.commit, has_weights and not self._prefix)
         return self.folder
 
@@ -118,7 +122,7 @@ class HubSource(ModelSource):
     def _remote(self, file: str) -> RemoteFile:
         """Mirrors list no sizes, and the hub hides the checksums of a gated model."""
         if (remote := self._listing.files[self._prefix + file]) is None:
-            with self._as_our_errors():
+            with _as_our_errors(self._cache):
                 found = huggingface_hub.get_hf_file_metadata(
                     self._url(file), token=self._token, retry_on_errors=True
                 )
@@ -128,50 +132,10 @@ class HubSource(ModelSource):
             remote = self._listing.files[self._prefix + file] = RemoteFile(found.size, sha256)
         return remote
 
-    def _copies(self, file: str) -> list[Path]:
-        """A large file that another commit shares is among the blobs, under its checksum."""
-        sha256 = self._remote(file).sha256
-        paths = [self.folder / file, *([self._cache.blob(sha256)] if sha256 else [])]
-        return [path for path in paths if path.is_file()]
-
     def _whole_copy(self, file: str) -> Path | None:
-        copies = self._copies(file)
-        return copies[0] if copies and copies[0].stat().st_size == self.size(file) else None
-
-    def _discard(self, file: str) -> None:
-        for path in self._copies(file):
-            path.resolve().unlink(missing_ok=True)
-            path.unlink(missing_ok=True)
-
-    def _verify(self, file: str) -> None:
-        """Over plain HTTP the library checks only the size."""
-        if sha256 := self._remote(file).sha256:
-            with (self.folder / file).open("rb") as stream:
-                found = hashlib.file_digest(stream, "sha256").hexdigest()
-            if found != sha256:
-                self._discard(file)
-                raise EmuError(
-                    f"{self.where(file)} arrived with the wrong checksum. Run the command again."
-                )
-
-    @contextmanager
-    def _as_our_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (errors.HTTPError, errors.XetDownloadError, OSError, RuntimeError) as caught:
-            is_wrapped = isinstance(caught, errors.LocalEntryNotFoundError)
-            error = (caught.__cause__ if is_wrapped else None) or caught
-            if _status(error) in (401, 403, 404):
-                raise _refusal(self._cache, error) from error
-            if isinstance(error, OSError) and error.strerror:
-                raise EmuError(
-                    f"{self.name}: cannot write to {self._cache.root}: {error.strerror}. Set "
-                    "HF_HOME to another folder."
-                ) from error
-            raise EmuError(
-                f"{self.name}: the download broke off: {_cause(error)}. Run the command again. "
-                "The files that are complete are kept."
-            ) from error
+        size, sha256 = self._remote(file)
+        copies = self._cache.copies(self.folder / file, sha256)
+        return copies[0] if copies and copies[0].stat().st_size == size else None
 
 
 class CachedSource(ModelSource):
@@ -192,9 +156,14 @@ class CachedSource(ModelSource):
         return f"The cached copy is incomplete, and {self._cause}."
 
 
-def open_repository(repository: str, revision: str | None, options: ModelOptions) -> ModelSource:
+def open_repository(
+    repository: str, revision: str | None, options: ModelOptions, offline_remedy: Message
+) -> ModelSource:
     """From the hub if it answers, or else from the cache."""
     cache = RepositoryCache(repository, revision, options.cache_dir)
+    with _as_our_errors(cache):
+        for path in cache.discard_corrupt():  # left by a run that was stopped while hashing
+            log.warning("%s/%s had the wrong checksum, and is removed.", repository, path.name)
     snapshot = cache.find_snapshot()
     try:
         if options.local_files_only:
@@ -207,7 +176,7 @@ def open_repository(repository: str, revision: str | None, options: ModelOptions
     except (errors.HTTPError, OSError, ValueError, KeyError, TypeError) as error:
         # The last three come from a proxy or a login page that answers in the hub's place.
         if snapshot is None:
-            raise _refusal(cache, error) from error
+            raise _refusal(cache, error, offline_remedy) from error
         if not isinstance(error, errors.OfflineModeIsEnabled):
             log.warning("%s: %s. Using the cached copy.", repository, _cause(error))
         if snapshot.name != cache.recorded_commit():
@@ -241,6 +210,26 @@ def _list_files(cache: RepositoryCache, token: Token, may_wait: bool) -> Listing
     return Listing(info.sha, files)
 
 
+@contextmanager
+def _as_our_errors(cache: RepositoryCache) -> Iterator[None]:
+    try:
+        yield
+    except (errors.HTTPError, errors.XetDownloadError, OSError, RuntimeError) as caught:
+        is_wrapped = isinstance(caught, errors.LocalEntryNotFoundError)
+        error = (caught.__cause__ if is_wrapped else None) or caught
+        if _status(error) in (401, 403, 404):
+            raise _refusal(cache, error) from error
+        if isinstance(error, OSError) and error.strerror:
+            raise EmuError(
+                f"{cache.repository}: cannot write to {cache.root}: {error.strerror}. Set "
+                "HF_HOME to another folder."
+            ) from error
+        raise EmuError(
+            f"{cache.repository}: the download broke off: {_cause(error)}. Run the command again. "
+            "The files that are complete are kept."
+        ) from error
+
+
 def _status(error: BaseException) -> int | None:
     return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
 
@@ -261,7 +250,9 @@ def _cause(error: BaseException) -> str:
     return f"the hub cannot be reached ({detail})"
 
 
-def _refusal(cache: RepositoryCache, error: BaseException) -> CheckpointError:
+def _refusal(
+    cache: RepositoryCache, error: BaseException, offline_remedy: str = ""
+) -> CheckpointError:
     name = cache.repository + ("" if cache.revision == MAIN else f" at {cache.revision}")
     if isinstance(error, errors.GatedRepoError):
         page = f"{constants.ENDPOINT}/{cache.repository}"
@@ -269,9 +260,5 @@ def _refusal(cache: RepositoryCache, error: BaseException) -> CheckpointError:
     elif _status(error) in (401, 403, 404):
         remedy = "Check the name, or run `hf auth login` if the model is private."
     else:
-        remedy = Message(
-            "It is not in the cache. Go online, give a folder, or try ",
-            Option("model", "demo"),
-            ".",
-        )
+        remedy = Message("It is not in the cache. ", offline_remedy)
     return CheckpointError(f"{name}: {_cause(error)}. ", remedy)

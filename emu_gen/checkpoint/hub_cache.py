@@ -1,13 +1,14 @@
-"""Finding a repository in the Hugging Face cache without the network. Loads no torch."""
+"""A repository in the Hugging Face cache: its snapshots, and the checks of its files. No torch."""
 
 import contextlib
+import hashlib
 import shutil
 from pathlib import Path
 
 from huggingface_hub import constants
 from huggingface_hub.file_download import repo_folder_name
 
-from emu_gen.checkpoint.source import size_text
+from emu_gen.checkpoint.source import nearest_existing, size_text
 from emu_gen.errors import DoesNotFitError, EmuError
 from emu_gen.io import values
 from emu_gen.io.files import write_whole
@@ -25,16 +26,47 @@ class RepositoryCache:
         self.root = values.path(cache_dir or constants.HF_HUB_CACHE).absolute()
         self._folder = self.root / repo_folder_name(repo_id=repository, repo_type="model")
         self._ref = self._folder / "refs" / self.revision
+        # `huggingface_hub` puts a file in the cache before we can hash it. Until its hash has
+        # passed, a marker here has the expected SHA-256 as its name, and the file's path in it.
+        self._unverified = self._folder / "emu-gen-unverified"
 
     def snapshot(self, commit: str) -> Path:
         return self._folder / "snapshots" / commit
 
-    def blob(self, sha256: str) -> Path:
-        return self._folder / "blobs" / sha256
+    def copies(self, path: Path, sha256: str | None) -> list[Path]:
+        """A large file that another commit shares is among the blobs, under its checksum."""
+        paths = [path, *([self._folder / "blobs" / sha256] if sha256 else [])]
+        return [one for one in paths if one.is_file()]
+
+    def discard(self, path: Path, sha256: str | None) -> None:
+        for copy in self.copies(path, sha256):
+            copy.resolve().unlink(missing_ok=True)
+            copy.unlink(missing_ok=True)
+
+    def mark_unverified(self, path: Path, sha256: str) -> None:
+        self._unverified.mkdir(parents=True, exist_ok=True)
+        (self._unverified / sha256).write_text(path.relative_to(self._folder).as_posix(), "utf-8")
+
+    def discard_corrupt(self) -> list[Path]:
+        """Hashes each unverified file that has arrived. Removes and returns those that fail."""
+        corrupt = []
+        for marker in self._unverified.glob("[0-9a-f]" * 64):
+            path = self._folder / (_read_text(marker) or "")
+            if not (copies := self.copies(path, marker.name)):
+                continue  # Another process may be downloading it.
+            with copies[0].open("rb") as stream:
+                found = hashlib.file_digest(stream, "sha256").hexdigest()
+            if found == marker.name:
+                with contextlib.suppress(OSError):  # A shared cache may be read-only.
+                    marker.unlink()
+            else:
+                self.discard(path, marker.name)
+                corrupt.append(path)
+        return corrupt
 
     def recorded_commit(self) -> str:
         """The commit that `refs/` gives for the revision, or else the revision itself."""
-        return _read_ref(self._ref) or self.revision
+        return _read_text(self._ref) or self.revision
 
     def find_snapshot(self) -> Path | None:
         """The snapshot to use offline.
@@ -46,7 +78,7 @@ class RepositoryCache:
         recorded = self.snapshot(self.recorded_commit())
         if self.revision != MAIN or _count_weights(recorded):
             return recorded if recorded.is_dir() else None
-        named = {_read_ref(ref) for ref in (self._folder / "refs").rglob("*")} - {recorded.name}
+        named = {_read_text(ref) for ref in (self._folder / "refs").rglob("*")} - {recorded.name}
         return max(
             (one for one in (self._folder / "snapshots").glob("*/") if one.name not in named),
             key=lambda one: (_count_weights(one), one == recorded, one.stat().st_mtime),
@@ -62,9 +94,9 @@ class RepositoryCache:
                 write_whole(self._ref, commit.encode())
 
 
-def _read_ref(path: Path) -> str | None:
+def _read_text(path: Path) -> str | None:
     try:
-        return path.read_text().strip()
+        return path.read_text("utf-8").strip()
     except OSError:
         return None
 
@@ -74,7 +106,7 @@ def _count_weights(snapshot: Path) -> int:
 
 
 def check_cache_space(name: str, needed: int, cache: Path) -> None:
-    free = shutil.disk_usage(next(one for one in (cache, *cache.parents) if one.exists())).free
+    free = shutil.disk_usage(nearest_existing(cache)).free
     if free < needed + min(needed, _SPARE_DISK):
         raise DoesNotFitError(
             f"{name} needs {size_text(needed)} more of disk, and {cache} has {size_text(free)} "

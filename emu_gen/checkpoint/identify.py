@@ -4,6 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from emu_gen.checkpoint import adapter_config
 from emu_gen.checkpoint.source import ModelSource, check_version, some
 from emu_gen.errors import CheckpointError
 from emu_gen.families import FAMILIES, flashar, u0
@@ -31,6 +32,7 @@ _VQ = Message(
 )
 _OLDER_VOCABULARY = 184_622
 _MAX_LAYERS = 1024
+_WEIGHTS = ("model.", "model-", "pytorch_model")  # how the names of a model's weight files begin
 _COUNTS = (
     "vocab_size",
     "hidden_size",
@@ -53,6 +55,13 @@ _FIXED = {
 
 def read_model_config(source: ModelSource) -> dict[str, Any]:
     """The content of `config.json`. Raises for a folder of another kind, and names the kind."""
+    has_weights = any(name.startswith(_WEIGHTS) for name in source.files)
+    if adapter_config.CONFIG_FILE in source.files and not has_weights:
+        raise CheckpointError(
+            f"{source.where()} is an adapter (LoRA), not a whole model. Give it as ",
+            Option("lora"),
+            ".",
+        )
     if CONFIG_FILE not in source.files:
         raise CheckpointError(f"{source.where()} ", _without_config(source))
     config = source.read_json(CONFIG_FILE)
@@ -85,8 +94,6 @@ def _without_config(source: ModelSource) -> str:
         return _VQ
     if "model_index.json" in files:
         return f"is a diffusers pipeline, not Emu3.5. {_USE_OURS}"
-    if "adapter_config.json" in files:
-        return Message("is an adapter (LoRA), not a whole model. Give it as ", Option("lora"), ".")
     for pattern in ("*/", "snapshots/*/"):
         if inner := sorted(source.folder.glob(pattern + CONFIG_FILE)):
             folders = [str(path.parent) for path in inner if path.parent.name != "vq"]

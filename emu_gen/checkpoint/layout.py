@@ -1,5 +1,6 @@
 """Which stored tensors make each of the transformer's."""
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -124,6 +125,10 @@ def released_tensors(config: ModelConfig) -> Wanted:
         # The pieces of the head come in order, so the last one gives its length.
         wanted |= {source: ((rows.stop, *columns), None) for source, rows in pieces}
     return wanted
+
+
+def count_parameters(config: ModelConfig) -> int:
+    return sum(math.prod(shape) for shape, _ in released_tensors(config).values())
 
 
 def converted_tensors(config: ModelConfig, scheme: str | None) -> Wanted:

@@ -6,7 +6,7 @@ import os
 import re
 from pathlib import Path
 
-from emu_gen.checkpoint import identify, vq
+from emu_gen.checkpoint import adapter_config, identify, vq
 from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.families.catalog import (
@@ -53,12 +53,17 @@ def is_hub_id(name: str) -> bool:
 def open_source(name: str, option: str, options: ModelOptions) -> ModelSource:
     """`name` is the value of `option`: model, vq, tokenizer or lora. A revision is the model's."""
     revision = options.revision if option == "model" else None
+    if option == "lora":
+        name = adapter_config.adapter_folder(name)
     if known := known_model(name):
         name = known.hub_id
     if is_hub_id(name):
         from emu_gen.checkpoint.hub import open_repository
 
-        return open_repository(name, revision, options)
+        remedy = Message("Go online, or give a local copy as ", Option(option), ".")
+        if option == "model":
+            remedy = Message("Go online, give a folder, or try ", Option("model", DEMO), ".")
+        return open_repository(name, revision, options, remedy)
     if revision is not None:
         log.warning("The revision %s is not used, since %s is not a hub id.", revision, name)
     if name == DEMO:
@@ -68,14 +73,19 @@ def open_source(name: str, option: str, options: ModelOptions) -> ModelSource:
         return ModelSource(DEMO_FOLDER / "vq" if option == "vq" else DEMO_FLASH_FOLDER, DEMO_FLASH)
     if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return ModelSource(path)
-    raise CheckpointError(Option(option), f": {name} ", _why_no_folder(name, path))
+    raise CheckpointError(Option(option), f": {name} ", _why_no_folder(name, option, path))
 
 
-def _why_no_folder(name: str, path: Path) -> str:
+def _why_no_folder(name: str, option: str, path: Path) -> str:
     if os.path.isfile(path):  # noqa: PTH113
         is_gguf = ModelSource(path.parent).read_start(path.name, 4) == b"GGUF"
         if is_gguf or path.suffix.lower() == ".gguf":
             return Message("is ", identify.GGUF)
+        if option == "lora":
+            return (
+                f"is not named {adapter_config.WEIGHTS_FILE}. Only PEFT adapters load, which have "
+                f"that file and {adapter_config.CONFIG_FILE} in one folder."
+            )
         return f"is a file. Give the folder that holds the whole network, such as {path.parent}."
     if page := _HUB_PAGE.match(name):
         return f"is an address. Give the hub id, {page[1]}."
@@ -114,7 +124,7 @@ def vocabulary_file(options: ModelOptions, model: ModelSource | None, borrow: bo
     if options.tokenizer is None:
         source = model
         if borrow and model is not None and set(VOCABULARY_FILES).isdisjoint(model.files):
-            source = open_source(IMAGE_MODEL, "tokenizer", options)
+            return _borrowed_vocabulary(model, options)
     elif options.tokenizer != DEMO and os.path.isfile(values.path(options.tokenizer)):  # noqa: PTH113
         return values.path(options.tokenizer)
     else:
@@ -128,6 +138,21 @@ def vocabulary_file(options: ModelOptions, model: ModelSource | None, borrow: bo
             f" a folder or hub id that has it, such as {IMAGE_MODEL}.",
         )
     return source.fetch([name]) / name
+
+
+def _borrowed_vocabulary(model: ModelSource, options: ModelOptions) -> Path:
+    try:
+        source = open_source(IMAGE_MODEL, "tokenizer", options)
+        if VOCABULARY_FILE not in source.files:
+            raise CheckpointError(f"{source.where(VOCABULARY_FILE)} is missing. {source.remedy()}")
+        return source.fetch([VOCABULARY_FILE]) / VOCABULARY_FILE
+    except CheckpointError as error:
+        raise CheckpointError(
+            f"{model.where()} has no vocabulary (give {VOCABULARY_FILE} as ",
+            Option("tokenizer"),
+            "), and BAAI's is out of reach: ",
+            error.message,
+        ) from error
 
 
 def find_vocabulary(options: ModelOptions) -> tuple[Tokenizer | None, Vocabulary]:

@@ -1,6 +1,6 @@
 """Every check that configs and headers allow, before a weight is read or downloaded."""
 
-import math
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,19 +9,22 @@ from typing import Any
 
 from emu_gen.checkpoint import identify, layout, locate, vq
 from emu_gen.checkpoint.adapter import Adapter, check_adapter, read_adapter
+from emu_gen.checkpoint.adapter_config import CONFIG_FILE as ADAPTER_CONFIG
 from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
 from emu_gen.checkpoint.source import Faulty, ModelSource, problems_of
 from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.families import Family, recognise
-from emu_gen.families.catalog import default_model
+from emu_gen.families.catalog import default_model, other_purpose
 from emu_gen.messages import Message, Option
 from emu_gen.model.config import ModelConfig
 from emu_gen.options import ModelOptions
 from emu_gen.stream.tokenizer import Tokenizer
 from emu_gen.stream.vocabulary import Vocabulary
 from vq_decoder import VQConfig
+
+log = logging.getLogger("emu_gen")
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +57,7 @@ class Checkpoint:
 
     @property
     def parameters(self) -> int:
-        return sum(math.prod(shape) for shape, _ in layout.released_tensors(self.config).values())
+        return layout.count_parameters(self.config)
 
     def defaults(self, task: str) -> dict[str, Any]:
         """The family's request options for a task, overridden by the model's own."""
@@ -123,12 +126,15 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
             vq_source = locate.vq_source(options, source)
             vq_config = vq.read_config(vq_source)
             problems += vq.find_problems(vq_source, vq_config)
-    adapters = []
+    adapters, adapter_sources = [], []
     for name, scale in options.lora or ():
         with _gathering(problems):
-            adapters.append(read_adapter(locate.open_source(name, "lora", options), scale))
+            adapter_sources.append(locate.open_source(name, "lora", options))
+            adapters.append(read_adapter(adapter_sources[-1], scale))
     if source is None or raw is None or family is None:
         raise Faulty(*problems)
+    if ADAPTER_CONFIG in source.files and not any(map(source.is_same, adapter_sources)):
+        problems.append(_model_or_adapter(source.where()))
 
     settings = ModelSettings()
     with _gathering(problems):
@@ -161,6 +167,8 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
             check_adapter(adapter, source.name, config, scheme)
     if problems:
         raise Faulty(*problems)
+    if note := other_purpose(source.name, family):
+        log.warning(note)
     if settings.words:
         learnt = [word for adapter in adapters for word in adapter.words]
         settings = replace(settings, words=tuple(dict.fromkeys([*settings.words, *learnt])))
@@ -179,6 +187,17 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         raw_config=raw,
         entries=contents.entries,
         adapters=tuple(adapters),
+    )
+
+
+def _model_or_adapter(where: str) -> Message:
+    """transformers would apply the adapter, though a script may have merged it in already."""
+    return Message(
+        f"{where} holds both a model and an adapter. To apply the adapter, add ",
+        Option("lora", where),
+        ". For the model alone, add ",
+        Option("lora", f"{where}:0"),
+        ", or move the adapter's files to another folder.",
     )
 
 

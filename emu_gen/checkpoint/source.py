@@ -44,6 +44,10 @@ class ModelSource:
         """How messages name the folder, or a file in it."""
         return str(self.folder / file)
 
+    def is_same(self, other: "ModelSource") -> bool:
+        """The same folder by any path, or the same repository at any commit."""
+        return self.where() == other.where() or self.folder.resolve() == other.folder.resolve()
+
     @cached_property
     def files(self) -> list[str]:
         with self._reading(""):
@@ -106,6 +110,11 @@ def check_version(where: str, version: object, newest: int) -> None:
             f"{where} has the newer format version {version}, and this emu-gen reads up to "
             f"{newest}. Upgrade emu-gen."
         )
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or else the folder on whose disk it would be made."""
+    return next(one for one in (path, *path.absolute().parents) if one.exists())
 
 
 def some(names: Sequence[str], limit: int = 3) -> str:

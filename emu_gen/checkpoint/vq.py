@@ -41,6 +41,8 @@ def read_config(source: ModelSource) -> VQConfig:
 def weight_files(source: ModelSource) -> list[str]:
     """The weights to use. A copy that is already downloaded wins over safetensors."""
     names = [name for name in _WEIGHTS if name in source.files]
+    if not names:
+        raise CheckpointError(f"{source.where()} has no {' or '.join(_WEIGHTS)}. {source.remedy()}")
     return sorted(names, key=lambda name: bool(source.absent([name])))[:1]
 
 
@@ -49,8 +51,6 @@ def find_problems(source: ModelSource, config: VQConfig) -> list[str]:
     from vq_decoder import checkpoint
 
     files = weight_files(source)
-    if not files:
-        return [f"{source.where()} has no {' or '.join(_WEIGHTS)}. {source.remedy()}"]
     if not source.absent(files):
         return checkpoint.find_problems(source.fetch(files))
     if files != [headers.SINGLE]:
@@ -65,6 +65,4 @@ def find_problems(source: ModelSource, config: VQConfig) -> list[str]:
 def fetch(source: ModelSource) -> Path:
     """A folder that `Codec.load` reads."""
     read_config(source)
-    if not (files := weight_files(source)):
-        raise CheckpointError(f"{source.where()} has no {' or '.join(_WEIGHTS)}. {source.remedy()}")
-    return source.fetch(files)
+    return source.fetch(weight_files(source))

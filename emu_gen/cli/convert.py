@@ -26,13 +26,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from emu_gen.checkpoint.convert_target import check_empty
+    from emu_gen.checkpoint.convert_target import check_apart, check_empty
 
     given = arguments.gather(args)
     options, as_json = arguments.model_options(given), arguments.read(given, "json", values.switch)
     if (target := arguments.read(given, "output", streams.output_path)) is None:
         raise OptionError("output", "is required: give -o the folder to write")
     check_empty(target)
+    check_apart(target, [values.path(args.config)] if args.config else [])
 
     from emu_gen.checkpoint.convert import convert
     from emu_gen.checkpoint.preflight import inspect

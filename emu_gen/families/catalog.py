@@ -1,11 +1,13 @@
 """The published models that emu-gen knows by name, and can judge before asking the hub."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 
 from emu_gen.errors import OptionError
 from emu_gen.families import emu35, flashar, u0
 from emu_gen.families.base import Family
+from emu_gen.messages import Message, Option
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.tasks import SINGLE_IMAGE
 
@@ -46,6 +48,18 @@ def known_model(name: str) -> KnownModel | None:
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return None
     return next((model for model in KNOWN_MODELS if name in (model.name, model.hub_id)), None)
+
+
+def other_purpose(model: str, family: Family) -> Message | None:
+    """A note for U0's `-Sequence` models, which only their names tell from the others."""
+    if family is u0.U0 and re.search(r"u0([-_]4b)?[-_]sequence", model, re.IGNORECASE):
+        return Message(
+            f"{model} was released for interleaved robot tasks, which are not supported, and may "
+            "draw badly. For pictures, use ",
+            Option("model", "u0-4b" if "4b" in model.lower() else "u0"),
+            ".",
+        )
+    return None
 
 
 def check_task(model: str, family: Family, task: str) -> None:

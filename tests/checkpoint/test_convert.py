@@ -24,6 +24,7 @@ from emu_gen.model.placement import Placement
 from emu_gen.options import SCHEMES, ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
+from tests.adapters import save_adapter
 from tests.checkpoint.damage import edit_json
 from tests.checkpoints import DATA, read_data
 from vq_decoder import VQConfig
@@ -145,6 +146,26 @@ def test_a_bad_target_is_refused_and_nothing_changes(target, cause, folder, tmp_
     assert run(folder, tmp_path / target, "--quantize", "int8") == 2
     assert cause in capsys.readouterr().err
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.parametrize("option", ["model", "vq", "tokenizer", "lora", "config"])
+@pytest.mark.parametrize(
+    "inside", [convert_target.UNFINISHED, f"{convert_target.UNFINISHED}/files"]
+)
+def test_an_input_among_the_remains_of_a_killed_run_is_kept(tiny, tmp_path, capsys, option, inside):
+    mine = tmp_path / inside / "mine"
+    if option == "lora":
+        save_adapter(tiny, mine)
+    elif option == "config":
+        mine.parent.mkdir(parents=True)
+        (mine := mine.with_suffix(".yaml")).write_text("quantize: int8")
+    else:
+        shutil.copytree(tiny, mine)
+    before = contents(tmp_path)
+    given = [] if option == "model" else [f"--{option}", str(mine)]
+    assert run(mine if option == "model" else tiny, tmp_path, *given) == 2
+    assert "Give -o a new or empty folder" in capsys.readouterr().err
+    assert contents(tmp_path) == before
 
 
 def test_the_target_is_required(capsys):

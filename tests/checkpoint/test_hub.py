@@ -1,3 +1,4 @@
+import hashlib
 import shutil
 import subprocess
 import sys
@@ -6,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
 
 from emu_gen.checkpoint.load import load_codec, load_model
 from emu_gen.checkpoint.locate import find_vocabulary, find_vq
@@ -18,6 +19,7 @@ from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from tests.checkpoint.damage import FIRST, INDEX, SECOND, refusal
 from tests.checkpoint.mock_hub import commit
+from tests.families.test_families import family_folder
 from vq_decoder import checkpoint as vq_checkpoint
 
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -292,6 +294,37 @@ def test_a_corrupted_transfer_is_not_kept(hub, released):
     assert holds(checkpoint.fetch(), released)
 
 
+@pytest.mark.parametrize("has_symlinks", [True, False])
+@pytest.mark.parametrize("is_corrupt", [True, False])
+@pytest.mark.parametrize("is_online", [True, False])
+def test_a_shard_is_unverified_until_its_hash_has_passed(
+    hub, released, monkeypatch, has_symlinks, is_corrupt, is_online
+):
+    def interrupt(stream, _):
+        if Path(stream.name).name == SECOND:
+            raise KeyboardInterrupt
+        return file_digest(stream, "sha256")
+
+    file_digest = hashlib.file_digest
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", not has_symlinks)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS_WARNING", True)
+    hub.corrupt |= {SECOND} if is_corrupt else set()
+    monkeypatch.setattr(hashlib, "file_digest", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        inspect(ModelOptions()).fetch()
+    monkeypatch.setattr(hashlib, "file_digest", file_digest)
+    hub.corrupt.clear()
+    if is_corrupt and not is_online:
+        assert f"{SECOND} is missing" in refusal(None, local_files_only=True)
+        return
+    checkpoint = inspect(ModelOptions(local_files_only=not is_online))
+    assert checkpoint.download_bytes() == len(released[SECOND]) * is_corrupt
+    assert holds(checkpoint.fetch(), released)
+    monkeypatch.setattr(hashlib, "file_digest", None)  # What has passed is not hashed again.
+    assert holds(inspect(ModelOptions()).fetch(), released)
+    assert not scan_cache_dir(constants.HF_HUB_CACHE).warnings
+
+
 def test_cached_files_that_were_cut_off_are_fetched_again(hub, released):
     folder = inspect(ModelOptions()).fetch()
     for name in (FIRST, "config.json"):
@@ -371,6 +404,37 @@ def test_a_folder_with_no_vq_network_and_no_hub(hub, folder):
     shutil.rmtree(folder / "vq")
     hub.stop()
     assert refusal(folder).startswith(f"no VQ network (give one as vq): {DEFAULT_VQ}: the hub")
+
+
+@pytest.mark.parametrize("has_cached_config", [False, True])
+def test_a_local_flashar_model_offline_asks_for_a_vocabulary(
+    hub, released, tiny, tmp_path, has_cached_config
+):
+    folder = family_folder("emu-flashar", tmp_path)
+    vocabulary = (folder / "emu3.tiktoken").rename(tmp_path / "emu3.tiktoken")
+    if has_cached_config:
+        hf_hub_download(IMAGE_MODEL, "config.json")
+    hub.stop()
+    message = refusal(folder)
+    assert message.startswith(f"{folder} has no vocabulary (give emu3.tiktoken as tokenizer)")
+    assert "demo" not in message and "give a folder" not in message
+    assert inspect(ModelOptions(model=folder, tokenizer=vocabulary)).vocabulary_file == vocabulary
+
+
+@pytest.mark.parametrize("option", ["vq", "tokenizer", "lora"])
+def test_a_part_that_is_not_cached_names_its_own_option(hub, tiny, option):
+    hub.stop()
+    message = refusal(tiny, **{option: "some/part"})
+    assert message.endswith(f"It is not in the cache. Go online, or give a local copy as {option}.")
+
+
+def test_a_local_model_loads_with_no_http_library(tiny):
+    code = (
+        "import sys; sys.modules.update(huggingface_hub=None, httpx2=None, httpx=None); "
+        "from emu_gen import ModelOptions, Pipeline; "
+        "[Pipeline.load(ModelOptions(model=name, device='cpu')) for name in sys.argv[1:]]"
+    )
+    subprocess.run([sys.executable, "-c", code, "demo", "demo-flash", tiny], check=True)
 
 
 def test_finding_a_vocabulary_loads_no_torch():

@@ -18,9 +18,11 @@ from emu_gen.engine.work import Feed
 from emu_gen.media.metadata import read_settings
 from emu_gen.model.lowbit import products, trial
 from tests.adapters import PROJECTIONS, save_adapter
+from tests.checkpoint.damage import refusal
 from tests.cli.commands import refuses, succeeds
 from tests.engines import CPU, checkpoint_of, qwen3
 
+WEIGHTS = "adapter_model.safetensors"
 IDS = torch.randint(1023, (24,), generator=torch.Generator().manual_seed(0))
 REQUEST = Request("a fox", size="64x48", seed=1, max_text_tokens=2)
 
@@ -77,6 +79,69 @@ def test_logits_match_peft(tiny, tmp_path, config):
     theirs = save_adapter(tiny, tmp_path, **config)
     assert_same(ours := logits(tiny, [tmp_path]), theirs)
     assert (ours - qwen3(tiny)(IDS[None]).logits[0]).abs().max() > 0.01
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("", ""),
+        (".default", ".style"),
+        ("base_model.", "_orig_mod.base_model."),
+        ("base_model.model.", "base_model.model._orig_mod."),
+        ("base_model.", "module.base_model."),
+        ("layers.0.", "layers.0._checkpoint_wrapped_module."),
+    ],
+)
+def test_a_state_dict_with_the_adapters_name_and_wrappers_matches_peft(tiny, tmp_path, old, new):
+    targets = ["q_proj", "embed_tokens"]
+    theirs = save_adapter(tiny, tmp_path, target_modules=targets, modules_to_save=["lm_head"])
+    tensors = {k: v for k, v in theirs.state_dict().items() if "lora_" in k or "lm_head" in k}
+    assert any(key.endswith("lora_A.default.weight") for key in tensors)
+    save_file({key.replace(old, new): one for key, one in tensors.items()}, tmp_path / WEIGHTS)
+    assert_same(logits(tiny, [tmp_path]), theirs)
+
+
+def test_the_patterns_of_a_compiled_model_still_apply(tiny, tmp_path):
+    module = "model.layers.0.mlp.up_proj"
+    theirs = save_adapter(tiny, tmp_path, alpha_pattern={module: 40})
+    edit_config(tmp_path, alpha_pattern={f"_orig_mod.{module}": 40})
+    tensors = load_file(tmp_path / WEIGHTS).items()
+    renamed = {key.replace("model.model.", "model._orig_mod.model."): one for key, one in tensors}
+    save_file(renamed, tmp_path / WEIGHTS)
+    assert_same(logits(tiny, [tmp_path]), theirs)
+
+
+def test_a_file_that_holds_two_adapters_is_refused(tiny, tmp_path):
+    theirs = save_adapter(tiny, tmp_path)
+    theirs.load_adapter(tmp_path, "second")
+    save_file({k: v for k, v in theirs.state_dict().items() if "lora_" in k}, tmp_path / WEIGHTS)
+    assert "holds several adapters: default, second." in refusal(tiny, lora=tmp_path)
+
+
+def test_either_file_of_an_adapter_stands_for_its_folder(tiny, style, tmp_path, monkeypatch):
+    def record(lora):
+        return inspect(ModelOptions(model=tiny, lora=lora)).adapters[0].record
+
+    monkeypatch.chdir(shutil.copytree(style, tmp_path / "style"))
+    for name in (style / WEIGHTS, style / "adapter_config.json", WEIGHTS):
+        assert record(f"{name}:0.5") == record(f"{style}:0.5")
+    assert torch.equal(logits(tiny, style / WEIGHTS), logits(tiny, style))
+    shutil.copy(WEIGHTS, "older.safetensors")
+    assert f"older.safetensors is not named {WEIGHTS}" in refusal(tiny, lora="older.safetensors")
+    (tmp_path / "style" / "adapter_config.json").unlink()
+    assert "has no adapter_config.json" in refusal(tiny, lora=WEIGHTS)
+
+
+def test_a_folder_with_a_model_and_an_adapter_must_say_which(tiny, folder, style, capsys):
+    shutil.copytree(style, folder, dirs_exist_ok=True)
+    for others in ([], ["--lora", style]):
+        message = refuses(capsys, "generate", "a fox", "--model", folder, *others)
+        assert f"add --lora {folder}." in message and f"add --lora {folder}:0" in message
+    assert torch.equal(logits(folder, folder / "vq" / ".."), logits(tiny, style))
+    assert torch.equal(logits(folder, f"{folder}:0"), logits(tiny))
+    for path in folder.glob("model*"):
+        path.unlink()
+    assert "is an adapter (LoRA), not a whole model" in refusal(folder)
 
 
 def test_several_adapters_with_scales_match_peft(tiny, tmp_path):

@@ -252,3 +252,8 @@ def test_any_header_is_read_or_refused(tiny, tmp_path_factory, place, noise):
     except CheckpointError:
         return
     assert all(entry.offset + entry.nbytes <= len(content) for entry in entries.values())
+
+
+def test_a_single_file_beside_shards_is_ambiguous(folder):
+    shutil.copy(folder / FIRST, folder / "model.safetensors")
+    assert "holds two sets of weights" in refusal(folder)

@@ -65,6 +65,19 @@ def test_an_untrained_size_is_noted(tmp_path):
     assert "trained at 512×512" in note
 
 
+@pytest.mark.parametrize(
+    ("name", "instead"),
+    [("U0-4B-Sequence", "u0-4b"), ("Xiaomi-Robotics-U0-Sequence", "u0"), ("U0-4B", None)],
+)
+def test_a_model_that_was_released_for_other_tasks_is_noted(tmp_path, caplog, name, instead):
+    inspect(ModelOptions(model=family_folder("u0", tmp_path).rename(tmp_path / name)))
+    if instead:
+        (note,) = caplog.messages
+        assert "released for interleaved robot tasks" in note and f'model="{instead}"' in note
+    else:
+        assert not caplog.messages
+
+
 def test_a_task_that_a_model_cannot_do_names_those_that_can(tiny_flash):
     with pytest.raises(OptionError, match=r"cannot do story.*BAAI/Emu3\.5, demo\.$"):
         plan(tiny_flash, task="story")
@@ -114,7 +127,7 @@ def test_short_names_mean_hub_ids_unless_a_folder_has_the_name(tiny, tmp_path, m
 def test_a_flashar_model_with_no_vocabulary_takes_baais(tiny, tmp_path, monkeypatch):
     folder = family_folder("emu-flashar", tmp_path)
     (folder / "emu3.tiktoken").unlink()
-    sources = {"BAAI/Emu3.5-Image": locate.Source(tiny)}
+    sources = {"BAAI/Emu3.5-Image": locate.ModelSource(tiny)}
     monkeypatch.setattr(hub, "open_repository", lambda name, *_: sources[name])
     assert inspect(ModelOptions(model=folder)).vocabulary_file == tiny / "emu3.tiktoken"
 

@@ -11,8 +11,8 @@ from emu_gen.checkpoint.preflight import inspect
 from emu_gen.model import attention
 from emu_gen.model.lowbit import products, trial
 from emu_gen.options import ModelOptions
+from emu_gen.parallel.loading import load_slices
 from emu_gen.parallel.shard import Shard
-from emu_gen.parallel.slices import load_slices
 
 
 def load(rank, folder, changes):
