@@ -119,7 +119,8 @@ def group_norm(
     pixels, group = height * breadth, width // GROUPS
     lanes = triton.next_power_of_2(width)
     rows = max(1, _TILE // lanes)
-    span = triton.cdiv(pixels, _SPANS * rows) * rows
+    # At least four tiles, so that the loop over a span also runs on the trial's small probe.
+    span = max(4, triton.cdiv(pixels, _SPANS * rows)) * rows
     means, squares = x.new_empty((2, _SPANS, width), dtype=torch.float32)
     affine = x.new_empty((2, width), dtype=torch.float32)
     out = torch.empty_like(x, memory_format=torch.channels_last)

@@ -144,9 +144,9 @@ def _probe(model: VQModel, encode: bool, compile: bool) -> Tensor:
         x = torch.rand(1, 3, 5 * config.stride, 3 * config.stride, generator=generator) * 2 - 1
         x[:, :, : config.stride] = 1.0
         return x
-    side = 4
+    side = 5  # An odd number of codes leaves a kernel's last tile partly filled.
     if compile:  # large enough for every block to be compiled and checked now
-        side = max(5, math.isqrt(LARGEST_EAGER // min(config.widths[-1], 4 * config.ch)) + 1)
+        side = max(side, math.isqrt(LARGEST_EAGER // min(config.widths[-1], 4 * config.ch)) + 1)
     codes = torch.randint(config.codebook_size, (1, side, side + 2), generator=generator)
     codes[:, :2] = int(codes[0, 0, 0])
     latents: Tensor = model.quantize(codes.to(model.quantize.embedding.weight.device))

@@ -42,6 +42,7 @@ class Comparison(NamedTuple):
 
 
 _EXACT = Tolerance(1e-4, 1e-3)
+_ONE_ROUNDING = Tolerance(0.01, 0.01)  # to bfloat16
 
 
 def judge(comparisons: Sequence[Comparison]) -> tuple[bool, str]:
@@ -110,11 +111,16 @@ def attention_kernel(forward: Forward) -> list[Comparison]:
     tiles = [*attention.cut_into_tiles(_SPANS, config.heads // config.kv_heads), NO_TILE]
     table = integers([number for tile in tiles for number in tile]).view(len(tiles), -1)
     table, kernel = table.to(forward.placement.device), forward.kernel_attention
-    few = 2 * len(tiles) * config.kv_heads
+    # The kernel chooses its splits by the number of multiprocessors that it is told of.
+    one, few, most = (
+        kernel(table, 1),
+        kernel(table, 2 * len(tiles) * config.kv_heads),
+        kernel(table[:1], 1024),
+    )
     return [
-        _attend(forward, "attention in one split", kernel(table, 1), queries, _SPANS),
-        _attend(forward, "attention in a few splits", kernel(table, few), queries, _SPANS),
-        _attend(forward, "attention in many splits", kernel(table[:1]), queries[:1], _SPANS[:1]),
+        _attend(forward, "attention in one split", one, queries, _SPANS),
+        _attend(forward, "attention in a few splits", few, queries, _SPANS),
+        _attend(forward, "attention in many splits", most, queries[:1], _SPANS[:1]),
     ]
 
 
@@ -183,9 +189,9 @@ def layer(forward: Forward) -> list[Comparison]:
     fast, tolerance = forward.layer_functions(), _layer_tolerance(forward.placement)
     found: list[Comparison] = []
 
-    def note(name: str, results: Any, expected: Any) -> Any:
-        for subject, *both in zip(("the residual stream", name), results, expected, strict=True):
-            found.append(_compare(subject, both[0], both[1], tolerance))
+    def note(name: str, results: Any, expected: Any, residual: Tolerance) -> Any:
+        found.append(_compare("the residual stream", results[0], expected[0], residual))
+        found.append(_compare(name, results[1], expected[1], tolerance))
         return results
 
     def before(layer: Layer, *arguments: Any) -> Any:
@@ -196,11 +202,12 @@ def layer(forward: Forward) -> list[Comparison]:
         results = fast.before(layer, *arguments)
         for where in (slots, slice(SLOTS)):  # the second shows a write to any other slot
             found.extend(_compare_caches(cache, plain_cache, where, tolerance))
-        return note("the queries", results, expected)
+        # No product comes before this sum, and a trained layer's update can be small beside it.
+        return note("the queries", results, expected, min(tolerance, _ONE_ROUNDING))
 
     def after(layer: Layer, *inputs: Tensor) -> Any:
         expected = EAGER.after(layer, *inputs)
-        return note("the feed-forward output", fast.after(layer, *inputs), expected)
+        return note("the feed-forward output", fast.after(layer, *inputs), expected, tolerance)
 
     # The compiler tunes for the first size that it sees, so that one is a usual window's.
     with _first_layers(forward):

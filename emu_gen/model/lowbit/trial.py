@@ -1,21 +1,22 @@
 """Each fast product proves itself on the first matrix of every shape, while the model loads."""
 
 import logging
+from functools import partial
 
 import torch
 
 from emu_gen.model.devices import KINDS
 from emu_gen.model.lowbit.formats import Parts, matrix_shape
 from emu_gen.model.lowbit.products import DEQUANTISING, Product, fast_product, plain_product
-from vq_decoder.compiling import first_line
-from vq_decoder.trial import Verdict
+from vq_decoder.trial import Verdict, attempt
 
 log = logging.getLogger("emu_gen")
 
 TOLERANCE = 0.02  # of a row's largest output; bfloat16 alone accounts for about 0.005
 # On a GPU each of these takes another kernel, which is thereby compiled before any graph capture.
 TRITON_ROWS = (2, 16, 32, 64, 130)
-
+CPU_ROWS = (9, 13)  # Between them they take each height of tile.
+_NARROWEST_TILE = 16  # outputs
 
 _verdicts: dict[tuple[object, ...], Verdict] = {}
 _announced: set[str] = set()
@@ -33,39 +34,44 @@ def choose_product(
         return DEQUANTISING, Verdict(name, True, f"no fast path on a CPU; {DEQUANTISING.name}")
     key = (product, name, device, dtype)
     if key not in _verdicts:
-        try:
-            error = _largest_error(product, parts, dtype, torch.float32 if head else dtype)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
-        except Exception as failure:  # Triton's errors have no common base
-            _verdicts[key] = Verdict(name, False, f"{product.name} failed: {first_line(failure)}")
-        else:
-            detail = f"{product.name} is {error:.2%} from the plain product"
-            _verdicts[key] = Verdict(name, error <= TOLERANCE, detail)
+        wanted = torch.float32 if head else dtype
+        found = attempt(name, partial(try_product, product, parts, dtype, wanted))
+        _verdicts[key] = found._replace(detail=f"{product.name}: {found.detail}")
     verdict = _verdicts[key]
     if not verdict.passed:
-        _announce(f"For {format_}, {verdict.detail}", "Please report `emu-gen check --self-test`.")
+        cause = f"The {format_} product failed its trial ({verdict.detail})"
+        _announce(cause, "Please report `emu-gen check --self-test`.")
     return product if verdict.passed else DEQUANTISING, verdict
 
 
-def _largest_error(
+def try_product(
     product: Product, parts: Parts, dtype: torch.dtype, wanted: torch.dtype
-) -> float:
+) -> tuple[bool, str]:
+    """Whether it matches the plain product, for inputs in `dtype` and results in `wanted`."""
     device, (outputs, inputs) = parts["weight"].device, matrix_shape(parts)
-    counts = TRITON_ROWS if KINDS[device.type].triton else (5,)
+    counts = TRITON_ROWS if KINDS[device.type].triton else CPU_ROWS
     x = torch.randn(max(counts), inputs, generator=torch.Generator().manual_seed(0))
     x = x.to(device, dtype)
-    sample = slice(None, None, outputs // 1024 | 1)  # an odd stride meets every place in a tile
+    # The outputs compared meet every tile, every place in a tile (the stride is odd), and the end.
+    stride = min(outputs // 1024 | 1, _NARROWEST_TILE - 1)
+    sample = slice((outputs - 1) % stride, None, stride)
     expected = plain_product(x, {name: part[sample] for name, part in parts.items()})
     largest = expected.abs().amax(1).clamp(min=1e-30)
     weight, scale = product.arrange(parts)
-    errors = []
+
+    def errors(rows: torch.Tensor) -> torch.Tensor:
+        """Rows are taken from the end of `x`, so that an earlier result left in memory is wrong."""
+        result = product.multiply(rows, weight, scale, wanted)[:, sample]
+        return (result - expected[-len(rows) :]).abs().amax(1) / largest[-len(rows) :]
+
+    found = []
     for count in counts:
-        rows = x[:count].clone()
-        rows[-1] = torch.nan  # as padding may be; it must not reach the other rows
-        result = product.multiply(rows, weight, scale, wanted)[:-1, sample]
-        errors.append((result - expected[: count - 1]).abs().amax(1) / largest[: count - 1])
-    return float(torch.cat(errors).max())
+        rows = x[-count:].clone()
+        found.append(errors(rows))
+        rows[-1] = torch.nan  # Padding may be NaN, which must not reach the other rows.
+        found.append(errors(rows)[:-1])
+    error = float(torch.cat(found).max())
+    return error <= TOLERANCE, f"differs from the plain product by {error:.2%}"
 
 
 def _announce(cause: str, remedy: str) -> None:

@@ -1,0 +1,104 @@
+"""The trial of a low-bit product refuses a broken one, and passes a sound one."""
+
+import pytest
+import torch
+
+from emu_gen.model.cpu.processor import instruction_set
+from emu_gen.model.linear import quantize
+from emu_gen.model.lowbit import products, trial
+from tests.faults import broken, plant
+from tests.model.test_matmul_kernel import H100, interpreted_with_assembly, kernel
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, under the interpreter
+needs_integer_kernel = pytest.mark.skipif(not instruction_set(), reason="needs x86 Linux with AVX2")
+DTYPES = torch.float32, torch.bfloat16, torch.float16
+TRITON = products.TRITON._replace(multiply=lambda *arguments: kernel.matmul(*arguments, H100))
+
+
+def passes(product, scheme, dtype=torch.float16, shape=(96, 1024)):
+    weight = torch.randn(shape, generator=torch.Generator().manual_seed(0)) * shape[1] ** -0.5
+    parts = quantize(weight, scheme)
+    parts.pop("column_scale", None)
+    return trial.try_product(product, parts, dtype, dtype)[0]
+
+
+TRITON_FAULTS = {
+    "a split not added": ("int4", "_add_splits", "split < splits", "split < splits - 1"),
+    "a step dropped": ("int4", "_matmul", "in range(count)", "in range(count - (split == 0))"),
+    "the last row lost": ("int8", "_matmul", "row < rows,", "row < rows - 1,"),
+    "the last output lost": ("int8", "_matmul", "output < outputs", "output < outputs - 1"),
+    "no scale": ("int8", "_matmul", "total *= ", "_ = "),
+    "no zero": ("int4", "_matmul", "size, zero)", "size, zero * 0)"),
+    "the first split's scales": ("int4", "_matmul", "(first + step) * outputs", "step * outputs"),
+    "stale inputs": ("int8", "_matmul", "x += STEP", "x += 0"),
+}
+
+
+@pytest.mark.parametrize("fault", TRITON_FAULTS.values(), ids=TRITON_FAULTS)
+def test_a_broken_triton_product_is_refused(monkeypatch, fault):
+    plant(monkeypatch, kernel, *fault[1:])
+    with interpreted_with_assembly():
+        assert not passes(TRITON, fault[0])
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_the_sound_triton_product_passes(scheme, dtype):
+    with interpreted_with_assembly():
+        assert passes(TRITON, scheme, dtype)
+
+
+@pytest.mark.parametrize("lost", [slice(16, 32), slice(-1, None)], ids=["a tile", "the last"])
+def test_lost_outputs_are_noticed_among_all_the_codes(lost):
+    def multiply(*arguments):
+        result = products.DEQUANTISING.multiply(*arguments)
+        result[:, lost] = 0
+        return result
+
+    assert not passes(products.DEQUANTISING._replace(multiply=multiply), "int8", shape=(2**17, 32))
+
+
+INTEGER_FAULTS = {
+    "a group dropped": ("int8", "multiply_tile", "loop(0, self.groups)", "loop(1, self.groups)"),
+    "no scale": ("int8", "multiply_tile", "total.value *= ", "_ = "),
+    "no zero": ("int4", "multiply_tile", "total.value = zero.fma", "_ = zero.fma"),
+    "the offset not taken off": ("int4", "round_group", "total * -offset", "total * 0"),
+    "the last row lost": ("int8", "multiply_panel", "min(self.rows - 1)", "min(self.rows - 2)"),
+    "no narrow tile": (
+        "int8",
+        "multiply_panel",
+        "self.tile_rows[1:], 0)",
+        "self.tile_rows[1:], 2)",
+    ),
+}
+
+
+@needs_integer_kernel
+@pytest.mark.parametrize("fault", INTEGER_FAULTS.values(), ids=INTEGER_FAULTS)
+def test_a_broken_integer_product_is_refused(monkeypatch, fault):
+    from emu_gen.model.cpu import integer_matmul
+
+    monkeypatch.setattr(integer_matmul._matmul, "_variants", {})
+    plant(monkeypatch, integer_matmul._Matmul, *fault[1:])
+    assert not passes(products.CPU_INTEGER, fault[0])
+
+
+@pytest.mark.parametrize("scale", [" * row_scale", " * scale.T"])
+def test_an_fp8_product_with_a_scale_left_out_is_refused(scale):
+    multiply = broken(products._scaled_mm, scale, "")
+    assert not passes(products.SCALED_MM._replace(multiply=multiply), "fp8", shape=(32, 128))
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize(
+    ("product", "scheme"),
+    [
+        pytest.param("CPU_INTEGER", "int8", marks=needs_integer_kernel),
+        pytest.param("CPU_INTEGER", "int4", marks=needs_integer_kernel),
+        ("CPU_INT8", "int8"),
+        ("CPU_INT4", "int4"),
+        ("SCALED_MM", "fp8"),
+    ],
+)
+def test_the_other_sound_products_pass(product, scheme, dtype):
+    assert passes(getattr(products, product), scheme, dtype, (32, 128))
