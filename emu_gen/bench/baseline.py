@@ -41,18 +41,7 @@ def _empty_qwen3(ours: ModelConfig) -> Any:
         from transformers import Qwen3Config, Qwen3ForCausalLM
     except ImportError:
         raise InputError("this needs transformers: pip install 'emu-gen[bench]'") from None
-    config = Qwen3Config(
-        vocab_size=ours.vocab_size,
-        hidden_size=ours.width,
-        intermediate_size=ours.feed_forward,
-        num_hidden_layers=ours.all_layers,
-        num_attention_heads=ours.heads,
-        num_key_value_heads=ours.kv_heads,
-        head_dim=ours.head_size,
-        rms_norm_eps=ours.eps,
-        rope_theta=ours.rope_theta,
-        max_position_embeddings=ours.max_positions,
-    )
+    config = Qwen3Config(**ours.as_qwen3())
     with torch.device("meta"):
         model = Qwen3ForCausalLM(config).eval().requires_grad_(False)
     model.model.rotary_emb = type(model.model.rotary_emb)(config)  # not on meta

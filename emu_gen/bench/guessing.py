@@ -28,23 +28,25 @@ def figures(options: ModelOptions) -> Iterator[Figure]:
     drawings = [_spec(pipeline, seed) for seed in range(_SEEDS)]
     if (grid := drawings[0].rules.largest_grid).codes > _SMALL:
         job = _run(pipeline, drawings[0])
-        yield Figure(f"a {grid} picture at --window auto", sum(job.usage.seconds.values()), "s")
-        yield Figure("codes a pass in it", grid.codes / job.usage.passes, "")
-        edit = _spec(pipeline, 0, edited=job)
-        yield Figure("codes a pass in an edit of it", _codes_a_pass(pipeline, [edit]), "")
+        seconds, codes = sum(job.usage.seconds.values()), grid.codes / job.usage.passes
+        yield Figure("auto.picture", f"a {grid} picture at --window auto", seconds, "s")
+        yield Figure("codes_a_pass.auto", "codes a pass at --window auto", codes)
+        codes = _codes_a_pass(pipeline, [_spec(pipeline, 0, edited=job)])
+        yield Figure("codes_a_pass.auto.editing", "codes a pass at --window auto, editing", codes)
         return
-    for window in (8, 32, 64):
-        codes = _codes_a_pass(pipeline, drawings, window=window)
-        yield Figure(f"codes a pass at window {window}", codes, "")
+    for window in (None, 8, 32, 64):
+        name, codes = window or "auto", _codes_a_pass(pipeline, drawings, window=window)
+        yield Figure(f"codes_a_pass.{name}", f"codes a pass at --window {name}", codes)
     edits = [_spec(pipeline, spec.seed, edited=_run(pipeline, spec)) for spec in drawings]
-    ways: dict[str, Sequence[str]] = {fill: (fill,) for fill in FILLS} | {"the best": FILLS}
+    ways: dict[str, Sequence[str]] = {fill: (fill,) for fill in FILLS} | {"best": FILLS}
     for task, specs in (("drawing", drawings), ("editing", edits)):
         for way, fills in ways.items():
             if (task, way) != ("drawing", "reference"):
                 codes = _codes_a_pass(pipeline, specs, window=32, fills=fills)
-                yield Figure(f"{task}, window 32, filled from {way}", codes, "a pass")
-    ratios = [_auto_against_serial(pipeline, spec) for spec in drawings]
-    yield Figure("time at --window auto against serial", statistics.median(ratios), "×")
+                label = f"codes a pass at --window 32, {task}, with guesses from: {way}"
+                yield Figure(f"codes_a_pass.32.{task}.{way}", label, codes)
+    ratio = statistics.median(_auto_against_serial(pipeline, spec) for spec in drawings)
+    yield Figure("auto.against_serial", "time at --window auto against serial", ratio, "×")
 
 
 def _spec(pipeline: Pipeline, seed: int, edited: Job | None = None) -> JobSpec:

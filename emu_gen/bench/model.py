@@ -2,12 +2,14 @@
 
 import gc
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 
 from emu_gen.bench import shapes
+from emu_gen.checkpoint import memory
 from emu_gen.checkpoint.capacity import available
 from emu_gen.checkpoint.footprint import Demand
 from emu_gen.checkpoint.load import load_model
@@ -17,12 +19,14 @@ from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.spec import JobSpec
+from emu_gen.errors import OptionError
 from emu_gen.families.emu35 import IMAGE
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.linear import check_scheme
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.model.transformer import Transformer
-from emu_gen.options import ModelOptions
+from emu_gen.options import SCHEMES, ModelOptions
 from emu_gen.parallel.loading import load_runner
 from emu_gen.parallel.runner import start_runner
 from emu_gen.sizes import Grid
@@ -91,6 +95,18 @@ class BenchModel:
         """The free memory of one rank."""
         return available(self.placement.device) // self.placement.sharers
 
+    def fits(self) -> bool:
+        release()
+        need = memory.estimate(self.config, self.vq_config, self.placement, DEMAND)
+        return need.total <= self.room()
+
+    def precisions(self) -> list["BenchModel"]:
+        """The one asked for, or on random weights, all that the device has arithmetic for."""
+        if self.checkpoint or self.options.quantize:
+            return [self]
+        schemes, fp8 = runnable_schemes(self.placement.device), self.placement.kind.fp8
+        return [self] + [self.but(quantize=one) for one in schemes if fp8 or one != "fp8"]
+
     def but(self, **options: object) -> "BenchModel":
         return BenchModel(replace(self.options, **options), self.shape)  # type: ignore[arg-type]
 
@@ -120,6 +136,15 @@ class BenchModel:
         )
         prompt = Prompt(conditional, unconditional)
         return JobSpec(prompt, Rules(grid, max_text_tokens=0), seed, GUIDANCE, CODES, CODES, 1)
+
+
+def runnable_schemes(device: torch.device) -> list[str]:
+    schemes = []
+    for scheme in SCHEMES:
+        with suppress(OptionError):
+            check_scheme(scheme, device)
+            schemes.append(scheme)
+    return schemes
 
 
 def release() -> None:

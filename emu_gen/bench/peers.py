@@ -57,11 +57,12 @@ def figures(model: BenchModel, context: int) -> Iterator[Figure]:
     job |= {"options": asdict(model.options), "shape": model.shape}
     [ours] = in_new_processes(__name__, job, 1)
     for rows, own, other in zip(ROWS, ours["seconds"], theirs["seconds"], strict=True):
-        yield Figure(f"{rows} rows, llama.cpp {format_}", 1e3 * other, "ms")
-        yield Figure(f"{rows} rows, ours", 1e3 * own, "ms")
-        yield Figure(f"{rows} rows, against llama.cpp", other / own, "× faster")
-    yield Figure(f"peak memory, llama.cpp {format_}", theirs["peak"] / 2**30, "GiB")
-    yield Figure("peak memory, ours", ours["peak"] / 2**30, "GiB")
+        label = f"a pass of {rows} rows"
+        yield Figure(f"llama.pass.{rows}", f"{label} in llama.cpp's {format_}", 1e3 * other, "ms")
+        yield Figure(f"pass.rows.{rows}", f"{label} in emu-gen", 1e3 * own, "ms")
+        yield Figure(f"llama.ratio.{rows}", f"{label}, against llama.cpp", other / own, "× faster")
+    yield Figure("llama.memory", "peak memory of llama.cpp", theirs["peak"] / 2**30, "GiB")
+    yield Figure("pass.memory", "peak memory of emu-gen", ours["peak"] / 2**30, "GiB")
 
 
 def _measure(job: dict[str, Any]) -> dict[str, Any]:

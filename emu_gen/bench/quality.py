@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from emu_gen.bench.model import runnable_schemes
 from emu_gen.bench.report import Figure
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import inspect
@@ -16,9 +17,8 @@ from emu_gen.engine.spec import JobSpec
 from emu_gen.engine.work import Feed
 from emu_gen.errors import OptionError
 from emu_gen.families.catalog import DEMO
-from emu_gen.model.linear import check_scheme
 from emu_gen.model.placement import choose_device
-from emu_gen.options import SCHEMES, ModelOptions
+from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import make_plan
 from emu_gen.request import Request
@@ -34,17 +34,6 @@ def kl_divergence(exact: Tensor, other: Tensor) -> float:
     """Logits [rows, choices] -> the mean over rows, in nats."""
     exact, other = exact.log_softmax(-1), other.log_softmax(-1)
     return float((exact.exp() * (exact - other)).sum(-1).mean())
-
-
-def runnable_schemes(device: torch.device) -> list[str]:
-    schemes = []
-    for scheme in SCHEMES:
-        try:
-            check_scheme(scheme, device)
-        except OptionError:
-            continue
-        schemes.append(scheme)
-    return schemes
 
 
 def divergences(options: ModelOptions, size: tuple[int, int] | None = None) -> Iterator[Figure]:
@@ -76,12 +65,16 @@ def divergences(options: ModelOptions, size: tuple[int, int] | None = None) -> I
             for forward in forwards
         ]
 
+    def figure(id_: str, precision: str, other: Tensor) -> Figure:
+        label = f"KL divergence of {checkpoint.name}'s codes, {precision}"
+        return Figure(f"kl.{id_}", label, kl_divergence(exact, other), "nats")
+
     exact, cached = logits(None)
-    name = f"KL on {checkpoint.name}"
-    yield Figure(f"{name}, unquantised with int8 cache", kl_divergence(exact, cached), "nats")
+    yield figure("int8_cache", "unquantised with int8 cache", cached)
     for scheme in runnable_schemes(placement.device):
-        for cache, other in zip(("", " with int8 cache"), logits(scheme), strict=True):
-            yield Figure(f"{name}, {scheme}{cache}", kl_divergence(exact, other), "nats")
+        alone, cached = logits(scheme)
+        yield figure(scheme, scheme, alone)
+        yield figure(f"{scheme}.int8_cache", f"{scheme} with int8 cache", cached)
 
 
 @torch.inference_mode()
@@ -115,8 +108,10 @@ def demo_scores(device: str | None) -> Iterator[Figure]:
 
     exact = scores(dtype="float32")
     for task, score in exact.items():
-        yield Figure(f"the demo's score, {task}, float32", score, "%")
+        yield Figure(f"score.{task}.float32", f"the demo's score, {task}, float32", score, "%")
     for scheme in runnable_schemes(choose_device(device)):
         for task, score in scores(quantize=scheme, kv_cache="int8").items():
-            name = f"the demo's score, {task}, {scheme} with int8 cache"
-            yield Figure(name, score, "%", ("≥", round(exact[task] - 3, 1)))
+            label = f"the demo's score, {task}, {scheme} with int8 cache"
+            yield Figure(
+                f"score.{task}.{scheme}", label, score, "%", ("≥", round(exact[task] - 3, 1))
+            )

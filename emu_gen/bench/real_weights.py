@@ -49,7 +49,8 @@ def figures(name: str = MODEL, tokens: int = 64) -> Iterator[Figure]:
     found = compare(model, ids)
     for scheme, divergence in found.items():
         target = ("<", round(found[PLAIN_INT4], 4)) if scheme == "int4" else None
-        yield Figure(f"KL on {name}, {scheme}", divergence, "nats", target)
+        id_ = f"kl.language_model.{scheme.replace(' ', '_')}"
+        yield Figure(id_, f"KL divergence of {name}, {scheme}", divergence, "nats", target)
 
 
 @torch.no_grad()

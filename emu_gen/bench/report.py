@@ -1,8 +1,6 @@
-"""The figures of a run, as a table or as JSON."""
+"""One figure of a run, as a line of text or as JSON."""
 
-import itertools
 import operator
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,11 +9,13 @@ _RELATIONS = {"≥": operator.ge, "≤": operator.le, ">": operator.gt, "<": ope
 
 @dataclass(frozen=True)
 class Figure:
-    measure: str
-    value: float | None  # None where it was left out, and then `unit` says why
-    unit: str
+    id: str  # for programs and for the targets. It is unique within a section
+    label: str  # for people. It makes sense without the figures around it
+    value: float | None  # None where it was left out, and then `detail` says why
+    unit: str = ""
     target: tuple[str, float] | None = None
     kind: str = "measured"  # or "projected", or "failed"
+    detail: str = ""
     section: str = ""
 
     @property
@@ -27,27 +27,22 @@ class Figure:
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"met": self.met}
 
+    def line(self) -> str:
+        """The value comes first, so that lines printed one at a time still form columns."""
+        remarks = [self.kind] * (self.kind != "measured") + [self.detail] * bool(self.detail)
+        if self.target is not None and self.value is not None:
+            verdict = "met" if self.met else "MISSED"
+            remarks.append(f"target {self.target[0]} {self.target[1]:g}: {verdict}")
+        line = f"{_number(self.value):>9} {self.unit:<8} {self.label}"
+        return f"{line} ({'; '.join(remarks)})" if remarks else line
+
 
 def left_out(reason: str) -> list[Figure]:
     """What stands for a whole section that cannot be measured."""
-    return [Figure("all", None, reason)]
+    return [Figure("left_out", "this section is left out", None, detail=reason)]
 
 
 def _number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def table(figures: Sequence[Figure]) -> str:
-    lines, width = [], max((len(figure.measure) for figure in figures), default=0)
-    for section, part in itertools.groupby(figures, lambda figure: figure.section):
-        lines += ["", section]
-        for figure in part:
-            remarks = [figure.kind] * (figure.kind != "measured")
-            if figure.target is not None and figure.value is not None:
-                verdict = "met" if figure.met else "MISSED"
-                remarks.append(f"target {figure.target[0]} {figure.target[1]:g}: {verdict}")
-            amount = f"{_number(figure.value):>8} {figure.unit:<10}"
-            lines.append(f"  {figure.measure:<{width}} {amount} {', '.join(remarks)}".rstrip())
-    return "\n".join(lines)

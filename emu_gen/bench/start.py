@@ -51,17 +51,16 @@ def figures(model: BenchModel, grid: Grid, tight: bool = False) -> Iterator[Figu
     twice = model.placement.compile and not tight
     runs = in_new_processes(__name__, job, 1 + twice)
     if not tight:
-        yield Figure(
-            "loading the weights" if model.checkpoint else "making the weights",
-            runs[-1]["weights"],
-            "s",
-        )
+        doing = "loading" if model.checkpoint else "making"
+        yield Figure("start.weights", f"{doing} the weights", runs[-1]["weights"], "s")
         for name, run in zip(("cold", "warm"), runs, strict=False):
-            yield Figure(f"{name} start, beside the weights", run["start"], "s")
+            yield Figure(
+                f"start.{name}", f"a {name} start, without {doing} weights", run["start"], "s"
+            )
     peak = runs[-1]["peak"]
-    yield Figure(f"peak memory of a {grid} edit, {model.label}", peak / GIB, "GiB")
+    yield Figure("memory.peak", f"peak memory of a {grid} edit, {model.label}", peak / GIB, "GiB")
     error = abs(estimate(model, grid, tight) / peak - 1)
-    yield Figure("error of the memory estimate", 100 * error, "%")
+    yield Figure("memory.estimate_error", "error of the memory estimate", 100 * error, "%")
 
 
 def _card_bytes(device: torch.device) -> int:

@@ -1,6 +1,5 @@
 """The sections of `emu-gen bench`, in an order that holds one model at a time."""
 
-import logging
 import platform
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
@@ -11,11 +10,10 @@ import torch
 
 from emu_gen import __version__
 from emu_gen.bench import guessing, peers, quality, real_weights, start, vq
-from emu_gen.bench.model import DEMAND, BenchModel, release
+from emu_gen.bench.model import BenchModel, release
 from emu_gen.bench.report import Figure, left_out
 from emu_gen.bench.speed import PICTURE, Speed
 from emu_gen.bench.targets import with_target
-from emu_gen.checkpoint import memory
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.errors import EmuError
 from emu_gen.families.catalog import DEMO
@@ -25,8 +23,6 @@ from emu_gen.model.parallel import check_ranks
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import Grid
 from vq_decoder.memory import is_out_of_memory
-
-log = logging.getLogger("emu_gen")
 
 _ONE_CARD = {
     "start": "Start and memory",
@@ -60,19 +56,23 @@ def run(model: BenchModel, names: Collection[str], grid: Grid, context: int) -> 
     check_scheme(model.placement.quantize, model.placement.device)
     check_ranks(model.config, model.placement.ranks, model.placement.quantize)
     context = min(context, model.config.max_positions - WINDOWS[-1])
-    for title, measured, figures in _sections(model, set(names), grid, context):
-        log.info("Measuring: %s", title)
-        try:
-            for figure in figures:
-                yield replace(with_target(figure, measured.conditions), section=title)
-        except (EmuError, RuntimeError, MemoryError) as error:
-            if not isinstance(error, EmuError) and not is_out_of_memory(error):
-                raise
-            cause = (
-                error.message.render(as_flag) if isinstance(error, EmuError) else "out of memory"
-            )
-            yield Figure("the rest", None, cause, kind="failed", section=title)
-        release()
+    for section in _sections(model, set(names), grid, context):
+        yield from measure(section, grid)
+
+
+def measure(section: Section, grid: Grid) -> Iterator[Figure]:
+    """Its figures with their targets, where `grid` is that of the timed pictures."""
+    try:
+        for figure in section.figures:
+            conditions = section.model.conditions | {str(grid)}
+            yield replace(with_target(figure, conditions), section=section.title)
+    except (EmuError, RuntimeError, MemoryError) as error:
+        if not isinstance(error, EmuError) and not is_out_of_memory(error):
+            raise
+        cause = error.message.render(as_flag) if isinstance(error, EmuError) else "out of memory"
+        label = "the rest of this section"
+        yield Figure("failed", label, None, kind="failed", detail=cause, section=section.title)
+    release()
 
 
 def _sections(model: BenchModel, names: set[str], grid: Grid, context: int) -> Iterator[Section]:
@@ -97,32 +97,33 @@ def _sections(model: BenchModel, names: set[str], grid: Grid, context: int) -> I
             where, figures = "", left_out("a diagonal model makes no guesses")
         yield Section(f"Guesses that hold{where}", trained, figures)
     if "vq" in names:
-        yield Section("VQ network", model, _vq(model))
+        yield Section("VQ network", model, vq_figures(model))
     if "quality" in names:
         yield Section(_ONE_CARD["quality"], trained, _quality(trained))
 
 
 def _start(model: BenchModel, grid: Grid) -> Iterator[Section]:
     title, is_wide = _ONE_CARD["start"], model.placement.kind.wide
-    if first := next(filter(_fits, _precisions(model)), None):
+    if first := next(filter(BenchModel.fits, model.precisions()), None):
         edited = PICTURE if is_wide and model.config.max_positions > 3 * PICTURE.codes else grid
-        yield Section(title, first, start.figures(first, edited))
+        yield Section(f"{title}, {first.label}", first, start.figures(first, edited))
         if is_wide and model.shape == "full":
             small_card = model.but(quantize="int4", kv_cache="int8", offload=True)
+            title += ", as on a 24 GB card"
             yield Section(title, small_card, start.figures(small_card, PICTURE, tight=True))
 
 
 def _speed(model: BenchModel, names: set[str], speed: Speed) -> Iterator[Section]:
-    yield Section("Machine", model, [Figure("memory bandwidth", speed.bandwidth / 1e9, "GB/s")])
+    yield Section("Machine", model, [speed.bandwidth_figure])
     if "baseline" in names:
         plain = model.but(quantize=None, kv_cache=None, offload=False)
-        figures = speed.baseline(plain) if _fits(plain) else left_out("does not fit")
+        figures = speed.baseline(plain) if plain.fits() else left_out("does not fit")
         if plain.placement.quantize:
             figures = left_out("needs the released weights")
         yield Section(f"Baseline: transformers' Qwen3, {plain.label}", plain, figures)
     is_first = True
-    for one in _precisions(model) if "passes" in names else ():
-        fits = _fits(one)
+    for one in model.precisions() if "passes" in names else ():
+        fits = one.fits()
         figures = speed.ours(one, thorough=is_first) if fits else left_out("does not fit")
         yield Section(f"Passes, {one.label}", one, figures)
         is_first &= not fits
@@ -130,15 +131,15 @@ def _speed(model: BenchModel, names: set[str], speed: Speed) -> Iterator[Section
 
 def _peers(model: BenchModel, context: int) -> Iterator[Section]:
     title = _ONE_CARD["peers"]
-    comparable = [one for one in _precisions(model) if not peers.obstacle(one)]
+    comparable = [one for one in model.precisions() if not peers.obstacle(one)]
     if not comparable:
         yield Section(title, model, left_out(str(peers.obstacle(model))))
     for one in comparable:
-        figures = peers.figures(one, context) if _fits(one) else left_out("does not fit")
+        figures = peers.figures(one, context) if one.fits() else left_out("does not fit")
         yield Section(f"{title}, {one.label}", one, figures)
 
 
-def _vq(model: BenchModel) -> Iterator[Figure]:
+def vq_figures(model: BenchModel) -> Iterator[Figure]:
     source = model.checkpoint.fetch_vq() if model.checkpoint else model.vq_config
     placement = model.placement
     yield from vq.figures(source, placement.device, placement.compile and placement.kind.triton)
@@ -146,22 +147,8 @@ def _vq(model: BenchModel) -> Iterator[Figure]:
 
 def _quality(model: BenchModel) -> Iterator[Figure]:
     if model.is_diagonal:
-        yield Figure("KL on this model", None, "needs a raster model")
+        yield Figure("kl", "KL divergence on this model", None, detail="needs a raster model")
     else:
         yield from quality.divergences(model.options)
     yield from quality.demo_scores(model.options.device)
     yield from real_weights.figures()
-
-
-def _precisions(model: BenchModel) -> list[BenchModel]:
-    """The one asked for, or on random weights, all that the device has arithmetic for."""
-    if model.checkpoint or model.options.quantize:
-        return [model]
-    schemes, fp8 = quality.runnable_schemes(model.placement.device), model.placement.kind.fp8
-    return [model] + [model.but(quantize=one) for one in schemes if fp8 or one != "fp8"]
-
-
-def _fits(model: BenchModel) -> bool:
-    release()
-    need = memory.estimate(model.config, model.vq_config, model.placement, DEMAND)
-    return need.total <= model.room()

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.bench.measure import peak_bytes, seconds
+from emu_gen.bench.model import release
 from emu_gen.bench.process import in_new_processes
 from emu_gen.bench.report import Figure
 from emu_gen.checkpoint.load import cpu_has_bfloat16
@@ -27,8 +28,6 @@ MB = 1e6
 def figures(source: Source, device: torch.device, compile: bool) -> Iterator[Figure]:
     on_cpu = not KINDS[device.type].wide
     grid, repeats = (Grid(8, 8), 3) if on_cpu else (Grid(51, 80), 10)
-    described = source.to_dict() if isinstance(source, VQConfig) else str(source)
-    starts = in_new_processes(__name__, [described, str(device), grid, compile], 1 + compile)
     model = _model(source, device)
     codes = _codes(model.config, grid)
 
@@ -40,25 +39,32 @@ def figures(source: Source, device: torch.device, compile: bool) -> Iterator[Fig
 
     expected, baseline = plain(), seconds(plain, device, repeats)
     baseline_bytes = peak_bytes(plain, device)
-    yield Figure(f"decoding {grid}, plain eager float32", baseline, "s")
+    yield Figure("vq.plain", f"decoding {grid} in plain eager float32", baseline, "s")
 
     codec = Codec(model, compile=compile)
     pixels, ours = codec.decode(codes), seconds(partial(codec.decode, codes), device, repeats)
-    yield Figure(f"decoding {grid}", ours, "s")
-    yield Figure("that against plain eager", baseline / ours, "× faster")
-    yield Figure("agreement with it", _agreement(pixels, expected), "dB")
+    yield Figure("vq.decode", f"decoding {grid}", ours, "s")
+    yield Figure("vq.against_plain", "decoding, against plain eager", baseline / ours, "× faster")
+    yield Figure(
+        "vq.agreement", "agreement with plain eager", decibels(pixels, expected, 255), "dB"
+    )
     if on_cpu and cpu_has_bfloat16():  # as it decodes beside a quantised model
         half = partial(Codec(model, half="bfloat16").decode, codes)
-        yield Figure("agreement in bfloat16", _agreement(half(), pixels), "dB")
-        yield Figure("bfloat16 against our float32", ours / seconds(half, device), "× faster")
+        label = "decoding in bfloat16, against float32"
+        yield Figure("vq.bfloat16.agreement", label, decibels(half(), pixels, 255), "dB")
+        yield Figure("vq.bfloat16.against_float32", label, ours / seconds(half, device), "× faster")
 
     other = partial(codec.decode, _codes(model.config, Grid(grid.rows + 1, grid.columns - 3)))
     extra = seconds(other, device, 1) - seconds(other, device, 1 if on_cpu else repeats)
-    yield Figure("extra for the first picture at a new size", extra, "s")
-    for name, start in zip(("cold", "warm"), starts, strict=False):
-        yield Figure(f"{name} start, with the first picture", start, "s")
-    yield Figure("memory to decode, plain eager", baseline_bytes / MB, "MB")
+    yield Figure("vq.new_size", "extra time for the first picture of a new size", extra, "s")
+    yield Figure("vq.memory.plain", "memory to decode in plain eager", baseline_bytes / MB, "MB")
     yield from _memory(codec, model, grid)
+
+    release()  # The starts come last, because a cold one compiles everything again.
+    described = source.to_dict() if isinstance(source, VQConfig) else str(source)
+    starts = in_new_processes(__name__, [described, str(device), grid, compile], 1 + compile)
+    for name, start in zip(("cold", "warm"), starts, strict=False):
+        yield Figure(f"vq.start.{name}", f"a {name} start, with the first picture", start, "s")
 
 
 def _memory(codec: Codec, model: VQModel, grid: Grid) -> Iterator[Figure]:
@@ -66,17 +72,13 @@ def _memory(codec: Codec, model: VQModel, grid: Grid) -> Iterator[Figure]:
         codes = _codes(codec.config, Grid(rows, columns))
         return peak_bytes(partial(codec.decode, codes), codec.device)
 
-    yield Figure("memory to decode", decoding(*grid) / MB, "MB")
+    yield Figure("vq.memory", "memory to decode", decoding(*grid) / MB, "MB")
     rows, columns = grid.rows // 2, grid.columns // 2
     growth = decoding(2 * rows, 5 * columns) / decoding(rows, columns)
-    yield Figure("memory at 10× the pixels", growth, "×")
+    yield Figure("vq.memory.growth", "memory to decode 10× the pixels", growth, "×")
     latents = torch.randn(1, codec.config.embed_dim, 64, 64, device=codec.device)
     search = peak_bytes(partial(model.quantize.search, latents), codec.device)
-    yield Figure("memory of the codebook search at 64*64", search / MB, "MB")
-
-
-def _agreement(pixels: Tensor, expected: Tensor) -> float:
-    return min(decibels(pixels, expected, 255.0), 999)  # JSON has no infinity
+    yield Figure("vq.memory.search", "memory of the codebook search at 64*64", search / MB, "MB")
 
 
 def _model(source: Source, device: str | torch.device) -> VQModel:

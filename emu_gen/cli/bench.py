@@ -1,6 +1,7 @@
 """`emu-gen bench`."""
 
 import argparse
+import logging
 from typing import Any
 
 from emu_gen import options
@@ -9,6 +10,8 @@ from emu_gen.errors import OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line, printable
 from emu_gen.sizes import MAX_SIDE, grid_for_size
+
+log = logging.getLogger("emu_gen")
 
 SHAPES = ("full", "4b", "medium", "full-flash", "medium-flash")
 USUAL = ("start", "baseline", "passes", "windows", "vq")
@@ -54,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         if name in given and not model.model:
             raise OptionError(name, "belongs to a checkpoint. Give --model too.")
 
-    from emu_gen.bench import report, suite
+    from emu_gen.bench import suite
     from emu_gen.bench.model import BenchModel
     from emu_gen.model.placement import place
 
@@ -65,14 +68,23 @@ def run(args: argparse.Namespace) -> int:
     grid = grid_for_size(width, height, measured.vq_config.stride)
     if max(grid) > MAX_SIDE or 2 * grid.tokens + 64 > measured.config.max_positions:
         raise OptionError("size", "is too large for an edit within the model's positions")
-    machine, rows = suite.describe(measured), []
+
+    def show(line: str) -> None:
+        if as_json:  # Standard output is kept for the one document.
+            log.info("%s", line)
+        else:
+            print(printable(line), flush=True)
+
+    machine, rows, section = suite.describe(measured), [], None
+    show("; ".join(f"{name}: {value}" for name, value in machine.items()))
     try:
         for row in suite.run(measured, sections, grid, context or (2000 if is_wide else 500)):
             rows.append(row)
-    finally:  # minutes of figures outlive Ctrl-C or a fault
+            if row.section != section:
+                section = row.section
+                show(f"\n{section}")
+            show(row.line())
+    finally:  # Minutes of figures outlive Ctrl-C or a fault.
         if as_json:
             print(json_line({"machine": machine, "rows": [row.to_json() for row in rows]}))
-        else:
-            heading = "; ".join(f"{name}: {value}" for name, value in machine.items())
-            print(printable(f"{heading}\n{report.table(rows)}"))
     return int(any(row.kind == "failed" for row in rows))

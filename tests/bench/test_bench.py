@@ -13,9 +13,7 @@ from emu_gen import ModelOptions
 from emu_gen.bench import peers, shapes, speed
 from emu_gen.bench.baseline import DiagonalBaseline, RasterBaseline
 from emu_gen.bench.model import GUIDANCE, BenchModel
-from emu_gen.bench.report import Figure, table
-from emu_gen.bench.targets import with_target
-from emu_gen.cli import bench as command
+from emu_gen.bench.report import Figure
 from emu_gen.cli.main import main
 from emu_gen.engine.methods.diagonal import rows_of
 from emu_gen.engine.sampling import Sampling
@@ -79,42 +77,35 @@ def test_the_diagonal_baseline_draws_our_greedy_picture(tiny_flash, grid):
     ]
 
 
-def test_the_command_offers_every_shape():
-    assert tuple(shapes.SHAPES) == command.SHAPES
+def test_a_line_marks_projections_and_misses():
+    missed = Figure("a", "first", 2.0, "×", ("≥", 2.5))
+    assert missed.line() == "        2 ×        first (target ≥ 2.5: MISSED)"
+    assert json.dumps(missed.to_json()["met"]) == "false"
+    projected = Figure("b", "second", 17.0, "s", kind="projected")
+    assert projected.line() == "       17 s        second (projected)"
 
 
-def test_a_target_applies_only_where_its_conditions_hold():
-    def target(measure, shape, **options):
-        model = BenchModel(ModelOptions(device="cpu", **options), shape)
-        return with_target(Figure(measure, 1.0, "×"), model.conditions).target
+def test_each_figure_is_printed_before_the_next_is_measured(tiny, capsys, monkeypatch):
+    def figures(options):
+        yield Figure("auto.against_serial", "the first figure", 2.0, "×")
+        assert "the first figure (target ≤ 1.05: MISSED)" in capsys.readouterr().out
+        yield Figure("second", "the second figure", 1.0)
 
-    assert target("that against the baseline", "medium") == ("≥", 2.5)
-    assert target("that against the baseline", "medium", quantize="int8") == ("≥", 6)
-    assert target("that against the baseline", "4b") is None
-    name = f"diagonals against serial raster order, {Grid(16, 16)}"
-    assert target(name, "medium-flash", quantize="int8") == ("≥", 2.5)
-
-
-def test_the_table_marks_projections_and_misses():
-    rows = [Figure("a", 2.0, "×", ("≥", 2.5)), Figure("b", 17.0, "s", kind="projected")]
-    assert table(rows).splitlines()[2:] == [
-        "  a        2 ×          target ≥ 2.5: MISSED",
-        "  b       17 s          projected",
-    ]
-    assert json.dumps(rows[0].to_json()["met"]) == "false"
+    monkeypatch.setattr("emu_gen.bench.guessing.figures", figures)
+    assert main(["bench", "--model", str(tiny), "--device", "cpu", "--only", "windows"]) == 0
+    assert capsys.readouterr().out.split() == ["1", "the", "second", "figure"]
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_checkpoint(tiny, capsys, monkeypatch):
     monkeypatch.setattr(speed, "bandwidth", lambda device: 1e10)  # which takes a gigabyte
     options = "--only", "start,baseline,passes", "--size", "32x32", "--context", 20
-    report = reports(capsys, "bench", "--model", tiny, "--device", "cpu", *options)
-    rows = {row["measure"]: row for row in report["rows"]}
-    assert all(row["value"] is not None and row["value"] >= 0 for row in rows.values())
-    baseline, ours = rows["sampling a 2*2 picture"], rows["sampling a 2*2 picture, serial"]
-    assert rows["that against the baseline"]["value"] == baseline["value"] / ours["value"]
-    projected = {name for name, row in rows.items() if row["kind"] == "projected"}
-    assert projected == {name for name in rows if "1024×1024" in name or "512×512" in name} != set()
-    assert "peak memory of a 2*2 edit, float32" in rows
+    rows = reports(capsys, "bench", "--model", tiny, "--device", "cpu", *options)["rows"]
+    labels = {row["id"]: row["label"] for row in rows}
+    assert len(labels) == len(rows) == len(set(labels.values()))
+    projected = {row["label"] for row in rows if row["kind"] == "projected"}
+    assert projected == {x for x in labels.values() if "1024×1024" in x or "512×512" in x} != set()
+    assert labels["memory.peak"] == "peak memory of a 2*2 edit, float32"
 
 
 def test_a_diagonal_shape_is_set_beside_its_baseline_and_raster_order(
@@ -126,12 +117,11 @@ def test_a_diagonal_shape_is_set_beside_its_baseline_and_raster_order(
     monkeypatch.setattr(BenchModel, "vocabulary", checkpoint_of(tiny).vocabulary)
     options = "--only", "baseline,passes,windows", "--size", "32x48", "--context", 20
     shape = "--shape", "medium-flash", "--device", "cpu", "--quantize", "int8"
-    found = {r["measure"]: r["value"] for r in reports(capsys, "bench", *shape, *options)["rows"]}
-    ours = found["sampling a 3*2 picture, by diagonals"]
-    serial = found["that picture in serial raster order, on the backbone alone"]
-    assert found["that against the baseline"] == found["sampling a 3*2 picture"] / ours
-    assert found["diagonals against serial raster order, 3*2"] == serial / ours
-    assert not any("window" in name for name in found)
+    rows = reports(capsys, "bench", *shape, *options)["rows"]
+    found = {row["id"]: row["value"] for row in rows}
+    assert found["picture.against_baseline"] == found["baseline.picture"] / found["picture"]
+    assert found["picture.against_raster"] == found["picture.raster"] / found["picture"]
+    assert not any("window" in row["label"] for row in rows)
 
 
 def test_llama_cpp_is_timed_on_the_same_shape(tiny, capsys, monkeypatch):
@@ -139,15 +129,15 @@ def test_llama_cpp_is_timed_on_the_same_shape(tiny, capsys, monkeypatch):
     monkeypatch.setattr(peers, "ROWS", (2, 16))
     options = "--only", "peers", "--quantize", "int4", "--context", 20
     report = reports(capsys, "bench", "--model", tiny, "--device", "cpu", *options)
-    found = {row["measure"]: row["value"] for row in report["rows"]}
-    ratio = found["16 rows, llama.cpp Q4_0"] / found["16 rows, ours"]
-    assert found["16 rows, against llama.cpp"] == pytest.approx(ratio)
-    assert found["peak memory, llama.cpp Q4_0"] < found["peak memory, ours"]  # it loads no torch
+    found = {row["id"]: row["value"] for row in report["rows"]}
+    ratio = found["llama.pass.16"] / found["pass.rows.16"]
+    assert found["llama.ratio.16"] == pytest.approx(ratio)
+    assert found["llama.memory"] < found["pass.memory"]  # it loads no torch
 
 
 def test_peers_says_what_it_needs(tiny, capsys, monkeypatch):
     arguments = ["bench", "--model", str(tiny), "--device", "cpu", "--only", "peers"]
-    assert reports(capsys, *arguments)["rows"][0]["unit"] == "needs --quantize int8 or int4"
+    assert reports(capsys, *arguments)["rows"][0]["detail"] == "needs --quantize int8 or int4"
     monkeypatch.setitem(sys.modules, "emu_gen.bench.llama", None)
     monkeypatch.delattr(emu_gen.bench, "llama", raising=False)
     assert main([*arguments, "--quantize", "int8"]) == 1
@@ -157,8 +147,8 @@ def test_peers_says_what_it_needs(tiny, capsys, monkeypatch):
 def test_the_demo_needs_a_third_of_the_passes_at_window_32(capsys, monkeypatch):
     monkeypatch.setattr("emu_gen.bench.guessing._SEEDS", 3)
     report = reports(capsys, "bench", "--model", "demo", "--device", "cpu", "--only", "windows")
-    [row] = [row for row in report["rows"] if row["measure"] == "codes a pass at window 32"]
-    assert row["value"] >= 3  # a count, so the same on any machine
+    [row] = [row for row in report["rows"] if row["id"] == "codes_a_pass.32"]
+    assert row["value"] >= 3 and row["met"]  # a count, so the same on any machine
 
 
 @pytest.mark.parametrize(

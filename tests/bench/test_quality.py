@@ -34,9 +34,9 @@ def test_the_scored_logits_are_those_that_the_engine_draws_from(tiny, monkeypatc
 def test_fewer_bits_diverge_further(tiny, monkeypatch):
     monkeypatch.setattr(quality, "PROMPTS", ["a fox"])
     figures = quality.divergences(ModelOptions(model=tiny, device="cpu"), (64, 64))
-    kl = {figure.measure.rpartition(", ")[2]: figure.value for figure in figures}
+    kl = {figure.id.removeprefix("kl."): figure.value for figure in figures}
     assert 0 < kl["int8"] < kl["fp8"]
-    assert 0 < kl["unquantised with int8 cache"] < kl["int4"]
+    assert 0 < kl["int8_cache"] < kl["int4"]
     assert kl["int8"] < kl["int4"] / 10
 
 

@@ -1,5 +1,6 @@
 import json
 
+import pytest
 import torch
 
 from emu_gen.bench import vq
@@ -17,11 +18,12 @@ def test_peak_bytes_is_the_most_held_at_once():
     assert peak_bytes(work, "cpu") == 6000
 
 
+@pytest.mark.slow
 def test_the_benchmark_compares_the_same_picture_and_gives_json():
     figures = list(vq.figures(LITTLE, torch.device("cpu"), compile=False))
     json.dumps([figure.to_json() for figure in figures], allow_nan=False)
-    found = {figure.measure: figure.value for figure in figures}
-    assert found["agreement with it"] > 60
-    assert found["cold start, with the first picture"] > 0
-    assert "warm start, with the first picture" not in found
-    assert 1 < found["memory at 10× the pixels"] <= 10
+    found = {figure.id: figure.value for figure in figures}
+    assert found["vq.agreement"] > 60
+    assert found["vq.start.cold"] > 0
+    assert "vq.start.warm" not in found
+    assert 1 < found["vq.memory.growth"] <= 10
