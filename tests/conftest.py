@@ -2,21 +2,32 @@ import os
 import shutil
 import signal
 import sys
+from importlib.util import find_spec
 
 import pytest
 import torch
-from hypothesis import settings
 
 from tests.checkpoints import REAL_VOCABULARY, read_data, tiny_manifest, write_checkpoint
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # The GPU tests run without it.
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
 
 # Where a test imports PEFT or diffusers itself, bitsandbytes would download a kernel with this.
 sys.modules["kernels"] = None
 
 # A shell starts a background job with Ctrl-C ignored, and our own processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`pytest -m gpu` imports only the files with such tests. The others need our extras."""
+    if config.option.markexpr != "gpu":
+        return None
+    files = collection_path.rglob("test_*.py") if collection_path.is_dir() else [collection_path]
+    return None if any(b"mark.gpu" in file.read_bytes() for file in files) else True
 
 
 def pytest_runtest_setup(item):

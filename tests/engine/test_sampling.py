@@ -1,8 +1,8 @@
+import importlib
 from contextlib import nullcontext
 
 import pytest
 import torch
-from scipy.stats import chisquare, kstest
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -23,6 +23,11 @@ from tests.engines import checkpoint_of, make_runner, qwen3
 from tests.kernels import ARCHITECTURES, compiled_for, interpreted
 
 
+def statistics():
+    """Imported late, so that this file's GPU tests run without scipy."""
+    return importlib.import_module("scipy.stats")
+
+
 def keys(seeds, positions):
     return torch.tensor([noise_key(seed, position) for seed in seeds for position in positions])
 
@@ -39,7 +44,7 @@ def test_noise_is_splitmix64():
 
 def test_noise_is_gumbel_and_unrelated_across_seeds_positions_and_ids():
     noise = gumbel(keys(range(4), range(4)), torch.arange(20_000).expand(16, -1))
-    assert kstest(noise.flatten(), "gumbel_r").pvalue > 0.001
+    assert statistics().kstest(noise.flatten(), "gumbel_r").pvalue > 0.001
     series = torch.cat([noise[:, 1:], noise[:, :-1]])
     assert (torch.corrcoef(series) - torch.eye(32)).abs().max() < 0.035
 
@@ -67,7 +72,7 @@ def test_frequencies_follow_the_guided_top_k_distribution(tiny, vary):
 
     counts = torch.tensor(drawn.ids).bincount(minlength=v.codebook_size)[codes]
     assert counts.sum() == len(many)
-    assert chisquare(counts, best.double().softmax(0) * len(many)).pvalue > 0.001
+    assert statistics().chisquare(counts, best.double().softmax(0) * len(many)).pvalue > 0.001
 
 
 @pytest.mark.parametrize(
