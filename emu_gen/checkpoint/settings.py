@@ -13,6 +13,7 @@ from emu_gen.tasks import TASKS
 
 SETTINGS_FILE = "emu_gen.json"
 FORMAT_VERSION = 1
+ANY_WORD = "*"  # among `words`: the model was taught more, which are not listed
 _PER_REQUEST = ("prompt", "image", "images", "mask", "keep_size", "task", "logprobs")
 _OPTIONS = [name for name in request.OPTIONS if name not in _PER_REQUEST]
 

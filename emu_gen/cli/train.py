@@ -19,7 +19,7 @@ from emu_gen.tasks import INTERLEAVED
 from emu_gen.training.options import OPTIONS, TrainOptions
 
 if TYPE_CHECKING:
-    from emu_gen.training.data import DataSource
+    from emu_gen.training.examples import DataSource
     from emu_gen.training.run import Outcome
 
 log = logging.getLogger("emu_gen")
@@ -46,7 +46,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--column",
         action="append",
         metavar="ROLE=NAME",
-        help="the column that is file_name, text or reference; repeat for more",
+        help="the column that is file_name, text, reference or unused; repeat for more",
+    )
+    data.add_argument(
+        "--caption-lines",
+        metavar="HOW",
+        help="join if a caption's lines are one text, alternatives if each is a caption of its own",
     )
     data.add_argument("--encoding", metavar="NAME", help="of the captions (default: detected)")
     arguments.add_declared(parser.add_argument_group("training"), TrainOptions, OPTIONS)
@@ -100,7 +105,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _data_source(given: Mapping[str, Any]) -> "DataSource":
-    from emu_gen.training.data import DataSource
+    from emu_gen.training.examples import DataSource
 
     return DataSource(
         arguments.read(given, "data", values.named_path),
@@ -108,22 +113,31 @@ def _data_source(given: Mapping[str, Any]) -> "DataSource":
         arguments.read(given, "task", values.one_of(INTERLEAVED), "story"),
         arguments.read(given, "column", _columns, {}),
         arguments.read(given, "encoding", values.encoding),
+        arguments.read(given, "caption_lines", values.one_of(("join", "alternatives"))),
     )
 
 
-def _columns(given: Any) -> dict[str, str]:
+def _columns(given: Any) -> dict[str, list[str]]:
+    """From the flags' ROLE=NAME, or from a config file's mapping of roles to names."""
     from emu_gen.training.metadata import ROLES
 
-    if not isinstance(given, dict):
-        pairs = (str(one).partition("=") for one in (given if isinstance(given, list) else [given]))
-        given = {role.strip(): name for role, _, name in pairs}
-    for role, name in given.items():
-        if role not in ROLES or not name:
+    def listed(value: Any) -> list[str]:
+        return [str(one) for one in (value if isinstance(value, list) else [value])]
+
+    if isinstance(given, dict):
+        given = [f"{role}={name}" for role, names in given.items() for name in listed(names or "")]
+    columns: dict[str, list[str]] = {}
+    for role, _, name in (pair.partition("=") for pair in listed(given)):
+        if role.strip() not in ROLES or not name:
             raise ValueError(f"must be ROLE=NAME, where ROLE is one of {', '.join(ROLES)}")
-    return {role: str(name) for role, name in given.items()}
+        columns.setdefault(role.strip(), []).append(name)
+    return columns
 
 
 def _report(outcome: "Outcome", folder: Path, seconds: float) -> dict[str, Any]:
+    from emu_gen.training.samples import paths_for
+
+    samples = paths_for(folder, outcome.hyperparameters.samples)
     history, recent = outcome.history, outcome.history.losses[-10:]
     held_out = None
     if history.evaluations:
@@ -142,7 +156,7 @@ def _report(outcome: "Outcome", folder: Path, seconds: float) -> dict[str, Any]:
         "examples": len(outcome.training),
         "loss": sum(recent) / len(recent),
         "held_out": held_out,
-        "samples": sorted(map(str, (folder / "samples").glob("*.png"))),
+        "samples": [str(path) for path in samples if path.is_file()],
         "seconds": round(seconds, 3),
     }
 

@@ -27,6 +27,7 @@ class EncodedExample(NamedTuple):
 
     conditional: TokenSequence
     unconditional: TokenSequence
+    alternatives: tuple[TokenSequence, ...] = ()  # the conditional one, with each further prompt
 
 
 def split(count: int, held_out: int, seed: int) -> tuple[list[int], list[int]]:
@@ -44,7 +45,9 @@ def batch_for_step(
         epoch, index = divmod(position, len(examples))
         example = examples[_shuffled(len(examples), f"{seed}/epoch/{epoch}")[index]]
         is_dropped = Random(f"{seed}/prompt/{position}").random() < unconditional
-        batch.append(example.unconditional if is_dropped else example.conditional)
+        choices = example.conditional, *example.alternatives
+        conditional = Random(f"{seed}/caption/{position}").choice(choices)
+        batch.append(example.unconditional if is_dropped else conditional)
     return batch
 
 

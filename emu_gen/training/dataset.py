@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import numpy as np
-from tqdm import tqdm
+from PIL.Image import Image
 
 from emu_gen.checkpoint.load import load_codec
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io.files import write_whole
+from emu_gen.io.progress import ProgressBar
 from emu_gen.messages import as_flag
 from emu_gen.model.placement import Placement
 from emu_gen.pipeline import references
@@ -23,7 +24,7 @@ from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment
-from emu_gen.training import sequences
+from emu_gen.training import digests, sequences
 from emu_gen.training.batches import EncodedExample
 from emu_gen.training.examples import Example, PictureFile, faults_error
 from emu_gen.training.processes import Processes
@@ -88,21 +89,21 @@ class Dataset:
 
         self._processes.together(compare)
 
-    def _area_of(self, example: Example) -> int:
-        return self._area or int(self._checkpoint.defaults(example.task)["area"])
+    def area_of(self, task: str) -> int:
+        return self._area or int(self._checkpoint.defaults(task)["area"])
 
-    def _prepare(self, picture: PictureFile, area: int, vq: str | None) -> Unencoded | ImageSegment:
+    def _prepare(self, picture: Image, area: int, vq: str | None) -> Unencoded | ImageSegment:
         stride = self._checkpoint.vq_config.stride
-        return references.prepare(picture.open(), area, stride, vq, keep_grid=False)
+        return references.prepare(picture, area, stride, vq, keep_grid=False)
 
     def _check_one(self, example: Example) -> _Checked:
         answer = [None if isinstance(part, PictureFile) else part for part in example.answer]
         texts = example.task, example.prompt, len(example.references), answer, example.is_complete
-        digest, grids, faults = hashlib.sha256(ascii(texts).encode()), [], []
+        digest, grids, faults = hashlib.sha256(ascii(texts + example.alternatives).encode()), [], []
         for picture in example.pictures:
             try:
                 digest.update(picture.read())
-                grids.append(self._prepare(picture, self._area_of(example), None).grid)
+                grids.append(self._prepare(picture.open(), self.area_of(example.task), None).grid)
             except InputError as error:
                 faults.append(error.message.render(as_flag))
         try:
@@ -117,23 +118,26 @@ class Dataset:
 
         def encode_share() -> list[EncodedExample]:
             codec, encoded = ImageCodec(load_codec(self._checkpoint, placement), placement), []
+            cache = _cache_folder() / digests.of_vq(self._checkpoint)[:16]
             for example in self._progress(own, "Encoding"):
-                area = self._area_of(example)
-                images = {one: self._codes(one, area, codec) for one in example.pictures}
+                area = self.area_of(example.task)
+                images = {one: self._codes(one, area, codec, cache) for one in example.pictures}
                 encoded.append(sequences.encode_example(self._checkpoint, example, images))
             return encoded
 
         return _interleaved(processes.gather(processes.together(encode_share)))
 
-    def _codes(self, picture: PictureFile, area: int, codec: ImageCodec) -> ImageSegment:
+    def _codes(
+        self, picture: PictureFile, area: int, codec: ImageCodec, cache: Path
+    ) -> ImageSegment:
         """Cached by the file's content, so that another run or a renamed file finds them too."""
-        vq = codec.network.fingerprint
-        path = _cache_folder() / vq / f"{hashlib.sha256(picture.read()).hexdigest()}-{area}.npy"
+        content, vq = picture.read(), codec.network.fingerprint
+        path = cache / f"{hashlib.sha256(content).hexdigest()}-{area}.npy"
         try:
             codes = np.load(path)
             return ImageSegment(Grid(*codes.shape), tuple(codes.ravel().tolist()))
         except (OSError, ValueError, EOFError):
-            image = codec.encode(self._prepare(picture, area, vq))
+            image = codec.encode(self._prepare(picture.open(content), area, vq))
         np.save(stored := io.BytesIO(), np.array(image.codes, dtype=np.int32).reshape(image.grid))
         try:
             write_whole(path, stored.getvalue())
@@ -142,8 +146,8 @@ class Dataset:
         return image
 
     def _progress(self, items: Sequence[T], doing: str) -> Iterable[T]:
-        hidden = None if self._processes.is_first else True
-        return tqdm(items, doing, leave=False, delay=1, unit="example", disable=hidden)
+        hidden = not self._processes.is_first
+        return ProgressBar(items, doing, leave=False, delay=1, unit="example", disable=hidden)
 
 
 def _cache_folder() -> Path:

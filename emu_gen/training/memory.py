@@ -6,12 +6,15 @@ from typing import NamedTuple
 
 from emu_gen.checkpoint import capacity
 from emu_gen.checkpoint.footprint import start_bytes
+from emu_gen.checkpoint.remedies import Changes, cumulative, first_that_fits
 from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError
+from emu_gen.messages import Message, Option
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.devices import KINDS
 from emu_gen.training.loss import CHUNK_ROWS
 from emu_gen.training.network import NetworkSpec
+from emu_gen.training.options import DEFAULT_RANK
 from emu_gen.training.processes import Processes
 
 log = logging.getLogger("emu_gen")
@@ -79,21 +82,22 @@ def check_fits(spec: NetworkSpec, tokens: int, processes: Processes) -> None:
         f"{capacity.device_name(spec.device)} has {size_text(room)} free"
     )
     if need.total > room:
-        raise DoesNotFitError(f"training {summary}. {advice(spec, tokens, processes.size, room)}")
+        raise DoesNotFitError(f"training {summary}. ", advice(spec, tokens, processes.size, room))
     log.info("Training %s.", summary)
 
 
-def advice(spec: NetworkSpec, tokens: int, processes: int, room: int) -> str:
+def advice(spec: NetworkSpec, tokens: int, processes: int, room: int) -> Message:
     """The smallest change that fits in `room` bytes."""
-    frugal = replace(spec, gradient_checkpointing=True)
-    lora = replace(frugal, rank=spec.rank or 32)
-    prefix = "" if spec.rank else "Leave out --full. "
-    changes = {
-        "Use --gradient-checkpointing.": frugal,
-        "Train an adapter: leave out --full.": lora,
-        f"{prefix}Use --quantize int4.": replace(lora, is_4bit=True),
-    }
-    for text, changed in changes.items():
-        if changed != spec and estimate(changed, tokens, processes).total <= room:
-            return text
-    return "Use a smaller --area, a smaller model such as --model u0-4b, or more GPUs."
+
+    def need(changes: Changes) -> int:
+        rank = DEFAULT_RANK if "full" in changes else spec.rank
+        is_4bit = spec.is_4bit or "quantize" in changes
+        changed = replace(spec, gradient_checkpointing=True, rank=rank, is_4bit=is_4bit)
+        return estimate(changed, tokens, processes).total
+
+    steps: list[Changes] = [{"gradient_checkpointing": True}] * (not spec.gradient_checkpointing)
+    steps += [{"full": False}] * (spec.rank is None) + [{"quantize": "int4"}] * (not spec.is_4bit)
+    if remedy := first_that_fits(cumulative(*steps), need, room):
+        return Message("It fits with ", remedy.options, f" ({size_text(remedy.total)}).")
+    smaller = Option("area"), ", a smaller model such as ", Option("model", "u0-4b")
+    return Message("Use a smaller ", *smaller, ", or more GPUs.")

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.utils.checkpoint import checkpoint
-from tqdm import tqdm
 
 from emu_gen.io.offline_import import import_bitsandbytes
+from emu_gen.io.progress import ProgressBar
 from emu_gen.model.config import ModelConfig
 from emu_gen.training.loss import summed_cross_entropy
 
@@ -92,8 +92,8 @@ def build_network(
     body.rotary_emb.to(spec.device)
     units = {"model.embed_tokens": body.embed_tokens}
     units |= {f"model.layers.{index}": layer for index, layer in enumerate(body.layers)}
-    hidden = True if mesh is not None and mesh.get_rank() else None
-    for prefix, unit in tqdm(units.items(), "Loading", leave=False, delay=1, disable=hidden):
+    hidden = mesh is not None and mesh.get_rank() > 0
+    for prefix, unit in ProgressBar(units.items(), "Loading", leave=False, delay=1, disable=hidden):
         _fill(network, unit, prefix, read, seed)
         _shard(network, unit, mesh)
     _fill(network, body.norm, "model.norm", read, seed)

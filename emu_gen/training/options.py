@@ -9,7 +9,8 @@ from emu_gen.io import values
 from emu_gen.io.declarations import declared, option, read_options
 from emu_gen.request import SEEDS
 
-_LORA = {"rank": 32, "learning_rate": 1e-4, "save_every": 50}
+DEFAULT_RANK = 32
+_LORA = {"rank": DEFAULT_RANK, "learning_rate": 1e-4, "save_every": 50}
 _FULL = {"learning_rate": 6e-6, "save_every": 250}
 _BOTH = {
     "steps": 1000,
@@ -60,7 +61,7 @@ class TrainOptions:
         values.whole(1), "N", "steps between checkpoints (default: 50, and 250 with --full)"
     )
     samples: int | None = option(
-        values.whole(0, 64), "N", "pictures to make with the result (default: 4)"
+        values.whole(0, 64), "N", "pictures to make with the result, in DIR-samples (default: 4)"
     )
 
     def __post_init__(self) -> None:

@@ -22,7 +22,15 @@ from emu_gen.training.network import Network, lora_config
 from emu_gen.training.processes import Processes, whole
 
 
-def write_adapter(
+def write(
+    network: Network, base: Checkpoint, words: Sequence[str], folder: Path, processes: Processes
+) -> None:
+    """The network as it is now: an adapter, or a model if all its weights are trained."""
+    writer = _write_model if network.spec.rank is None else _write_adapter
+    writer(network, base, words, folder, processes)
+
+
+def _write_adapter(
     network: Network, base: Checkpoint, words: Sequence[str], folder: Path, processes: Processes
 ) -> None:
     """The files that PEFT's `save_pretrained` writes."""
@@ -31,7 +39,7 @@ def write_adapter(
         for name, parameter in network.trained().items()
     }
 
-    def write() -> None:
+    def write_files() -> None:
         assert network.spec.rank is not None
         config = lora_config(network.spec.rank, base.name).to_dict()
         config |= {"inference_mode": True, "target_modules": sorted(config["target_modules"])}
@@ -41,10 +49,10 @@ def write_adapter(
             _write_json(folder / settings.SETTINGS_FILE, own)
         _write_json(folder / adapter_config.CONFIG_FILE, config)
 
-    processes.on_first(write)
+    processes.on_first(write_files)
 
 
-def write_model(
+def _write_model(
     network: Network, base: Checkpoint, words: Sequence[str], folder: Path, processes: Processes
 ) -> None:
     """The released layout, in the precision that it was trained in, with vocabulary and VQ."""

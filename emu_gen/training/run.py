@@ -1,7 +1,6 @@
 """One run from end to end: check everything, encode, train, and write the result."""
 
 import gc
-import hashlib
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -18,13 +17,14 @@ from emu_gen.families.catalog import check_task
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.tasks import INTERLEAVED
-from emu_gen.training import batches, memory, output, sequences
-from emu_gen.training.data import DataSource, find_examples
+from emu_gen.training import batches, digests, memory, output, samples, sequences
+from emu_gen.training.data import find_examples
 from emu_gen.training.dataset import Dataset
-from emu_gen.training.examples import Example, faults_error
+from emu_gen.training.examples import DataSource, Example, faults_error
 from emu_gen.training.history import History, plot
 from emu_gen.training.loop import PLOT_FILE, Trainer, run_steps
 from emu_gen.training.network import NetworkSpec, build_network
+from emu_gen.training.objective import NextToken
 from emu_gen.training.options import Hyperparameters, TrainOptions, resolve
 from emu_gen.training.processes import Processes
 from emu_gen.training.state import RunState
@@ -66,16 +66,22 @@ def train(
         h.gradient_checkpointing,
     )
     identity = {
-        "weights": processes.together(lambda: _fingerprint(checkpoint)),
+        "weights": processes.together(lambda: digests.of_shard_starts(checkpoint)),
         "data": dataset.digest,
         "quantize": placement.quantize,
         **h.defining(),
+        "areas": {task: dataset.area_of(task) for task in {one.task for one in examples}},
     }
     kept, held = batches.split(len(examples), h.held_out, h.seed)
+    tokens = _tokens_a_pass(dataset.longest, h.batch_size, processes.size)
+    if h.samples:
+        processes.on_first(lambda: samples.check_folder(folder))
     with state.opened(identity):
         if not (was_finished := state.is_finished):
-            tokens = _tokens_a_pass(dataset.longest, h.batch_size, processes.size)
             processes.together(lambda: memory.check_fits(spec, tokens, processes))
+        processes.together(checkpoint.fetch)
+        processes.on_first(lambda: state.extend_identity(digests.of_base(checkpoint)))
+        if not was_finished:
             log.info("Examples: %s. Held out: %d.", _describe(examples), len(held))
             try:
                 _train(checkpoint, dataset, spec, h, state, processes)
@@ -84,7 +90,7 @@ def train(
                     raise
                 room = memory.estimate(spec, tokens, processes.size).total - 1
                 advice = memory.advice(spec, tokens, processes.size, room)
-                raise OutOfMemoryError(f"out of memory while training. {advice}") from None
+                raise OutOfMemoryError("out of memory while training. ", advice) from None
             state.finish()
     gc.collect()  # the network's hooks form cycles, and the samples need its memory
     torch.cuda.empty_cache()
@@ -107,11 +113,10 @@ def _train(
     torch.cuda.empty_cache()
     kept, held = batches.split(len(encoded), h.held_out, h.seed)
     network = build_network(spec, read, h.seed, mesh)
-    training, held_out = [encoded[i] for i in kept], [encoded[i] for i in held]
-    run_steps(Trainer(network, processes), training, held_out, h, state, processes)
+    objective = NextToken([encoded[i] for i in kept], [encoded[i] for i in held], h, processes)
+    run_steps(Trainer(network, objective, processes), h, state, processes)
     words = sequences.known_words(checkpoint, dataset.examples)
-    write = output.write_model if h.rank is None else output.write_adapter
-    write(network, checkpoint, words, state.output, processes)
+    output.write(network, checkpoint, words, state.output, processes)
     processes.on_first(lambda: plot(state.history, state.output / PLOT_FILE))
 
 
@@ -162,14 +167,6 @@ def _inspect(model: ModelOptions, examples: Sequence[Example]) -> Checkpoint:
 def _reader(checkpoint: Checkpoint) -> Callable[[str], Tensor]:
     folder = checkpoint.fetch()
     return lambda name: read_tensor(folder, checkpoint.entries[name])
-
-
-def _fingerprint(checkpoint: Checkpoint) -> str:
-    """The start of each shard tells two models apart, and needs no download."""
-    digest = hashlib.sha256()
-    for shard in checkpoint.shards:
-        digest.update(checkpoint.source.read_start(shard, 2**16))
-    return digest.hexdigest()
 
 
 def _tokens_a_pass(longest: int, batch_size: int, processes: int) -> int:

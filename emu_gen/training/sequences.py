@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.checkpoint.settings import ANY_WORD
 from emu_gen.errors import InputError
 from emu_gen.pipeline.plan import plain_words, prompt_for
 from emu_gen.request import MAX_REFERENCES, Request
@@ -16,18 +17,22 @@ from emu_gen.training.batches import EncodedExample, TokenSequence
 from emu_gen.training.examples import Example, PictureFile, TextPart
 
 
-def _prompt(checkpoint: Checkpoint, example: Example, references: Sequence[ImageSegment]) -> Prompt:
-    paths = tuple(one.path for one in example.references)
-    request = Request(example.prompt, task=example.task, images=paths)
-    return prompt_for(request, checkpoint).with_images(write(references, checkpoint.vocabulary))
+def _prompts(
+    checkpoint: Checkpoint, example: Example, references: Sequence[ImageSegment]
+) -> list[Prompt]:
+    paths, ids = tuple(p.path for p in example.references), write(references, checkpoint.vocabulary)
+    requests = [Request(text, task=example.task, images=paths) for text in example.prompts]
+    return [prompt_for(request, checkpoint).with_images(ids) for request in requests]
 
 
 def known_words(checkpoint: Checkpoint, examples: Sequence[Example]) -> list[str]:
-    """For a model that lists the words that it knows: that list, and those that it now learns."""
-    if not checkpoint.settings.words:
-        return []
-    learnt = [word for example in examples for word in plain_words(example.prompt)]
-    return list(dict.fromkeys([*checkpoint.settings.words, *learnt]))
+    """For a model that lists the words that it knows: that list, and whether it now learns more.
+
+    The new words are not listed, because they would give the captions away.
+    """
+    known = checkpoint.settings.words
+    used = {word for one in examples for text in one.prompts for word in plain_words(text)}
+    return list(dict.fromkeys([*known, ANY_WORD] if known and used - set(known) else known))
 
 
 def checked_length(checkpoint: Checkpoint, example: Example, grids: Sequence[Grid]) -> int:
@@ -37,8 +42,8 @@ def checked_length(checkpoint: Checkpoint, example: Example, grids: Sequence[Gri
     if not any(isinstance(part, PictureFile) for part in example.answer):
         raise InputError("its answer has no picture")
     texts = [_text(checkpoint, part) for part in example.answer if isinstance(part, TextPart)]
-    length = len(_prompt(checkpoint, example, ()).conditional) + sum(g.tokens for g in grids)
-    length += len(write(texts, checkpoint.vocabulary)) + 2
+    length = max(len(prompt.conditional) for prompt in _prompts(checkpoint, example, ()))
+    length += sum(grid.tokens for grid in grids) + len(write(texts, checkpoint.vocabulary)) + 2
     if length > (limit := checkpoint.config.max_positions):
         raise InputError(
             f"it has {length:,} tokens, and the model's limit is {limit:,}. Use a smaller --area."
@@ -51,7 +56,7 @@ def encode_example(
 ) -> EncodedExample:
     """As in sampling, the unconditional branch keeps the references and sees no generated text."""
     vocabulary = checkpoint.vocabulary
-    prompt = _prompt(checkpoint, example, [images[one] for one in example.references])
+    prompts = _prompts(checkpoint, example, [images[one] for one in example.references])
     answer = [
         _text(checkpoint, p) if isinstance(p, TextPart) else images[p] for p in example.answer
     ]
@@ -62,9 +67,8 @@ def encode_example(
         return TokenSequence(ids, len(start))
 
     pictures = [one for one in answer if isinstance(one, ImageSegment)]
-    return EncodedExample(
-        sequence(prompt.conditional, answer), sequence(prompt.unconditional, pictures)
-    )
+    first, *others = (sequence(prompt.conditional, answer) for prompt in prompts)
+    return EncodedExample(first, sequence(prompts[0].unconditional, pictures), tuple(others))
 
 
 def _text(checkpoint: Checkpoint, text: TextPart) -> TextSegment:

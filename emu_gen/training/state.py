@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import logging
 import os
 import shutil
 import warnings
@@ -20,14 +21,25 @@ from torch.optim import Optimizer
 from emu_gen.checkpoint.source import ModelSource, check_version, some
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io.files import check_writable, write_whole, writing
+from emu_gen.training import digests
 from emu_gen.training.data import STATE_FOLDER
 from emu_gen.training.history import Evaluation, History
 from emu_gen.training.network import Network
 from emu_gen.training.processes import Processes
 
+log = logging.getLogger("emu_gen")
+
 FORMAT_VERSION = 1
 _RECORD = "run.json"
-_NAMES = {"data": "other examples", "weights": "other weights"}
+_RESULT_SUFFIXES = (".safetensors", ".json", ".tiktoken")
+_NAMES = {
+    "data": "other examples",
+    "weights": "other weights",
+    "model": "other weights",
+    "vq": "another VQ network",
+    "vocabulary": "another vocabulary",
+    "areas": "pictures of another area",
+}
 
 
 class RunState:
@@ -37,6 +49,8 @@ class RunState:
         self.output, self.folder, self._processes = output, output / STATE_FOLDER, processes
         self.history, self.is_finished = History(), False
         self._identity: Mapping[str, Any] = {}
+        self._stored_identity: Mapping[str, Any] = {}  # of the run that this one continues
+        self._result: dict[str, str] = {}  # each file's digest, once the run is finished
 
     def check_output(self) -> None:
         """Creates nothing, since the run may yet be refused."""
@@ -76,21 +90,44 @@ class RunState:
                 evaluations = [Evaluation(*one) for one in record["evaluations"]]
                 history = History(list(map(float, record["losses"])), evaluations)
                 stored, is_finished = dict(record["identity"]), record["finished"]
+                result = dict(record.get("result", {}))
             except (KeyError, TypeError, ValueError):
                 raise InputError(
                     f"{source.where(_RECORD)} is damaged. Give -o a new folder."
                 ) from None
             if history.losses:  # a run that saved nothing may start again with other options
-                self._check_same(stored)
-                return history, is_finished
+                self._stored_identity = stored
+                self._check_same()
+                if not is_finished or self._has_result(result):
+                    return history, is_finished
+                log.info("The result in %s is gone, so it is trained again.", self.output)
+                self._stored_identity = {}
         self._write_record()
         return self.history, False
 
-    def _check_same(self, stored: Mapping[str, Any]) -> None:
+    def _has_result(self, recorded: Mapping[str, str]) -> bool:
+        """Whether the weights are still there. If so, nothing of the result may have changed."""
+        if not any(self.output.glob("*.safetensors")):
+            return False
+        found = self._digest_result()
+        if changed := [name for name, digest in recorded.items() if found.get(name) != digest]:
+            raise InputError(
+                f"the result in {self.output} has changed since its run ended ({some(changed)}). "
+                "To train it again, give -o a new folder."
+            )
+        return True
+
+    def extend_identity(self, more: Mapping[str, Any]) -> None:
+        """For what is known only after a download. The first process calls it."""
+        self._identity = {**self._identity, **more}
+        self._check_same()
+
+    def _check_same(self) -> None:
+        stored = self._stored_identity  # an earlier release stored fewer keys
         differences = [
-            _NAMES.get(key) or _as_flag(key, stored.get(key))
+            _NAMES.get(key) or _as_flag(key, stored[key])
             for key, value in self._identity.items()
-            if stored.get(key) != value
+            if stored.get(key, value) != value
         ]
         if differences:
             raise InputError(
@@ -119,7 +156,17 @@ class RunState:
     def finish(self) -> None:
         """Once the result is written, the checkpoint is of no further use."""
         self.is_finished = True
+        self._result = self._processes.on_first(self._digest_result)
         self._processes.on_first(self._write_record)
+
+    def _digest_result(self) -> dict[str, str]:
+        paths = [
+            path
+            for path in sorted(self.output.rglob("*"))
+            if path.suffix in _RESULT_SUFFIXES and self.folder not in path.parents
+        ]
+        names = (path.relative_to(self.output).as_posix() for path in paths)
+        return dict(zip(names, digests.of_files(paths), strict=True))
 
     def _checkpoint(self) -> Path:
         return self.folder / f"step-{len(self.history.losses)}"
@@ -129,6 +176,7 @@ class RunState:
             "format_version": FORMAT_VERSION,
             "identity": self._identity,
             "finished": self.is_finished,
+            "result": self._result,
             "losses": self.history.losses,
             "evaluations": self.history.evaluations,
         }

@@ -38,6 +38,11 @@ def read_story_folder(folder: Path, name: str, task: str) -> Example:
         record = json.loads(files.read_text(path), strict=False)
         if (version := record.get("version", 1)) > story.VERSION:
             raise InputError(f"{path} has the newer format version {version}. Upgrade emu-gen.")
+        if record.get("omitted_references"):
+            raise InputError(
+                f"{folder} was made from references that it does not hold. Move it out of the "
+                "data, or make it again with --embed-references."
+            )
         return Example(
             name,
             task,

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from emu_gen.cli.main import main
-from emu_gen.training import memory
+from emu_gen.training import digests, memory
 from tests.cuda import null_gpu, probes
 from tests.cuda.cards import CARDS
 from tests.cuda.scenario import write_photograph
@@ -38,6 +38,7 @@ if __name__ == "__main__":
     if null_gpu.is_active():
         cudnn = null_gpu.replace_cudnn()
         null_gpu.skip_reading_weights()
+        digests.of_files = lambda paths: [path.name for path in paths]
     probes.cap_memory(CARDS[int(gigabytes)])
     report = run(Path(scratch), flags, is_edit=task == "x2i")
     (Path(scratch) / "report.json").write_text(json.dumps(report))

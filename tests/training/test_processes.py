@@ -44,6 +44,7 @@ def start_nodes():
         process.communicate()
 
 
+@pytest.mark.slow
 def test_two_processes_under_torchrun_train_what_one_does(pictures, tiny, tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as store:
         launcher = [sys.executable, TORCHRUN, store.fileno(), "--nproc-per-node", 2]
@@ -58,6 +59,7 @@ def test_two_processes_under_torchrun_train_what_one_does(pictures, tiny, tmp_pa
     assert_same_weights(tmp_path / "one", tmp_path / "two")
 
 
+@pytest.mark.slow
 def test_two_killed_processes_are_resumed_by_one(pictures, tiny, tmp_path, capsys, start_nodes):
     def training(name, save_every):
         return command(pictures, tiny, tmp_path / name, "--steps", 12, "--save-every", save_every)
@@ -74,6 +76,7 @@ def test_two_killed_processes_are_resumed_by_one(pictures, tiny, tmp_path, capsy
     assert_same_weights(tmp_path / "whole", tmp_path / "killed")
 
 
+@pytest.mark.slow
 def test_two_processes_train_on_a_4_bit_base_in_bfloat16(
     pictures, tiny, tmp_path, capsys, start_nodes
 ):
@@ -87,6 +90,7 @@ def test_two_processes_train_on_a_4_bit_base_in_bfloat16(
     assert abs(two["loss"] - one["loss"]) < 0.1 * (one["loss_before"] - one["loss"])
 
 
+@pytest.mark.slow
 def test_a_file_missing_on_one_node_stops_all_with_one_message(
     pictures, tiny, tmp_path, start_nodes
 ):

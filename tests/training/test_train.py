@@ -1,5 +1,7 @@
 import copy
+import json
 import math
+import shutil
 import signal
 
 import pytest
@@ -8,17 +10,21 @@ from bitsandbytes import functional as nf4
 from filelock import FileLock
 from peft import PeftModel
 from PIL import Image
+from safetensors.torch import load_file, save_file
 
 from emu_gen import ModelOptions
 from emu_gen.checkpoint import capacity
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.cli.main import main
+from emu_gen.messages import as_flag
+from emu_gen.model.config import EMU35
 from emu_gen.training import batches, memory, state
 from emu_gen.training.loop import Trainer
+from emu_gen.training.network import NetworkSpec
 from tests.cli.commands import refuses, reports, succeeds
 from tests.engines import qwen3
 from tests.training.runs import assert_same_weights, command, weights
-from tests.training.test_data import encoded
+from tests.training.test_data import encoded, found, with_another_encoder
 
 
 def reference_loss(model, example):
@@ -45,6 +51,7 @@ def test_peft_loads_the_adapter_and_finds_the_same_loss(pictures, tiny, tmp_path
     assert Image.open(tmp_path / "out" / "loss.png").width > 500
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_of_the_codes_is_what_score_gives(pictures, tiny, tmp_path, capsys):
     held_out = reports(capsys, *command(pictures, tiny, tmp_path / "out"))["held_out"]
     picture = pictures / held_out["examples"][0]
@@ -55,10 +62,11 @@ def test_the_held_out_loss_of_the_codes_is_what_score_gives(pictures, tiny, tmp_
     assert abs(reports(capsys, *score)["nats_per_code"] - tuned) > 0.01
 
 
+@pytest.mark.slow
 def test_full_training_writes_a_model_that_loads(pictures, tiny, tmp_path, capsys):
     report = reports(capsys, *command(pictures, tiny, tmp_path / "out", "--full", "--samples", 1))
-    found = reference_loss(qwen3(tmp_path / "out"), held_out_example(report, pictures, tiny))
-    assert found == pytest.approx(report["held_out"]["loss"], abs=1e-4)
+    loss = reference_loss(qwen3(tmp_path / "out"), held_out_example(report, pictures, tiny))
+    assert loss == pytest.approx(report["held_out"]["loss"], abs=1e-4)
     before = weights(tiny)
     assert not any(torch.equal(v, before[k].float()) for k, v in weights(tmp_path / "out").items())
     [sample] = report["samples"]
@@ -66,6 +74,7 @@ def test_full_training_writes_a_model_that_loads(pictures, tiny, tmp_path, capsy
     assert inspect(ModelOptions(model=tmp_path / "out")).settings.tasks["t2i"] == {"guidance": 5}
 
 
+@pytest.mark.slow
 def test_a_4_bit_base_is_the_model_rounded_to_nf4(pictures, tiny, tmp_path, capsys):
     report = reports(capsys, *command(pictures, tiny, tmp_path / "out", "--quantize", "int4"))
     held_out = report["held_out"]
@@ -79,6 +88,7 @@ def test_a_4_bit_base_is_the_model_rounded_to_nf4(pictures, tiny, tmp_path, caps
     assert held_out["loss"] < held_out["loss_before"] - 0.01
 
 
+@pytest.mark.slow
 def test_how_a_step_is_divided_does_not_change_it(pictures, tiny, tmp_path, capsys, monkeypatch):
     succeeds(capsys, *command(pictures, tiny, tmp_path / "one", "--no-gradient-checkpointing"))
     monkeypatch.setattr(batches, "MICRO_BATCH_TOKENS", 1)
@@ -128,6 +138,60 @@ def test_sigterm_saves_and_the_same_command_goes_on(pictures, tiny, tmp_path, ca
     assert list((tmp_path / "out").rglob("step-*")) == []
 
 
+@pytest.mark.slow
+def test_a_run_that_release_0_1_stopped_goes_on(pictures, tiny, tmp_path, capsys, monkeypatch):
+    on_call(monkeypatch, Trainer, "step", 2, lambda: signal.raise_signal(signal.SIGTERM))
+    assert main(again := command(pictures, tiny, tmp_path / "out")) == 143
+    record = json.loads((path := tmp_path / "out" / ".emu-gen-train" / "run.json").read_text())
+    del record["result"]
+    for key in ("model", "vq", "vocabulary", "areas"):
+        del record["identity"][key]
+    path.write_text(json.dumps(record))
+    assert "Resuming after step 2" in succeeds(capsys, *again).err
+
+
+@pytest.mark.slow
+def test_a_run_is_finished_only_with_its_base_and_its_result(pictures, tiny, tmp_path, capsys):
+    base, out = shutil.copytree(tiny, tmp_path / "base"), tmp_path / "out"
+    succeeds(capsys, *(again := command(pictures, base, out, "--steps", 1)))
+    other = with_another_encoder(tiny, tmp_path / "vq")
+    assert "another VQ network" in refuses(capsys, *again, "--vq", other)
+
+    shard = max(base.glob("*.safetensors"), key=lambda path: path.stat().st_size)
+    content = shard.read_bytes()
+    assert len(content) > 2**17
+    shard.write_bytes(content[:-2] + bytes([content[-2] ^ 1]) + content[-1:])
+    assert "other weights" in refuses(capsys, *again)
+    shard.write_bytes(content)
+    assert "finished result" in succeeds(capsys, *again).err
+
+    made = (adapter := out / "adapter_model.safetensors").read_bytes()
+    save_file({name: 2 * one for name, one in load_file(adapter).items()}, adapter)
+    assert "has changed since its run ended (adapter_model" in refuses(capsys, *again)
+    adapter.unlink()
+    assert "trained again" in succeeds(capsys, *again).err and adapter.read_bytes() == made
+
+
+def test_the_adapters_folder_holds_nothing_of_the_data(pictures, tmp_path, capsys):
+    data = pictures.rename(tmp_path / "holiday")
+    for caption in data.glob("*.txt"):
+        caption.write_text("a red Zebulon")
+    out, before = data / "style", found(data)
+    report = reports(capsys, *command(data, "demo", out, "--steps", 1, "--samples", 1))
+    assert report["samples"] == [str(data / "style-samples" / "1.png")]
+    assert [path.name for path in out.rglob("*.png")] == ["loss.png"]
+    held = b"".join(path.read_bytes() for path in out.rglob("*") if path.is_file()).lower()
+    assert b"zebulon" not in held and b"holiday" not in held
+    assert found(data) == before
+
+
+def test_samples_replace_no_file_of_the_users(pictures, tiny, tmp_path, capsys):
+    data = pictures.rename(tmp_path / "style-samples")
+    message = refuses(capsys, *command(data, tiny, tmp_path / "style", "--samples", 1))
+    assert "--samples 0" in message and not (tmp_path / "style").exists()
+
+
+@pytest.mark.slow
 def test_a_checkpoint_counts_only_once_it_is_recorded(
     pictures, tiny, tmp_path, capsys, monkeypatch
 ):
@@ -142,11 +206,12 @@ def test_a_checkpoint_counts_only_once_it_is_recorded(
     assert "Resuming after step 1" in succeeds(capsys, *again).err
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_stops_and_writes_no_adapter(
     pictures, tiny, tmp_path, capsys, monkeypatch
 ):
     original = Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda self, batch, _: original(self, batch, math.inf))
+    monkeypatch.setattr(Trainer, "step", lambda self, step, _: original(self, step, math.inf))
     assert main(command(pictures, tiny, tmp_path / "out")) == 1
     assert "--learning-rate" in capsys.readouterr().err and weights(tmp_path / "out") == {}
 
@@ -160,6 +225,7 @@ def test_a_run_that_diverges_stops_and_writes_no_adapter(
         (["--dtype", "float16"], "bfloat16 or float32"),
         (["--held-out", 6], "only 6 examples"),
         (["--steps", 0], "--steps: must be a whole number"),
+        (["--caption-lines", "both"], "one of join, alternatives"),
         (["--column", "colour=red"], "ROLE=NAME"),
     ],
 )
@@ -168,6 +234,7 @@ def test_bad_options(pictures, tiny, tmp_path, capsys, flags, cause):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_the_output_and_the_base_must_be_of_the_right_kind(
     pictures, tiny, tiny_flash, tmp_path, capsys
 ):
@@ -184,3 +251,17 @@ def test_too_little_memory_is_refused_before_loading(pictures, tiny, tmp_path, c
     monkeypatch.delattr("emu_gen.training.run.build_network")
     message = refuses(capsys, *command(pictures, tiny, tmp_path / "out"))
     assert "training needs about" in message and "1.0 MiB free" in message
+
+
+@pytest.mark.parametrize(
+    ("rank", "checkpointing", "gigabytes", "advice"),
+    [
+        (32, False, 100, "It fits with --gradient-checkpointing ("),
+        (None, True, 100, "It fits with --no-full ("),
+        (None, False, 48, "It fits with --gradient-checkpointing --no-full --quantize int4 ("),
+        (32, True, 8, "Use a smaller --area, a smaller model such as --model u0-4b"),
+    ],
+)
+def test_the_mildest_remedy_for_the_34b_model(rank, checkpointing, gigabytes, advice):
+    spec = NetworkSpec(EMU35, torch.device("cpu"), torch.bfloat16, rank, False, checkpointing)
+    assert memory.advice(spec, 4200, 1, gigabytes * 2**30).render(as_flag).startswith(advice)

@@ -7,12 +7,12 @@ from random import Random
 
 import torch
 from safetensors.torch import load_file
-from tqdm import tqdm
 
 from emu_gen.demo.train import flash, folder, language, pictures
 from emu_gen.demo.train.codes import Codes
 from emu_gen.demo.train.examples import Examples
 from emu_gen.demo.train.flash_examples import FlashExamples
+from emu_gen.io.progress import ProgressBar
 
 STEPS = {"language": 4000, "encoder": 3000, "decoder": 4000, "flash": 3000}
 
@@ -73,7 +73,7 @@ def _train_flash(steps: int, output: Path) -> None:
 
 
 def _run(name: str, training: Iterator[dict[str, float]], steps: int) -> None:
-    with tqdm(training, name, steps, unit="step") as bar:
+    with ProgressBar(training, name, steps, unit="step") as bar:
         for losses in bar:
             bar.set_postfix(losses, refresh=False)
 
