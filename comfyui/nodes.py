@@ -9,8 +9,8 @@ from comfy_execution.graph_utils import ExecutionBlocker
 
 from emu_gen import InputError, ModelOptions, Request
 from emu_gen.families.catalog import DEMOS, IMAGE_MODEL, KNOWN_MODELS
-from emu_gen.io import values
 from emu_gen.io.declarations import declared
+from emu_gen.io.option_names import option_name
 from emu_gen.options import DTYPES, SCHEMES
 from emu_gen.request import MAX_REFERENCES, SEEDS
 from emu_gen.tasks import INTERLEAVED
@@ -78,7 +78,7 @@ def _request(
         key, equals, value = pair.partition("=")
         if not equals:
             raise InputError(f"options: write {pair.strip()!r} as NAME=VALUE")
-        if given.get(name := values.option_name(key, declared(Request))) is not None:
+        if given.get(name := option_name(key, declared(Request), Request)) is not None:
             raise InputError(f"options: {name} is already set on this node")
         given[name] = value.strip()
     return Request(**given)

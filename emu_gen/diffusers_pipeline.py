@@ -18,6 +18,7 @@ from emu_gen.checkpoint.preflight import inspect
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.offline_import import import_bitsandbytes
+from emu_gen.io.option_names import option_name
 from emu_gen.media import arrays
 from emu_gen.model.placement import choose_device
 from emu_gen.options import HUB_ARGUMENTS, OPTIONS, ModelOptions
@@ -148,7 +149,7 @@ class EmuPipeline(DiffusionPipeline):
             del options["device_map"]
         known = (*OPTIONS, *HUB_ARGUMENTS)
         options = _without(_IGNORED_WHEN_LOADING, options)
-        named = {values.option_name(aliases.get(k, k), known): v for k, v in options.items()}
+        named = {option_name(aliases.get(k, k), known, ModelOptions): v for k, v in options.items()}
         model: Any = pretrained_model_name_or_path
         return cls(ModelOptions(**{"model": model} | named))
 

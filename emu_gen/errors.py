@@ -79,6 +79,10 @@ class OptionError(InputError):
         return Message(Option(self.option), ": ", self.cause)
 
 
+class PromptError(InputError):
+    """The prompt is empty, or is not text."""
+
+
 class CheckpointError(InputError):
     """A model, VQ network or vocabulary is missing, damaged or of another kind."""
 

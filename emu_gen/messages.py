@@ -23,6 +23,8 @@ Part: TypeAlias = "str | Option | Message"
 
 def as_argument(option: Option) -> str:
     """Python's spelling: `dtype="float32"`."""
+    if option.name == "n":  # Only the commands and the server make several answers of one request.
+        return "a request for each"
     if option.value is None:
         return option.name
     value = f'"{option.value}"' if isinstance(option.value, str) else option.value

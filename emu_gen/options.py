@@ -17,7 +17,7 @@ _DTYPE_NAMES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 def _name(value: Any) -> str:
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ValueError(f"must be a hub id or a folder, not {value!r}")
+        raise ValueError(f"must be a hub id or a folder, not {values.shown(value)}")
     return os.fspath(value)
 
 
@@ -54,7 +54,7 @@ def _revision(value: Any) -> str:
     """Follows git's rules for names, since the revision becomes a path in the hub's cache."""
     name = values.text(value).strip()
     if not all(re.fullmatch(r"(?!\.)[^\x00-\x20\\:?*~^]{1,200}", part) for part in name.split("/")):
-        raise ValueError(f"must be a branch, a tag or a commit, not {value!r}")
+        raise ValueError(f"must be a branch, a tag or a commit, not {values.shown(value)}")
     return name
 
 
@@ -95,15 +95,23 @@ class ModelOptions:
         "MODEL",
         "a hub id, a folder, or a name from `emu-gen models` such as u0-4b, u0-flash or demo "
         "(default: BAAI's model for the task)",
+        aliases="model_path",
+        lookalikes="m checkpoint ckpt",
     )
     revision: str | None = option(
         _revision, "REF", "the model's branch, tag or commit on the hub (default: main)"
     )
     vq: str | None = option(
-        _name, "VQ", "the VQ network (default: the model's vq/ folder, else BAAI's)"
+        _name,
+        "VQ",
+        "the VQ network (default: the model's vq/ folder, else BAAI's)",
+        aliases="vq_path",
     )
     tokenizer: str | None = option(
-        _name, "FILE", "an emu3.tiktoken, or where one is (default: the model's own)"
+        _name,
+        "FILE",
+        "an emu3.tiktoken, or where one is (default: the model's own)",
+        aliases="tokenizer_path",
     )
     lora: tuple[Lora, ...] | None = option(
         _loras,
@@ -112,7 +120,10 @@ class ModelOptions:
         repeats=True,
     )
     device: str | None = option(
-        _device, "DEVICE", "cpu, cuda or cuda:N (default: a GPU if there is one)"
+        _device,
+        "DEVICE",
+        "cpu, cuda or cuda:N (default: a GPU if there is one)",
+        lookalikes="cpu gpu cuda",
     )
     dtype: str | None = option(
         _choice(*DTYPES, aliases=_DTYPE_NAMES),
@@ -120,12 +131,17 @@ class ModelOptions:
         "bfloat16, float16 or float32 (default: bfloat16, and float32 on a CPU)",
     )
     quantize: str | None = option(
-        _choice(*SCHEMES), "SCHEME", "fp8, int8 or int4: smaller weights, and faster passes"
+        _choice(*SCHEMES),
+        "SCHEME",
+        "fp8, int8 or int4: smaller weights, and faster passes",
+        lookalikes="q quantise quant quantization",
     )
     kv_cache: str | None = option(_choice("int8"), "int8", "halve the KV cache's memory")
     compile: bool | None = option(values.switch, None, "use torch.compile (default: on a GPU)")
     max_autotune: bool | None = option(
-        values.switch, None, "compile with full autotuning, which takes minutes the first time"
+        values.switch,
+        None,
+        "find the fastest kernels for this card, once, and use them from then on",
     )
     offload: bool | None = option(
         values.switch,
@@ -136,7 +152,10 @@ class ModelOptions:
         values.whole(1, 256), "N", f"requests that share a pass (default: {BATCH_SIZE})"
     )
     tensor_parallel: int | None = option(
-        values.whole(1), "N", "split the model over N GPUs (default: 1)"
+        values.whole(1),
+        "N",
+        "split the model over N GPUs (default: 1)",
+        lookalikes="tp tensor_parallel_size",
     )
     # These mean what they do in huggingface_hub. They have no flags: commands follow HF_HUB_CACHE,
     # HF_TOKEN and HF_HUB_OFFLINE, which keeps tokens out of config files and process lists.

@@ -7,9 +7,11 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
-from emu_gen.errors import InputError, OptionError
+from emu_gen.errors import OptionError, PromptError
 from emu_gen.io import values
-from emu_gen.io.declarations import declared, option, read_options
+from emu_gen.io.declarations import checked_options, declared, option, other_names, read_options
+from emu_gen.io.option_names import by_option_name
+from emu_gen.messages import Option
 from emu_gen.sizes import Grid
 from emu_gen.tasks import SINGLE_IMAGE, TASKS
 
@@ -33,8 +35,8 @@ class Encoded:
     picture: bytes | None = field(default=None, repr=False)
 
 
-Source: TypeAlias = "str | Path | bytes | Image"  # bytes are a file's content
-Reference: TypeAlias = "Source | Encoded"
+PictureInput: TypeAlias = "str | Path | bytes | Image"  # bytes are a file's content
+Reference: TypeAlias = "PictureInput | Encoded"
 
 
 def _window(value: Any) -> int | str:
@@ -60,10 +62,14 @@ class Request:
         values.one_of(TASKS),
         "TASK",
         "t2i (default), x2i (with --image), story, howto, explore or vla",
+        aliases="task_type",
     )
-    images: tuple[Reference, ...] = ()
+    images: tuple[Reference, ...] = field(
+        default=(),
+        metadata=other_names("reference_image", "i input init_image init_img reference ref img"),
+    )
     # The part of the first reference that may change: its transparent part, or else its white part.
-    mask: "Source | None" = None
+    mask: "PictureInput | None" = field(default=None, metadata=other_names("mask_image"))
     keep_size: bool | None = option(
         values.switch,
         None,
@@ -75,6 +81,7 @@ class Request:
         "WxH",
         "the output in pixels, width first (default: from --aspect and --area)",
         pictures_only=True,
+        lookalikes="width height w h resolution",
     )
     aspect: float | str | None = option(
         values.aspect,
@@ -82,39 +89,59 @@ class Request:
         "the output's shape, or auto to let the model choose (default: the first reference's; "
         "else 4:3, or auto in a story)",
         pictures_only=True,
+        aliases="aspect_ratio",
+        lookalikes="ar ratio",
     )
     area: int | None = option(
         values.area,
         "N",
         "pixels in the output and in each reference, such as 1048576 or 1024x1024 (default: that, "
         "or 720x720 in a story)",
+        aliases="image_area",
     )
     guidance: float | None = option(
         values.real(0, 100),
         "X",
         "how closely to follow the prompt; 1 is none (default: 5 for t2i, else 3)",
         pictures_only=True,
+        aliases="guidance_scale cfg_scale cfg classifier_free_guidance",
+        lookalikes="scale g",
     )
     negative_prompt: str | None = option(
-        values.text, "TEXT", "what to steer away from", pictures_only=True
+        values.text,
+        "TEXT",
+        "what to steer away from",
+        pictures_only=True,
+        aliases="negative",
+        lookalikes="neg",
     )
     seed: int | None = option(
-        values.whole(0, SEEDS - 1), "N", "fixes the result (default: drawn, and shown)"
+        values.whole(0, SEEDS - 1),
+        "N",
+        "fixes the result (default: drawn, and shown)",
+        lookalikes="s",
     )
     top_k: int | None = option(
         values.whole(1),
         "N",
         "codes to choose among; 1 is greedy (default: 5120, or 10240 in a story)",
         pictures_only=True,
+        aliases="image_top_k",
     )
     top_p: float | None = option(
         _share,
         "X",
         "the share of probability that those codes cover (default: 1)",
         pictures_only=True,
+        aliases="image_top_p",
     )
     temperature: float | None = option(
-        values.real(0, 100), "X", "for codes (default: 1)", pictures_only=True
+        values.real(0, 100),
+        "X",
+        "for codes (default: 1)",
+        pictures_only=True,
+        aliases="image_temperature",
+        lookalikes="temp",
     )
     text_top_k: int | None = option(values.whole(1), "N", "as --top-k, for text (default: 1024)")
     text_top_p: float | None = option(_share, "X", "as --top-p, for text (default: 0.9)")
@@ -124,6 +151,7 @@ class Request:
         "N",
         "text tokens in a row before the next image starts, or the answer ends (default: 1024 "
         "for t2i and x2i, else no limit)",
+        lookalikes="max_tokens max_new_tokens",
     )
     max_images: int | None = option(
         values.whole(1), "N", "stop at the end of image N (default: no limit)", pictures_only=True
@@ -142,33 +170,36 @@ class Request:
     def __post_init__(self) -> None:
         object.__setattr__(self, "images", _references(self.images))
         if self.mask is not None:
-            object.__setattr__(self, "mask", values.read_value("mask", self.mask, _source))
+            object.__setattr__(self, "mask", values.read_value("mask", self.mask, _picture))
         object.__setattr__(self, "task", self.task or ("x2i" if self.images else "t2i"))
         read_options(self)
         if not isinstance(self.prompt, str):
-            raise InputError(f"the prompt must be text, not {self.prompt!r}")
+            raise PromptError(f"the prompt must be text, not {values.shown(self.prompt)}")
         try:
             values.text(self.prompt)
         except ValueError as error:
-            raise InputError(f"the prompt {error}") from None
+            raise PromptError(f"the prompt {error}") from None
         if not self.prompt.strip():
-            raise InputError("the prompt is empty. Say what you want to see.")
+            raise PromptError("the prompt is empty. Say what you want to see.")
         self._check_together()
 
     def _check_together(self) -> None:
         if self.task == "x2i" and not self.images:
-            raise OptionError("image", "an edit needs a reference picture")
+            raise OptionError("images", "an edit needs a reference picture")
         if self.task == "t2i" and self.images:
-            raise OptionError("image", "t2i takes no reference. Use the task x2i.")
+            raise OptionError("images", "t2i takes no reference. Use the task x2i.")
         if self.task != "x2i" and (self.mask is not None or self.keep_size):
             name = "keep_size" if self.mask is None else "mask"
             if self.task == "t2i":
-                raise OptionError(name, "applies to an edit. Give the picture with --image.")
+                raise OptionError(
+                    name, "applies to an edit. Give the picture with ", Option("images"), "."
+                )
             raise OptionError(name, f"applies to an edit, and the task is {self.task}")
-        if self.size is not None and self.aspect is not None:
-            raise OptionError("aspect", "the size already sets the shape. Give one of the two.")
+        _check_shape(vars(self))
         if self.task in SINGLE_IMAGE and self.max_images not in (None, 1):
-            raise OptionError("max_images", f"{self.task} gives one image. For several, use -n.")
+            raise OptionError(
+                "max_images", f"{self.task} gives one image. For several, use ", Option("n"), "."
+            )
         if self.task == "ask":
             for name in self.IMAGE_ONLY:
                 if getattr(self, name) is not None:
@@ -177,7 +208,7 @@ class Request:
     @classmethod
     def from_options(cls, options: Mapping[Any, Any]) -> "Request":
         """From keys as files spell them (`Top-K`, `image`). An unknown key is an error."""
-        known = values.by_option_name(options, OPTIONS)
+        known = by_option_name(options, OPTIONS, cls)
         if "image" in known:
             known["images"] = _references(known.pop("image")) + _references(known.get("images"))
         return cls(known.pop("prompt", ""), **known)
@@ -196,34 +227,33 @@ class Request:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
-def overlay(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:
-    """Merges two sets of options. A shape in `winning` replaces one in `base`, however given."""
-    given = {name: value for name, value in winning.items() if value is not None}
-    rivals = {
-        "size": ["aspect", "keep_size"],
-        "aspect": ["size", "keep_size"],
-        "area": ["size"],
-        "image": ["images"],
-    }
-    dropped = {rival for name in given for rival in rivals.get(name, [])}
-    return {name: value for name, value in base.items() if name not in dropped} | given
+def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The checked values of options that belong to no one request, such as a server's defaults."""
+    checked = checked_options(Request, options)
+    _check_shape(checked)
+    return checked
+
+
+def _check_shape(options: Mapping[str, Any]) -> None:
+    if options.get("size") is not None and options.get("aspect") is not None:
+        raise OptionError("aspect", "the size already sets the shape. Give one of the two.")
 
 
 def _references(given: Any) -> tuple[Reference, ...]:
     listed = given if isinstance(given, list | tuple) else [] if given is None else [given]
     if len(listed) > MAX_REFERENCES:
-        raise OptionError("image", f"{len(listed)} references, and the limit is {MAX_REFERENCES}")
+        raise OptionError("images", f"{len(listed)} references, and the limit is {MAX_REFERENCES}")
     return tuple(_reference(one) for one in listed)
 
 
 def _reference(given: Any) -> Reference:
     if isinstance(given, Encoded):
         return given
-    source: Source = values.read_value("image", given, _source)
-    return source
+    picture: PictureInput = values.read_value("images", given, _picture)
+    return picture
 
 
-def _source(given: Any) -> Source:
+def _picture(given: Any) -> PictureInput:
     if isinstance(given, str | os.PathLike):
         return values.named_path(given)
     is_image = hasattr(given, "getbands")  # so that Pillow need not be imported here

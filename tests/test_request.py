@@ -73,10 +73,10 @@ def test_a_bad_prompt(prompt, cause):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"images": ["a"] * 4}, "image: 4 references, and the limit is 3"),
-        ({"images": [7]}, "image: must be a path"),
-        ({"task": "x2i"}, "image: an edit needs a reference"),
-        ({"task": "t2i", "images": "a"}, "image: t2i takes no reference"),
+        ({"images": ["a"] * 4}, "images: 4 references, and the limit is 3"),
+        ({"images": [7]}, "images: must be a path"),
+        ({"task": "x2i"}, "images: an edit needs a reference"),
+        ({"task": "t2i", "images": "a"}, "images: t2i takes no reference"),
         ({"task": "poem"}, "task: must be one of t2i"),
         ({"size": "64x64", "aspect": "1:1"}, "aspect: the size already"),
         ({"max_images": 2}, "max_images: t2i gives one image"),
@@ -89,7 +89,7 @@ def test_a_bad_prompt(prompt, cause):
         ({"window": 0}, "window: must be"),
     ],
 )
-def test_a_bad_option_is_named_as_on_the_command_line(options, message):
+def test_a_bad_option_is_named_as_in_python(options, message):
     with pytest.raises(OptionError) as caught:
         Request("fox", **options)
     assert str(caught.value).startswith(message)

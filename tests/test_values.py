@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from emu_gen.errors import InputError
 from emu_gen.io import values
+from emu_gen.io.option_names import option_name
+from emu_gen.request import Request
 
 WHOLE, REAL = values.whole(0, 10**20), values.real(0, 100)
 TOP_P, COLOUR = values.real(0, 1, above=True), values.one_of(["red", "blue"])
@@ -99,8 +101,8 @@ def test_an_aspect_that_probably_means_something_else_is_refused(value, words):
 def test_option_names():
     known = ["top_k", "seed"]
     for spelling in ("top_k", "--top-k", "Top K", " TOP-K ", "topK", "image_top_k"):
-        assert values.option_name(spelling, known) == "top_k"
+        assert option_name(spelling, known, Request) == "top_k"
     with pytest.raises(InputError, match=r"'sead'\. Did you mean seed"):
-        values.option_name("sead", known)
+        option_name("sead", known)
     with pytest.raises(InputError, match="The options are: top_k, seed"):
-        values.option_name(3, known)
+        option_name(3, known)

@@ -7,8 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from emu_gen.io.option_names import ALIASES, SIDES, normalise
-from emu_gen.request import OPTIONS
+from emu_gen.io.declarations import aliases_of
+from emu_gen.io.option_names import SIDES, normalise
+from emu_gen.request import OPTIONS, Request
 from emu_gen.tables.paths import is_picture
 
 COLUMNS = (*(name for name in OPTIONS if name not in ("images", "logprobs")), "id", "n", *SIDES)
@@ -23,7 +24,7 @@ def column_name(key: object) -> str:
     name = normalise(key)
     if re.fullmatch(r"(image|reference|reference_image)s?_?\d?", name):
         return "image"
-    return "prompt" if name == "prompts" else ALIASES.get(name, name)
+    return "prompt" if name == "prompts" else aliases_of(Request).get(name, name)
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from emu_gen.batch.rows import PromptRow, RowOptions
+from emu_gen.defaults import overlay
 from emu_gen.errors import OptionError
-from emu_gen.request import Request, overlay
+from emu_gen.request import Request
 from emu_gen.tables.rows import RowErrors
 from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
 

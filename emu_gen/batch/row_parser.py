@@ -11,13 +11,13 @@ from typing import Any
 from emu_gen.batch import columns, names, sweeps
 from emu_gen.batch.prompt_files import read_raw_rows
 from emu_gen.batch.rows import MAX_OUTPUTS, NOT_IN_DIGEST, PromptRow, RowOptions, read_count
+from emu_gen.defaults import overlay, with_defaults
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import files, values
-from emu_gen.io.option_names import normalise
-from emu_gen.request import Request, overlay
+from emu_gen.io.option_names import join_sides, normalise
+from emu_gen.request import Request
 from emu_gen.tables import RawRow, paths
 from emu_gen.tables.rows import Place, RowErrors
-from emu_gen.tasks import INTERLEAVED
 
 log = logging.getLogger("emu_gen")
 
@@ -73,7 +73,7 @@ class _RowParser:
             keys = [*data, *itertools.islice(self._unknown, 100)]
             remedy = columns.prompt_advice(keys) if keys else "Give one, or remove the row."
             raise InputError(f"there is no prompt. {remedy}")
-        own = values.join_sides(own)
+        own = join_sides(own)
         rows: list[PromptRow] = []
         for varied in combinations:
             request = self._request(overlay(own, dict(varied)))
@@ -141,17 +141,8 @@ class _RowParser:
         return values.read_value(name, cell, lambda cell: locate(cell, self._folder))
 
     def _request(self, own: dict[str, Any]) -> Request:
-        flags = dict(self._options.defaults)
         # In a file of mixed tasks, a flag applies only to the rows whose task accepts it.
-        task = str(own.get("task") or flags.get("task")).lower()
-        unfit = Request.IMAGE_ONLY if task == "ask" else ("max_images",)
-        for name in () if task in INTERLEAVED else unfit:
-            flags.pop(name, None)
-        has_image = own.get("image") or flags.get("image")
-        if task != "x2i" and not (task == "none" and has_image):
-            for name in _EDIT_ONLY:
-                flags.pop(name, None)
-        request = Request.from_options(overlay(flags, own))
+        request = Request.from_options(with_defaults(own, self._options.defaults, shape_edits=True))
         self._has_edits |= request.task == "x2i"
         return request
 

@@ -8,6 +8,7 @@ from emu_gen import request
 from emu_gen.checkpoint.source import Faulty, ModelSource, check_version
 from emu_gen.errors import InputError
 from emu_gen.io import values
+from emu_gen.io.option_names import by_option_name, option_name
 from emu_gen.messages import Message
 from emu_gen.tasks import TASKS
 
@@ -40,7 +41,7 @@ def read_settings(source: ModelSource) -> ModelSettings:
     read, problems = {}, []
     for key, value in stored.items():
         try:
-            name = values.option_name(key, [one.name for one in fields(ModelSettings)])
+            name = option_name(key, [one.name for one in fields(ModelSettings)])
             read[name] = _READERS[name](value)
         except (InputError, ValueError) as error:
             cause = error.message if isinstance(error, InputError) else str(error)
@@ -63,9 +64,7 @@ def _list(value: Any) -> tuple[Any, ...]:
 
 
 def _options(value: Any) -> dict[str, Any]:
-    options = {values.option_name(key, _OPTIONS): one for key, one in _mapping(value).items()}
-    checked = request.Request("any", task="story", **options)  # a story takes every option
-    return {name: getattr(checked, name) for name, one in options.items() if one is not None}
+    return request.check_options(by_option_name(_mapping(value), _OPTIONS, request.Request))
 
 
 def _by_task(read: values.Reader) -> values.Reader:

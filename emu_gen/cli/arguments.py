@@ -6,10 +6,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from emu_gen import options, request
+from emu_gen.defaults import overlay
 from emu_gen.io import values
-from emu_gen.io.declarations import declared
+from emu_gen.io.declarations import aliases_of, declared
+from emu_gen.messages import Option, as_flag
 from emu_gen.options import ModelOptions
-from emu_gen.request import Request, overlay
+from emu_gen.request import Request
 
 _NOT_OPTIONS = ("command", "config")
 
@@ -20,7 +22,14 @@ def add_declared(group: Any, owner: type, names: Collection[str]) -> None:
             switch = {"action": argparse.BooleanOptionalAction}
             action = "append" if one.repeats else "store"
             kind = {"metavar": one.metavar, "action": action} if one.metavar else switch
-            group.add_argument(f"--{name.replace('_', '-')}", help=one.help, **kind)
+            _add_flag(group, owner, name, one.help, **kind)
+
+
+def _add_flag(group: Any, owner: type, name: str, help: str, **kind: Any) -> None:
+    """Its aliases work too, and `--help` leaves them out."""
+    added = group.add_argument(as_flag(Option(name)), help=help, **kind)
+    for alias in (alias for alias, ours in aliases_of(owner).items() if ours == name):
+        group.add_argument(as_flag(Option(alias)), dest=added.dest, help=argparse.SUPPRESS, **kind)
 
 
 def add_model_arguments(
@@ -35,14 +44,21 @@ def add_request_arguments(parser: argparse.ArgumentParser, without: Collection[s
         "request", "These defaults are Emu3.5-Image's. Other models, and howto, have their own."
     )
     if "image" not in without:
-        group.add_argument(
-            "--image", action="append", metavar="FILE", help="a reference; repeat for up to 3"
+        _add_flag(
+            group,
+            Request,
+            "images",
+            "a reference; repeat for up to 3",
+            action="append",
+            metavar="FILE",
         )
     if "image" not in without and "mask" not in without:
-        group.add_argument(
-            "--mask",
+        _add_flag(
+            group,
+            Request,
+            "mask",
+            "the part of the first reference that may change: transparent, or else white",
             metavar="FILE",
-            help="the part of the first reference that may change: transparent, or else white",
         )
     add_declared(group, Request, [name for name in request.OPTIONS if name not in without])
 

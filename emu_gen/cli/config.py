@@ -5,17 +5,18 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from emu_gen.errors import InputError, OptionError
+from emu_gen.errors import InputError
 from emu_gen.io import files, scripts, values
-from emu_gen.io.option_names import SIDES
+from emu_gen.io.option_names import SIDES, by_option_name, join_sides
 from emu_gen.io.yaml_text import parse_yaml
 from emu_gen.options import ModelOptions
+from emu_gen.request import Request
 
 _TEXT = ("prompt", "negative_prompt")
 _LITERAL = (*_TEXT, "vary")  # these may hold prompts
 _PATHS = ("from", "file", "mask")
-_SOURCES = ("model", "vq", "tokenizer")
-_SHORT_NAMES = {"images": "image", "o": "output"}
+_MODEL_PARTS = ("model", "vq", "tokenizer")
+_SHORT_NAMES = {"images": "image", "o": "output", "save_path": "output"}
 _MAX_EXPANSION = 100_000
 
 
@@ -29,18 +30,18 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
         raise InputError(f"{path}: a config file holds `option: value` lines")
     try:
         options = _interpolate(_by_name(loaded, known))
-        return _locate(values.join_sides(options), path.parent)
-    except OptionError as error:  # in a file it is a key, not a flag
-        raise InputError(f"{path}: {error.option}: {error.cause}") from None
+        return _locate(join_sides(options), path.parent)
     except InputError as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}") from None  # A file's keys are spelled as in Python.
 
 
 def _by_name(loaded: dict[Any, Any], known: Collection[str]) -> dict[str, Any]:
     short = [other for other, name in _SHORT_NAMES.items() if name in known]
     sides = SIDES if "size" in known else ()
     options: dict[str, Any] = {}
-    for key, value in values.by_option_name(loaded, [*known, *short, *sides]).items():
+    for key, value in by_option_name(
+        loaded, [*known, *short, *sides], Request, ModelOptions
+    ).items():
         if (name := _SHORT_NAMES.get(key, key)) in options:
             raise InputError(f"{name} is given twice")
         if name in _TEXT and isinstance(value, dict | list):
@@ -78,7 +79,7 @@ def _locate(options: dict[str, Any], folder: Path) -> dict[str, Any]:
         listed = options["image"] if isinstance(options["image"], list) else [options["image"]]
         options["image"] = [beside(one) for one in listed]
     options |= {name: beside(options[name]) for name in _PATHS if name in options}
-    for name in _SOURCES:
+    for name in _MODEL_PARTS:
         value = options.get(name)
         if isinstance(value, str) and value not in ("", "demo") and beside(value).exists():
             options[name] = str(beside(value).absolute())

@@ -9,12 +9,13 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from emu_gen.cli import arguments, mistakes, stdio
+from emu_gen.defaults import overlay
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
 from emu_gen.io.urls import KEY_VARIABLE, SERVER_VARIABLE, server_from_environment, server_or_none
 from emu_gen.options import BATCH_SIZE, ModelOptions
-from emu_gen.request import Request, overlay
+from emu_gen.request import Request
 
 if TYPE_CHECKING:
     from emu_gen.client import RemotePipeline

@@ -6,25 +6,18 @@ import os
 from collections.abc import Sequence
 from pathlib import PurePath
 
-# Our flags, and what other tools call them.
-_OTHER_NAMES = {
-    "--size": ("--width", "--height", "-W", "-H", "-w", "--resolution"),
-    "--aspect": ("--ar", "--ratio", "--aspect-ratio"),
-    "--guidance": ("--cfg", "--cfg-scale", "--guidance-scale", "--scale", "-g"),
-    "--image": ("-i", "--input", "--init-image", "--init-img", "--reference", "--ref", "--img"),
-    "--negative-prompt": ("--negative", "--neg"),
-    "--output": ("--out", "--outdir", "--out-dir", "--output-dir", "--save"),
-    "--model": ("-m", "--model-path", "--checkpoint", "--ckpt"),
-    "--quantize": ("-q", "--quantise", "--quant", "--quantization"),
-    "--seed": ("-s", "-S"),
-    "--device": ("--cpu", "--gpu", "--cuda"),
-    "--top-k": ("--image-top-k",),
-    "--top-p": ("--image-top-p",),
-    "--temperature": ("--temp", "--image-temperature"),
-    "--max-text-tokens": ("--max-tokens", "--max-new-tokens"),
-    "--tensor-parallel": ("--tp", "--tensor-parallel-size"),
-    "--server": ("--url", "--base-url"),
-    "-n": ("--n", "--count", "--num-images", "--num-images-per-prompt", "--batch-count"),
+from emu_gen.io.declarations import lookalikes_of
+from emu_gen.io.option_names import normalise
+from emu_gen.messages import Option, as_flag
+from emu_gen.options import ModelOptions
+from emu_gen.request import Request
+
+# What other tools call our options. The commands' own options have no declaration to say it.
+_LOOKALIKES = {
+    **lookalikes_of(Request, ModelOptions),
+    **dict.fromkeys(("out", "outdir", "out_dir", "output_dir", "save"), "output"),
+    **dict.fromkeys(("url", "base_url"), "server"),
+    **dict.fromkeys(("n", "count", "num_images", "num_images_per_prompt", "batch_count"), "n"),
 }
 _EXAMPLES = {"--size": "1024x768", "--aspect": "16:9", "--device": "cpu"}
 _PROMPT = ("--prompt", "-p", "--text")
@@ -65,11 +58,9 @@ def _for_flag(flag: str, flags: Sequence[str], takes_prompt: bool) -> str | None
         return "The prompt needs no flag: give it in quotes after the command."
     if "--window" in flags and flag in _DIFFUSION:
         return "Emu3.5 is not a diffusion model, and has no steps or samplers. Leave it out."
-    for ours, others in _OTHER_NAMES.items():
-        if flag in others and ours in flags:
-            return f"Use {ours}" + (
-                f", as in {ours} {_EXAMPLES[ours]}." if ours in _EXAMPLES else "."
-            )
+    if (name := _LOOKALIKES.get(normalise(flag))) and (ours := as_flag(Option(name))) in flags:
+        example = f", as in {ours} {_EXAMPLES[ours]}" if ours in _EXAMPLES else ""
+        return f"Use {ours}{example}."
     close = difflib.get_close_matches(flag, flags, n=1, cutoff=0.75)
     return f"Did you mean {close[0]}?" if close else None
 

@@ -6,12 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from emu_gen.defaults import overlay
 from emu_gen.errors import InputError
 from emu_gen.families.catalog import DEMO, DEMOS, known_model
 from emu_gen.media.metadata import is_unaltered, read_settings
 from emu_gen.media.pictures import read_file
 from emu_gen.media.settings import Settings, describe_adapters
-from emu_gen.request import OPTIONS, Encoded, overlay
+from emu_gen.request import OPTIONS, Encoded
 
 log = logging.getLogger("emu_gen")
 

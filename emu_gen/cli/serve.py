@@ -9,7 +9,7 @@ from contextlib import closing
 from emu_gen.cli import arguments
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
-from emu_gen.request import Request
+from emu_gen.request import check_options
 from emu_gen.server.access import KEY_VARIABLE, AccessPolicy
 from emu_gen.server.address import bind, url_of
 
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
         host, key, arguments.read(given, "no_api_key", values.switch, False)
     )
     options, defaults = arguments.model_options(given), arguments.request_options(given)
-    Request("any", task="story", **defaults)  # A story takes every option, so this checks them all.
+    defaults = check_options(defaults)
     for package in _PACKAGES:
         if importlib.util.find_spec(package) is None:
             raise InputError(f"serve needs {package}: pip install 'emu-gen[serve]'")

@@ -1,26 +1,24 @@
 """Option values, read from typed values or from text. A reader raises ValueError with the cause."""
 
-import difflib
 import math
 import numbers
 import os
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from emu_gen.errors import InputError, OptionError
-from emu_gen.io.option_names import ALIASES, BAAI_DOCS, BAAI_ONLY, SIDES, normalise
+from emu_gen.errors import OptionError
 
 Reader = Callable[[Any], Any]
 
-_SHOWN_PROBLEMS = 20
 _LARGEST_LONE_RATIO = 16  # 256 by 16 codes, the longest picture that has the usual area
 
 
-def _shown(value: Any) -> str:
-    shown = repr(value)
-    return shown if len(shown) <= 60 else f"{shown[:57]}..."
+def shown(value: Any) -> str:
+    """A value as a message quotes it, cut short if it is long."""
+    whole = repr(value)
+    return whole if len(whole) <= 60 else f"{whole[:57]}..."
 
 
 def whole(low: int, high: int | None = None) -> Reader:
@@ -38,7 +36,7 @@ def whole(low: int, high: int | None = None) -> Reader:
             )
         is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
         if not is_whole or value < low or (high is not None and value > high):
-            raise ValueError(f"must be a whole number {wanted}, not {_shown(value)}")
+            raise ValueError(f"must be a whole number {wanted}, not {shown(value)}")
         return int(value)
 
     return read
@@ -50,7 +48,7 @@ def real(low: float, high: float, *, above: bool = False) -> Reader:
     def read(value: Any) -> float:
         number = _to_float(value)
         if not low <= number <= high or (above and number == low):
-            raise ValueError(f"must be a number {wanted}, not {_shown(value)}")
+            raise ValueError(f"must be a number {wanted}, not {shown(value)}")
         return number
 
     return read
@@ -70,7 +68,7 @@ def one_of(choices: Collection[str]) -> Reader:
     def read(value: Any) -> str:
         name = str(value).strip().lower()
         if name not in choices:
-            raise ValueError(f"must be one of {', '.join(choices)}, not {_shown(value)}")
+            raise ValueError(f"must be one of {', '.join(choices)}, not {shown(value)}")
         return name
 
     return read
@@ -79,13 +77,13 @@ def one_of(choices: Collection[str]) -> Reader:
 def switch(value: Any) -> bool:
     name = str(value).strip().lower()
     if name not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
-        raise ValueError(f"must be true or false, not {_shown(value)}")
+        raise ValueError(f"must be true or false, not {shown(value)}")
     return name in ("true", "yes", "on", "1")
 
 
 def text(value: Any) -> str:
     if not isinstance(value, str):
-        raise ValueError(f"must be text, not {_shown(value)}")
+        raise ValueError(f"must be text, not {shown(value)}")
     try:
         value.encode()
     except UnicodeEncodeError:
@@ -98,7 +96,7 @@ def encoding(value: Any) -> str:
         "a".encode(name := text(value).strip())
     except (LookupError, ValueError):
         raise ValueError(
-            f"must be a text encoding, such as utf-8, cp1252 or gbk, not {_shown(value)}"
+            f"must be a text encoding, such as utf-8, cp1252 or gbk, not {shown(value)}"
         ) from None
     return name
 
@@ -112,7 +110,7 @@ def named_path(value: Any) -> Path:
     """Refuses an empty path, as from an unset shell variable, which would mean this folder."""
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(value, str) or not value or "\0" in value:
-        raise ValueError(f"must be a path, not {_shown(value)}")
+        raise ValueError(f"must be a path, not {shown(value)}")
     return path(value)
 
 
@@ -128,7 +126,7 @@ def size(value: Any) -> tuple[int, int]:
     try:
         width, height = (whole(1, 10**9)(side) for side in sides)
     except ValueError:
-        raise ValueError(f"must be WIDTHxHEIGHT, such as 1024x768, not {_shown(value)}") from None
+        raise ValueError(f"must be WIDTHxHEIGHT, such as 1024x768, not {shown(value)}") from None
     return width, height
 
 
@@ -157,7 +155,7 @@ def aspect(value: Any) -> float | str:
     width, height, *rest = [_to_float(part) for part in parts] + [1.0]
     if len(rest) > 1 or not (width > 0 and height > 0 and 1e-6 < width / height < 1e6):
         raise ValueError(
-            f"must be WIDTH:HEIGHT, such as 16:9, a number, or auto, not {_shown(value)}"
+            f"must be WIDTH:HEIGHT, such as 16:9, a number, or auto, not {shown(value)}"
         )
     # A float has passed through here already, perhaps as 20:1, or was computed.
     if len(parts) == 1 and width > _LARGEST_LONE_RATIO and not isinstance(value, float):
@@ -173,47 +171,3 @@ def read_value(name: str, value: Any, read: Reader) -> Any:
         return read(value)
     except ValueError as error:
         raise OptionError(name, str(error)) from None
-
-
-def option_name(key: object, known: Collection[str]) -> str:
-    """The name in `known` that `key` stands for, as `Top-K` and `image_top_k` do for `top_k`."""
-    name = normalise(key)
-    if name in known or (name := ALIASES.get(name, name)) in known:
-        return name
-    if name in BAAI_ONLY:
-        remedy = BAAI_DOCS
-    elif close := difflib.get_close_matches(name, list(known), n=1):
-        remedy = f"Did you mean {close[0]}?"
-    else:
-        remedy = f"The options are: {', '.join(known)}."
-    raise InputError(f"unknown option {_shown(key)}. {remedy}")
-
-
-def by_option_name(given: Mapping[Any, Any], known: Collection[str]) -> dict[str, Any]:
-    """`given` under our names. Its unknown keys are reported together."""
-    options: dict[str, Any] = {}
-    problems = []
-    for key, value in given.items():
-        try:
-            if (name := option_name(key, known)) in options:
-                raise InputError(f"{name} is given twice, the second time as {key}.")
-            options[name] = value
-        except InputError as error:
-            problems.append(str(error))
-            if len(problems) == _SHOWN_PROBLEMS:
-                break
-    if problems:
-        raise InputError("\n".join(problems))
-    return options
-
-
-def join_sides(options: dict[str, Any]) -> dict[str, Any]:
-    """Replaces `width` and `height` with `size`. BAAI's `target_` pair counts codes, not pixels."""
-    options = dict(options)
-    for pair, scale in ((SIDES[:2], 1), (SIDES[2:], 16)):
-        if given := [name for name in pair if name in options]:
-            if "size" in options or len(given) == 1:
-                raise InputError(f"give {pair[0]} and {pair[1]} together, or size")
-            sides = (read_value(name, options.pop(name), whole(1)) for name in pair)
-            options["size"] = tuple(scale * side for side in sides)
-    return options

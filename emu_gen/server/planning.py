@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 
 from PIL import Image
 
+from emu_gen.defaults import overlay
 from emu_gen.errors import DoesNotFitError, InputError, OptionError
 from emu_gen.media.pictures import open_picture, opened
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import Pipeline, Plan, Result
-from emu_gen.request import Encoded, Request, overlay
+from emu_gen.request import Encoded, Request
 from emu_gen.server.errors import ApiError, bad_field, with_field_names
 from emu_gen.tasks import SINGLE_IMAGE
 

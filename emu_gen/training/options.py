@@ -7,6 +7,7 @@ from typing import Any
 from emu_gen.errors import CheckpointError, InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.declarations import declared, option, read_options
+from emu_gen.io.option_names import option_name
 from emu_gen.request import SEEDS
 
 DEFAULT_RANK = 32
@@ -101,7 +102,7 @@ def resolve(
     """`own` holds the model's defaults: options under `lora` and under `full`."""
     try:
         listed = own.get("full" if given.full else "lora", {}).items()
-        defaults = TrainOptions(**{values.option_name(k, OPTIONS): v for k, v in listed})
+        defaults = TrainOptions(**{option_name(k, OPTIONS): v for k, v in listed})
     except InputError as error:
         raise CheckpointError("the model's emu_gen.json: training: ", error.message) from None
     filled: dict[str, Any] = _BOTH | (_FULL if given.full else _LORA)

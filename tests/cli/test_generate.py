@@ -55,10 +55,20 @@ def test_the_json_report(capsys, quick, tmp_path):
     assert pixels("again.png") == pixels("fox.png")
 
 
+@pytest.mark.parametrize("in_terminal", [True, False])
+def test_progress_is_a_bar_in_a_terminal_and_plain_lines_in_a_log(
+    capsys, quick, monkeypatch, in_terminal
+):
+    monkeypatch.setattr("emu_gen.io.progress.LOG_SECONDS", 0)
+    monkeypatch.setattr("sys.stderr.isatty", lambda: in_terminal)
+    printed = succeeds(capsys, "generate", "a", *quick)
+    assert "rows/s" in printed.err and ("\r" in printed.err) == in_terminal
+
+
 def test_a_seed_is_drawn_and_shown_and_a_default_name_never_overwrites(capsys, quick, tmp_path):
     printed = succeeds(capsys, "generate", "a/fox", *quick)
     seed = read_settings(tmp_path / printed.out.strip()).request["seed"]
-    assert f"Seed {seed}." in printed.err and "rows/s" in printed.err
+    assert f"Seed {seed}." in printed.err
     succeeds(capsys, "generate", "a/fox", *quick, "--seed", seed)
     first, second = (tmp_path / "outputs").iterdir()
     assert pixels(first) == pixels(second)
@@ -309,7 +319,8 @@ def test_default_names_sort_in_order_and_hold_the_seed(capsys, quick):
         (["generate", "a", "--sead", "1"], "--sead. Did you mean --seed?"),
         (["generate", "--prompt", "a fox"], "needs no flag"),
         (["generate", "a", "--width", "64", "--height=64"], "Use --size, as in"),
-        (["generate", "a", "--cfg", "3"], "Use --guidance"),
+        (["generate", "a", "--scale", "3"], "Use --guidance"),
+        (["generate", "a", "--cfg", "-1"], "--guidance: must be a number"),
         (["generate", "a", "--top_k=3"], "Did you mean --top-k?"),
         (["generate", "a", "--steps", "30"], "not a diffusion model"),
         (["edit", "a", "-i", "photo.png"], "Use --image"),
