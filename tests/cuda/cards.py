@@ -17,6 +17,7 @@ CARDS = {
     32: Card(120, 32_100),
     24: Card(89, 24_080),
     16: Card(89, 15_900),
+    15: Card(75, 14_900),  # a T4
     8: Card(89, 7_800),
 }
 
@@ -35,6 +36,12 @@ class Case(NamedTuple):
     edits: bool = True
     fits: bool = True
     quick: bool = False  # runs without FULL=1
+    brief: bool = False  # makes one picture and one edit, with no batch and no server
+    commands: bool = False  # also runs `generate` and `edit`, each of which loads the model again
+
+    @property
+    def has_graphs(self):
+        return CARDS[self.gigabytes].sm >= 80
 
     def __str__(self):
         options = self.options.replace("--", "").split()
@@ -42,7 +49,10 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("u0-4b", 8, "--quantize int4", quick=True),
+    Case("u0-4b", 8, "--quantize int4", quick=True, commands=True),
+    Case("u0-4b", 15, quick=True, brief=True),
+    Case("u0-4b", 15, "--quantize int4", brief=True),
+    Case("u0-4b", 24, "--quantize int4 --max-autotune", brief=True),
     Case("u0-flash", 24, "--quantize int4", edits=False, quick=True),
     Case("u0-4b", 16, quick=True),
     Case("u0-flash", 80, quick=True),

@@ -26,7 +26,8 @@ def card_for(case):
         real = torch.cuda.get_device_properties(0)
         has_fp8 = (real.major, real.minor) >= (8, 9)
         is_large_enough = real.total_memory >= (card.mib - CONTEXT_MIB // 2) * 2**20
-        if is_large_enough and (has_fp8 or "fp8" not in case.options):
+        takes_same_paths = (real.major >= 8) == case.has_graphs
+        if is_large_enough and takes_same_paths and (has_fp8 or "fp8" not in case.options):
             return {}
     return null_gpu.environment(*card)
 

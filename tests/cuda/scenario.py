@@ -15,7 +15,8 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from PIL import Image
+from matplotlib.cbook import get_sample_data
+from PIL import Image, ImageOps
 
 from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.cli.main import main
@@ -29,9 +30,9 @@ PICTURE = Request("A red fox asleep in the snow", size=(1024, 1024), seed=0)
 
 
 def write_photograph(path, size):
-    """A JPEG of a camera's size, with detail in every channel."""
-    channels = [Image.effect_noise((200, 150), 80).resize(size) for _ in range(3)]
-    Image.merge("RGB", channels).save(path)
+    """The US Navy's portrait of Grace Hopper, which is in the public domain, at a camera's size."""
+    with Image.open(get_sample_data("grace_hopper.jpg", asfileobj=False)) as portrait:
+        ImageOps.fit(portrait, size).save(path)
     return path
 
 
@@ -73,6 +74,9 @@ def run_stage(pipeline, activity, *batches):
 def stages(case, photograph, other_photograph):
     """Each stage's name and its batches."""
     yield "picture", [[PICTURE]]
+    if case.brief:
+        yield "edit", [[edit_of(photograph)]]
+        return
     # The stand-in vocabulary has a token for each letter.
     yield "longer prompts", [[replace(PICTURE, prompt=PICTURE.prompt + "x" * n)] for n in (1, 200)]
     if case.edits:
@@ -81,6 +85,12 @@ def stages(case, photograph, other_photograph):
     yield "eight", [eight]
     if case.edits:  # the cache has grown as far as it can, and a new reference needs the encoder
         yield "edit among others", [[eight[0], edit_of(other_photograph), eight[1]]]
+
+
+def run_command(arguments, output):
+    """The exit code and the size of the picture."""
+    exit_code = main([*arguments, "--size", "1024x1024", "--seed", "0", "-o", str(output)])
+    return exit_code, Image.open(output).size if output.exists() else None
 
 
 def layer_launches():
@@ -92,8 +102,9 @@ def layer_launches():
 
 def run(case, folder, scratch):
     flags = ["--model", str(folder), *case.options.split()]
-    words = iter(flags)
-    options = ModelOptions(**{flag[2:].replace("-", "_"): next(words) for flag in words})
+    named = (option.split() for option in case.options.split("--")[1:])
+    settings = {name.replace("-", "_"): next(iter(value), True) for name, *value in named}
+    options = ModelOptions(model=str(folder), **settings)
     photo = write_photograph(scratch / "photo.jpg", (4032, 3024))
     other = write_photograph(scratch / "other.jpg", (3024, 4032))
     activity = probes.Activity()
@@ -110,7 +121,7 @@ def run(case, folder, scratch):
     report["stranded"] = (torch.cuda.memory_reserved() - torch.cuda.memory_allocated()) / GIB
     report["offload"] = pipeline.placement.offload
     report["fast_paths"] = {one.name: one.passed for one in pipeline.engine.runner.checks}
-    if null_gpu.is_active():
+    if null_gpu.is_active() and case.has_graphs:
         report["layer"] = layer_launches()
     probes.take_memory(0.4 * GIB)
     report["stages"] = {
@@ -121,7 +132,16 @@ def run(case, folder, scratch):
     pipeline.close()
     report["after_close"] = torch.cuda.memory_allocated() / GIB
     gc.enable()
-    report["server"] = serve_mixed_load(flags, photo if case.edits else None)
+    if not case.brief:
+        report["server"] = serve_mixed_load(flags, photo if case.edits else None)
+    if case.commands:
+        commands = ["generate", PICTURE.prompt], ["edit", "Add a red hat", "--image", str(photo)]
+        report["commands"] = {
+            words[0]: run_command([*words, *flags], scratch / f"{words[0]}.png")
+            for words in commands
+        }
+    if null_gpu.is_active():
+        report["spilling"] = null_gpu.spilling_kernels()
     return report
 
 

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from emu_gen.engine.cost import LAUNCHES
+from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL, SAMPLING
 from tests.cuda.cards import CASES
 from tests.cuda.server_load import SIZES
 
@@ -23,15 +24,31 @@ def by_stage(report, fact):
 def test_every_picture_is_made_although_another_program_takes_memory(case, report):
     counts = {"picture": 1, "longer prompts": 2, "eight": 8}
     counts |= {"edit": 1, "edit among others": 3} if case.edits else {}
+    counts = {"picture": 1, "edit": 1} if case.brief else counts
     expected = {name: ["1024x1024"] * count for name, count in counts.items()}
     assert by_stage(report, "outcomes") == expected, report["log"]
 
 
 @for_cases()
 def test_every_fast_path_is_in_use(case, report):
-    assert list(report["fast_paths"].values()) == [True] * 4, report["log"]
-    for sign in ("dequantised on every pass", "running eagerly", "failed its check"):
+    expected = [SAMPLING, COMPILED] + [KERNEL, GRAPHS] * case.has_graphs
+    assert report["fast_paths"] == dict.fromkeys(expected, True), report["log"]
+    for sign in ("dequantised on every pass", "running eagerly", "failed its check", "Not using"):
         assert sign not in report["log"]
+
+
+@for_cases(lambda case: case.commands)
+def test_generate_and_edit_save_their_pictures(case, report):
+    expected = {"generate": [0, [1024, 1024]], "edit": [0, [1024, 1024]]}
+    assert report["commands"] == expected, report["log"]
+
+
+# A race launches candidates that it then rejects.
+@for_cases(lambda case: case.fits and "autotune" not in case.options)
+def test_no_kernel_in_use_spills_registers(case, report):
+    if "spilling" not in report:
+        pytest.skip("only the null GPU sees every kernel that is launched")
+    assert report["spilling"] == []
 
 
 @for_cases()
@@ -49,9 +66,9 @@ def test_a_sampling_pass_waits_for_the_card_once(case, report):
     assert by_stage(report, "syncs_a_pass") == {name: [1] for name in report["stages"]}
 
 
-@for_cases()
+@for_cases(lambda case: case.fits and case.has_graphs)
 def test_a_picture_runs_from_graphs_that_outlive_longer_prompts(case, report):
-    for name in ("picture", "longer prompts"):
+    for name in ["picture"] if case.brief else ["picture", "longer prompts"]:
         stage = report["stages"][name]
         assert stage["destroyed"] == 0, name
         assert stage["replayed"] >= 0.95 * stage["passes"], name
@@ -74,10 +91,11 @@ def test_check_estimates_the_peak(case, report):
 @for_cases()
 def test_closing_frees_the_card_and_a_server_then_answers_everyone(case, report):
     assert report["after_close"] < 0.1
-    assert report["server"] == {"exit_code": 0, "replies": [[size, size] for size in SIZES]}
+    if not case.brief:
+        assert report["server"] == {"exit_code": 0, "replies": [[size, size] for size in SIZES]}
 
 
-@for_cases()
+@for_cases(lambda case: case.fits and case.has_graphs)
 def test_a_layer_takes_no_more_launches_than_the_projections_assume(case, report):
     if "layer" not in report:
         pytest.skip("only the null GPU lists the kernels of a graph")

@@ -7,6 +7,8 @@ import json
 import sys
 from pathlib import Path
 
+import torch
+
 from emu_gen.cli.main import main
 from emu_gen.training import digests, memory
 from tests.cuda import null_gpu, probes
@@ -37,6 +39,7 @@ if __name__ == "__main__":
     gigabytes, task, scratch, *flags = sys.argv[1:]
     if null_gpu.is_active():
         cudnn = null_gpu.replace_cudnn()
+        torch.backends.cuda.enable_cudnn_sdp(False)  # transformers' attention would take it
         null_gpu.skip_reading_weights()
         digests.of_files = lambda paths: [path.name for path in paths]
     probes.cap_memory(CARDS[int(gigabytes)])

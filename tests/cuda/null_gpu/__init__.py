@@ -1,10 +1,10 @@
 """The null GPU: a stand-in for the CUDA driver, on which torch's CUDA build runs with no card.
 
 The real allocator, Inductor, Triton and CUDA graphs all run on it, at full size. So it shows
-crashes, recompiles, host syncs, launches, fragmentation and peak memory. It cannot show any value
-(every result is zero, so the self-checks pass for nothing), any time, cuDNN's workspace, or NCCL.
+crashes, recompiles, host syncs, launches, spills, fragmentation and peak memory. It cannot show any
+value (every result is zero, so the trials pass for nothing), any time, cuDNN's workspace, or NCCL.
 
-It is written for torch 2.11. Another version may need more names in `no_ops.txt`.
+It runs torch 2.11 and 2.14. Another version may need more names in `no_ops.txt`.
 """
 
 import ctypes
@@ -64,7 +64,16 @@ def is_active():
 
 def last_graph():
     """The names of the kernels in the CUDA graph that was captured last."""
-    read = ctypes.CDLL(str(LIBRARY)).null_gpu_last_graph
+    return _lines("null_gpu_last_graph")
+
+
+def spilling_kernels():
+    """Each Triton kernel, ours or the compiler's, that has been launched and spills registers."""
+    return _lines("null_gpu_spilling")
+
+
+def _lines(function):
+    read = getattr(ctypes.CDLL(str(LIBRARY)), function)
     read.restype = ctypes.c_char_p
     return read().decode().splitlines()
 
@@ -95,5 +104,4 @@ def replace_cudnn():
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # torch warns of every replaced kernel
         library.impl("cudnn_convolution", convolution, "CUDA")
-    torch.backends.cuda.enable_cudnn_sdp(False)
     return library

@@ -1,15 +1,20 @@
 // A stand-in for the CUDA driver, the runtime and cuBLAS. It accepts every call and computes
-// nothing, but it accounts for device memory and counts the kernels in each captured graph.
+// nothing, but it accounts for device memory, lists the kernels in each captured graph, refuses
+// to replay a graph whose cuBLAS workspace is gone, and notes the kernels that spill registers.
 // Functions that only have to succeed are listed in no_ops.txt.
 #include <cuda.h>
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
+#include <elf.h>
 
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
+#include <iterator>
 #include <map>
 #include <mutex>
+#include <set>
 #include <string>
 #include <unordered_map>
 
@@ -20,9 +25,10 @@
 static const int SM = atoi(getenv("NULL_GPU_SM"));
 static const size_t TOTAL = (size_t)atol(getenv("NULL_GPU_MIB")) << 20;
 static const size_t CONTEXT = 600 << 20;  // what a real driver takes before the first tensor
-static const int PROCESSORS = SM == 90 ? 132 : SM == 80 ? 108 : 128;
-static const int SHARED_MEMORY = SM == 90 ? 233472 : SM == 80 ? 167936 : 102400;
-static const int THREADS = SM == 90 || SM == 80 ? 2048 : 1536;  // on one processor
+static const int PROCESSORS = SM == 90 ? 132 : SM == 80 ? 108 : SM == 75 ? 40 : 128;
+static const int SHARED_MEMORY = SM == 90 ? 233472 : SM == 80 ? 167936 : SM == 75 ? 65536 : 102400;
+static const int BLOCK_SHARED_MEMORY = SHARED_MEMORY - (SM < 80 ? 0 : 1024);
+static const int THREADS = SM == 90 || SM == 80 ? 2048 : SM == 75 ? 1024 : 1536;  // on one processor
 
 API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
   memset(p, 0, sizeof *p);
@@ -38,7 +44,7 @@ API cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int) {
   p->regsPerMultiprocessor = p->regsPerBlock = 65536;
   p->sharedMemPerBlock = 49152;
   p->sharedMemPerMultiprocessor = SHARED_MEMORY;
-  p->sharedMemPerBlockOptin = SHARED_MEMORY - 1024;
+  p->sharedMemPerBlockOptin = BLOCK_SHARED_MEMORY;
   p->l2CacheSize = 50 << 20;
   p->maxBlocksPerMultiProcessor = 32;
   p->memoryBusWidth = 5120;
@@ -68,7 +74,7 @@ static int attribute(int name) {
     case cudaDevAttrComputeCapabilityMajor: return SM / 10;
     case cudaDevAttrComputeCapabilityMinor: return SM % 10;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return SHARED_MEMORY;
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return SHARED_MEMORY - 1024;
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return BLOCK_SHARED_MEMORY;
     default: return 1;
   }
 }
@@ -127,6 +133,7 @@ API cudaError_t cudaGetLastError() {
 API const char* cudaGetErrorString(cudaError_t error) {
   if (error == cudaErrorMemoryAllocation) return "out of memory";
   if (error == cudaErrorStreamCaptureUnsupported) return "operation not permitted when stream is capturing";
+  if (error == cudaErrorIllegalAddress) return "a graph points at memory that has been freed";
   return "an error of the null GPU";
 }
 API const char* cudaGetErrorName(cudaError_t error) { return cudaGetErrorString(error); }
@@ -142,6 +149,12 @@ static auto& block_sizes = *new std::map<size_t, size_t>;
 
 static size_t whole_pages(size_t bytes) { return (bytes + PAGE - 1) / PAGE * PAGE; }
 static bool is_on_device(size_t address) { return address / FIRST_ADDRESS == 1; }
+
+static bool is_mapped(size_t address) {
+  std::lock_guard<std::mutex> guard(memory_lock);
+  auto after = block_sizes.upper_bound(address);
+  return after != block_sizes.begin() && address < std::prev(after)->first + std::prev(after)->second;
+}
 
 API cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   std::lock_guard<std::mutex> guard(memory_lock);
@@ -182,38 +195,46 @@ API CUresult cuPointerGetAttribute(void* data, CUpointer_attribute, CUdeviceptr 
 
 // ---- Streams and graphs ----
 
+struct Graph {
+  size_t nodes = 0;
+  std::string names;
+  std::set<size_t> workspaces;
+};
+
 static bool capturing;
 static cudaStream_t captured_stream;
 static unsigned long long capture_id;
-static size_t node_count;
-static auto& node_names = *new std::string;
+static Graph* captured = new Graph;  // the latest
 
 static int launch(const char* name) {
   if (capturing) {
-    node_count++;
-    node_names.append(name ? name : "unnamed").append("\n");
+    captured->nodes++;
+    captured->names.append(name ? name : "unnamed").append("\n");
   }
   return 0;
 }
 
 // The kernels and copies of the graph that was captured last, one a line.
-API const char* null_gpu_last_graph() { return node_names.c_str(); }
+API const char* null_gpu_last_graph() { return captured->names.c_str(); }
 
 API cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   capturing = true;
   captured_stream = stream;
   capture_id++;
-  node_count = 0;
-  node_names.clear();
+  captured = new Graph;
   return cudaSuccess;
 }
-// A graph's handle is its number of nodes plus one.
 API cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t* graph) {
   capturing = false;
-  return RUNTIME(graph, node_count + 1);
+  return RUNTIME(graph, captured);
 }
 API cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, size_t* count) {
-  return RUNTIME(count, (size_t)graph - 1);
+  return RUNTIME(count, ((Graph*)graph)->nodes);
+}
+API cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t) {
+  for (size_t workspace : ((Graph*)executable)->workspaces)
+    if (!is_mapped(workspace)) return last_error = cudaErrorIllegalAddress;
+  return cudaSuccess;
 }
 API cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
   return RUNTIME(executable, graph);
@@ -229,7 +250,9 @@ API cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureS
 API cudaError_t cudaDeviceSynchronize() {
   return capturing ? last_error = cudaErrorStreamCaptureUnsupported : cudaSuccess;
 }
-API cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaDeviceSynchronize(); }
+API cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  return stream == captured_stream ? cudaDeviceSynchronize() : cudaSuccess;
+}
 API cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return RUNTIME(stream, malloc(64)); }
 API cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return RUNTIME(priority, 0); }
 API cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
@@ -280,28 +303,79 @@ API cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* bloc
   return RUNTIME(blocks, 4);
 }
 
-// Triton's kernels go through the driver. A function's handle is its name.
-API CUresult cuModuleLoadData(CUmodule* module, const void*) { return DRIVER(module, 8); }
-API CUresult cuModuleLoad(CUmodule* module, const char*) { return DRIVER(module, 8); }
-API CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) { return DRIVER(function, strdup(name)); }
-API CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction) {
+// Triton's kernels go through the driver, and a module holds one of them.
+struct Kernel {
+  std::string name;
+  unsigned stack_bytes;  // a thread's, for the values that do not fit in its registers
+  bool is_noted = false;
+};
+static auto& spilling = *new std::string;
+
+// The kernels that have been launched and that spill registers, one a line.
+API const char* null_gpu_spilling() { return spilling.c_str(); }
+
+// A cubin is an ELF file. Its section ".nv.info" has records of a format, an attribute and a size.
+static unsigned stack_bytes(const char* cubin) {
+  const int SIZED_FORMAT = 4, FRAME_SIZE = 0x11;
+  auto header = (const Elf64_Ehdr*)cubin;
+  auto sections = (const Elf64_Shdr*)(cubin + header->e_shoff);
+  const char* names = cubin + sections[header->e_shstrndx].sh_offset;
+  unsigned most = 0;
+  for (auto section = sections; section < sections + header->e_shnum; section++) {
+    if (strcmp(names + section->sh_name, ".nv.info")) continue;
+    const char *record = cubin + section->sh_offset, *end = record + section->sh_size;
+    for (; record < end; record += 4 + (record[0] == SIZED_FORMAT ? *(uint16_t*)(record + 2) : 0))
+      if (record[1] == FRAME_SIZE) most = std::max(most, *(unsigned*)(record + 8));
+  }
+  return most;
+}
+
+API CUresult cuModuleLoadData(CUmodule* module, const void* cubin) {
+  return DRIVER(module, new Kernel{"", stack_bytes((const char*)cubin)});
+}
+API CUresult cuModuleLoad(CUmodule* module, const char* path) {
+  std::ifstream file(path, std::ios::binary);
+  std::string cubin(std::istreambuf_iterator<char>(file), {});
+  return file ? cuModuleLoadData(module, cubin.data()) : CUDA_ERROR_FILE_NOT_FOUND;
+}
+API CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  ((Kernel*)module)->name = name;
+  return DRIVER(function, module);
+}
+API CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction function) {
+  if (name == CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES) return DRIVER(value, ((Kernel*)function)->stack_bytes);
   return DRIVER(value, name == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : name == CU_FUNC_ATTRIBUTE_NUM_REGS ? 32 : 0);
 }
 API CUresult cuLaunchKernel(CUfunction function, unsigned, unsigned y, unsigned z, unsigned, unsigned, unsigned,
                             unsigned shared, CUstream, void**, void**) {
-  if (y > 65535 || z > 65535 || shared > SHARED_MEMORY - 1024) return CUDA_ERROR_INVALID_VALUE;
-  return (CUresult)launch((char*)function);
+  if (y > 65535 || z > 65535 || shared > BLOCK_SHARED_MEMORY) return CUDA_ERROR_INVALID_VALUE;
+  auto kernel = (Kernel*)function;
+  if (kernel->stack_bytes && !kernel->is_noted) {
+    kernel->is_noted = true;
+    spilling += kernel->name + ": " + std::to_string(kernel->stack_bytes) + " bytes\n";
+  }
+  return (CUresult)launch(kernel->name.c_str());
 }
 API CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void**, void**) {
   return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, 1, 1, 1, c->sharedMemBytes, 0, 0, 0);
 }
 
-API int cublasCreate_v2(void** handle) { return answer<int>(handle, malloc(8)); }
+API int cublasCreate_v2(void** handle) { return answer<int>(handle, calloc(1, 8)); }
 API int cublasLtCreate(void** handle) { return answer<int>(handle, malloc(8)); }
 API int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void* result, int* count) {
   memset(result, 0, 96);  // one cublasLtMatmulHeuristicResult_t
   return answer<int>(count, 1);
 }
-API int cublasGemmEx() { return launch("cublasGemmEx"); }
-API int cublasLtMatmul() { return launch("cublasLtMatmul"); }
-API int cublasSgemm_v2() { return launch("cublasSgemm"); }
+
+static int multiply(const char* name, size_t workspace) {
+  if (capturing && workspace) captured->workspaces.insert(workspace);
+  return launch(name);
+}
+// A handle holds the address of its workspace.
+API int cublasSetWorkspace_v2(size_t* handle, size_t workspace) { return answer<int>(handle, workspace); }
+API int cublasGemmEx(size_t* handle) { return multiply("cublasGemmEx", *handle); }
+API int cublasSgemm_v2(size_t* handle) { return multiply("cublasSgemm", *handle); }
+API int cublasLtMatmul(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*,
+                       size_t workspace) {
+  return multiply("cublasLtMatmul", workspace);
+}
