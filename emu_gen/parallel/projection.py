@@ -1,8 +1,9 @@
 """The docs' projections: `python -m emu_gen.parallel.projection`. Nothing is measured."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ from vq_decoder import EMU35 as VQ
 RANKS = (2, 4, 8)
 PICTURE = Grid(64, 64)
 CONTEXT = PICTURE.tokens // 2  # on average, over a picture
+GUESSES_THAT_HOLD = (1.0, 0.5)  # of those assumed. These give the two ends of each range
 
 
 class AssumedCard(NamedTuple):
@@ -41,6 +43,7 @@ class AssumedCard(NamedTuple):
     memory: float  # bytes free
     rates: Rates
     link: Interconnect
+    half: str = "bfloat16"  # its 16-bit format
 
 
 H100 = AssumedCard("H100, 80 GB", 78 * 2**30, GPU_RATES[9, 0], NVLINK)
@@ -48,10 +51,11 @@ L40S = AssumedCard("L40S, 48 GB", 44 * 2**30, Rates(0.75e12, 200e12), PCIE._repl
 RTX_4090 = AssumedCard("RTX 4090, 24 GB", 23.5 * 2**30, GPU_RATES[8, 9], PCIE)
 RTX_4080 = AssumedCard("RTX 4080, 16 GB", 15.5 * 2**30, Rates(0.6e12, 80e12), PCIE)
 RTX_4060 = AssumedCard("RTX 4060, 8 GB", 7.6 * 2**30, Rates(0.22e12, 24e12), PCIE)
+T4 = AssumedCard("T4, 15 GB", 14.5 * 2**30, GPU_RATES[7, 5], PCIE, "float16")
 CARDS = (RTX_4090, L40S, H100)  # those that are projected in groups
 
 _LARGE = ((H100, None), (H100, "fp8"), (H100, "int4"), (L40S, "fp8"), (RTX_4090, "int4"))
-_SMALL = ((H100, None), (RTX_4090, None), (RTX_4080, None), (RTX_4060, "int4"))
+_SMALL = ((H100, None), (RTX_4090, None), (RTX_4080, None), (T4, None), (RTX_4060, "int4"))
 _ONE_CARD = (("`u0-flash`", FLASHAR, _LARGE), ("`u0-4b`", U0_4B, _SMALL), ("34B", EMU35, _LARGE))
 
 
@@ -76,27 +80,32 @@ def pass_seconds(card: AssumedCard, ranks: int, scheme: str | None, window: int)
     return exchange_cost(share, placement, card.rates, card.link)(window, context=CONTEXT)
 
 
-def picture_seconds(card: AssumedCard, ranks: int, scheme: str | None, window: int) -> float:
-    return PICTURE.codes / assumed_codes(window) * pass_seconds(card, ranks, scheme, window)
+def _range(values: Iterable[float], form: Callable[[float], str] = "{:,.0f}".format) -> str:
+    """One figure where the rate of guesses makes no difference."""
+    return "–".join(dict.fromkeys(map(form, values)))
 
 
 def _time(card: AssumedCard, ranks: int, scheme: str | None) -> str:
     if peak_bytes(ranks, scheme) > card.memory:
         return "does not fit"
-    times = {window: picture_seconds(card, ranks, scheme, window) for window in WINDOWS}
-    best = min(times, key=times.__getitem__)
-    return f"{times[1]:.0f} / {times[best]:.0f} (window {best})"
+    one_pass = partial(pass_seconds, card, ranks, scheme)
+    best = (_at_best_window(one_pass, share)[1] for share in GUESSES_THAT_HOLD)
+    return f"{PICTURE.codes * one_pass(1):.0f} / {_range(best)}"
 
 
-def _sampling(config: ModelConfig, one_pass: PassCost, jobs: int, prefix: int) -> tuple[int, float]:
+def _at_best_window(one_pass: Callable[[int], float], share: float) -> tuple[float, float]:
+    """The passes and the seconds for a picture, given the seconds of a pass by its window."""
+    counts = {window: PICTURE.codes / assumed_codes(window, share) for window in WINDOWS}
+    best = min(WINDOWS, key=lambda window: counts[window] * one_pass(window))
+    return counts[best], counts[best] * one_pass(best)
+
+
+def _sampling(
+    config: ModelConfig, one_pass: PassCost, jobs: int, prefix: int, share: float
+) -> tuple[float, float]:
     """The passes and the seconds for `jobs` pictures together, each after `prefix` tokens."""
     if not config.vertical_layers:
-        counts = {window: PICTURE.codes / assumed_codes(window) for window in WINDOWS}
-        seconds, count = min(
-            (count * one_pass(window, jobs, prefix + CONTEXT), count)
-            for window, count in counts.items()
-        )
-        return round(count), seconds
+        return _at_best_window(partial(one_pass, jobs=jobs, context=prefix + CONTEXT), share)
     # The first pass feeds the prompt's last token, and the last diagonal is never fed.
     lengths = [1] + [len(rows_of(PICTURE, diagonal)) for diagonal in range(sum(PICTURE) - 2)]
     seconds = 0.0
@@ -112,7 +121,7 @@ def _one_card_cells(config: ModelConfig, card: AssumedCard, scheme: str | None) 
     """The passes for a picture, then seconds for a picture, an edit, and each of a batch."""
     placement = replace(_placement(1, scheme), offload=True)
     one_pass = pass_cost(config, placement, card.rates)
-    yield f"{_sampling(config, one_pass, 1, 0)[0]:,}"
+    yield _range(_sampling(config, one_pass, 1, 0, share)[0] for share in GUESSES_THAT_HOLD)
     for jobs, reference in ((1, None), (1, PICTURE), (BATCH_SIZE, None)):
         prefix = reference.tokens if reference else 0
         tokens = jobs * (2 * (PICTURE.tokens + prefix) + TEXT_TOKENS)
@@ -122,9 +131,12 @@ def _one_card_cells(config: ModelConfig, card: AssumedCard, scheme: str | None) 
         if estimate(config, VQ, placement, demand, low_memory=True, room=room).total > card.memory:
             yield "does not fit" if jobs == 1 else "fewer fit"
             continue
-        seconds = _sampling(config, one_pass, jobs, prefix)[1] / jobs
-        seconds += one_pass(prefix, context=prefix // 2) if reference else 0
-        yield f"{seconds:.1f} s" if seconds < 9.95 else f"{seconds:.0f} s"
+        prefill = one_pass(prefix, context=prefix // 2) if reference else 0
+        times = (
+            prefill + _sampling(config, one_pass, jobs, prefix, share)[1] / jobs
+            for share in GUESSES_THAT_HOLD
+        )
+        yield _range(times, lambda time: f"{time:.1f}" if time < 9.95 else f"{time:.0f}") + " s"
 
 
 def _markdown(head: list[str], rows: Iterable[list[str]]) -> str:
@@ -175,7 +187,7 @@ def one_card() -> str:
     return _markdown(
         head,
         (
-            [name, card.name, scheme or "bfloat16", *_one_card_cells(config, card, scheme)]
+            [name, card.name, scheme or card.half, *_one_card_cells(config, card, scheme)]
             for name, config, cases in _ONE_CARD
             for card, scheme in cases
         ),
@@ -185,7 +197,7 @@ def one_card() -> str:
 def assumptions() -> Iterator[str]:
     """The cards, and what depends on the weights' format."""
     yield _markdown(
-        ["Card", "Reads", "bfloat16 arithmetic", "Link to other cards", "Start of an all-reduce"],
+        ["Card", "Reads", "16-bit arithmetic", "Link to other cards", "Start of an all-reduce"],
         (
             [
                 name,
@@ -194,7 +206,7 @@ def assumptions() -> Iterator[str]:
                 f"{link.rate / 1e9:g} GB/s",
                 f"{link.latency * 1e6:g} µs",
             ]
-            for name, _, rates, link in (H100, L40S, RTX_4090, RTX_4080, RTX_4060)
+            for name, _, rates, link, _ in (H100, L40S, RTX_4090, RTX_4080, T4, RTX_4060)
         ),
     )
     yield _markdown(

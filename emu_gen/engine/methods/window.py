@@ -105,6 +105,7 @@ class AutoWindow:
             self._gain += 0.1 * ((settled - 1) / math.log2(window) - self._gain)
 
 
-def assumed_codes(window: int) -> float:
-    """The codes that a pass settles, as `--window auto` first assumes and every projection does."""
-    return 1 + AutoWindow.PRIOR * math.log2(window)
+def assumed_codes(window: int, share: float = 1.0) -> float:
+    """The codes that a pass settles if this `share` of the guesses hold that `--window auto` first
+    assumes. Nobody has measured the rate, so projections run from all of them to half."""
+    return 1 + share * AutoWindow.PRIOR * math.log2(window)
