@@ -23,8 +23,8 @@ from unittest.mock import patch
 import pytest
 
 # The most shared memory, in bytes, that one block may ask for.
-SHARED_MEMORY = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
-ARCHITECTURES = tuple(SHARED_MEMORY)
+SHARED_MEMORY = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+ARCHITECTURES = (80, 86, 89, 90, 120)  # on which Triton has tensor cores
 
 
 @contextmanager

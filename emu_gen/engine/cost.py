@@ -1,7 +1,7 @@
 """A model of the time that a pass takes, for `--window auto` and for the docs' projections.
 
 It reads no clock. In half precision another window rounds differently, so a window that followed
-measured times would make a seed unrepeatable.
+the times of the moment would make a seed unrepeatable. `tuning` gives it times that are stored.
 """
 
 import math
@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from emu_gen.model.cache import slot_bytes
@@ -59,14 +60,23 @@ class PassCost:
     attend: float = 0.0  # one position to one cached token
     per_pass: float = 0.0
     per_position: float = 0.0
+    # Positions and the seconds that a pass of so many took with an empty cache, if they were timed.
+    measured: tuple[tuple[int, float], ...] = ()
 
     def __call__(self, window: int, jobs: int = 1, context: int = 0) -> float:
         """For `jobs` that each feed `window` positions after `context` tokens."""
         positions = window * jobs
+        attention = context * math.hypot(jobs * self.read_cache, positions * self.attend)
+        if not self.measured:
+            return self._assumed(positions) + attention
+        counts, seconds = zip(*self.measured, strict=True)
+        growth = max(self._assumed(positions) / self._assumed(counts[-1]), 1)  # beyond the widest
+        return float(np.interp(positions, counts, seconds)) * growth + attention
+
+    def _assumed(self, positions: int) -> float:
         # Within a kernel, reading and arithmetic overlap, and the longer one sets the pace.
         matmuls = math.hypot(self.read, positions * self.multiply)
-        attention = context * math.hypot(jobs * self.read_cache, positions * self.attend)
-        return matmuls + attention + self.per_pass + positions * self.per_position
+        return matmuls + self.per_pass + positions * self.per_position
 
 
 def pass_weights(config: ModelConfig) -> int:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from emu_gen.engine import fast_paths
+from emu_gen.engine import fast_paths, tuning
 from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.methods.base import Method
@@ -48,11 +48,17 @@ class Runner:
         self.method: type[Method] = Diagonal if model.vertical else Raster
         self.cost = pass_cost(model.config, placement)
         self._masks: dict[Allowed, Tensor] = {}
+        tunes = placement.max_autotune and placement.kind.triton
         with self._working():
+            if tunes:
+                tuning.tune_products(model, placement)
             self.forward = Forward(model, placement)
             paths = fast_paths.wanted(placement) if paths is None else paths
             self.checks = fast_paths.switch_on(self.forward, paths)
         self._sampling_kernels = fast_paths.sampling_kernels(self.checks)
+        # Diagonals have no window to choose, and one rank alone cannot time the exchanges.
+        if tunes and not model.vertical and placement.ranks == 1:
+            self.cost = tuning.measured_cost(self)
 
     @contextmanager
     def _working(self) -> Iterator[None]:

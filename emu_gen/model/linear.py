@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from emu_gen.errors import OptionError
 from emu_gen.model.devices import KINDS
 from emu_gen.model.kernels.cpu_matmul import cpu_matmul
-from emu_gen.model.lowbit.formats import Parts, format_of, quantize, stored_shapes
+from emu_gen.model.lowbit.formats import Parts, format_of, matrix_shape, quantize, stored_shapes
 from emu_gen.model.lowbit.trial import choose_product
 from emu_gen.model.placement import Placement
 from vq_decoder.trial import Verdict
@@ -53,12 +53,14 @@ class LowBit(Linear):
         super().__init__()
         parts = dict(parts)
         self.register_buffer("column_scale", parts.pop("column_scale", None))
-        product, self.verdict = choose_product(parts, format_, dtype, head)
+        self.dtype, self.is_head, self.inputs = dtype, head, matrix_shape(parts)[1]
+        self.result_dtype = torch.float32 if head else dtype
+        self.product, self.verdict = choose_product(parts, format_, dtype, head)
         torch.cuda.empty_cache()  # or the weight could be cut from a larger block, and pin it
-        weight, scale = product.arrange(parts)
+        weight, scale = self.product.arrange(parts)
         self.register_buffer("weight", weight)
         self.register_buffer("scale", scale)
-        self.multiply, self.dtype = product.multiply, dtype
+        self.multiply = self.product.multiply  # until a race finds better
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x, x.dtype)

@@ -1,5 +1,6 @@
 """The int8 and int4 kernel: run under the interpreter, and compiled for real cards."""
 
+import itertools
 import re
 import subprocess
 from contextlib import contextmanager
@@ -12,12 +13,14 @@ import torch
 from emu_gen.model.config import EMU35
 from emu_gen.model.linear import quantize, stored_shapes
 from emu_gen.model.lowbit.formats import dequantize
-from emu_gen.model.lowbit.products import TRITON, plain_product
+from emu_gen.model.lowbit.products import TRITON, plain_product, triton_parts
 from tests.kernels import ARCHITECTURES, SHARED_MEMORY, compiled_for, interpreted
 
 triton = pytest.importorskip("triton")
 kernel = pytest.importorskip("emu_gen.model.kernels.matmul")
+candidates = pytest.importorskip("emu_gen.model.kernels.candidates")
 H100 = kernel.Card(132, 233_472, is_hopper=True)
+T4 = kernel.Card(40, 65_536, has_tensor_cores=False)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -88,9 +91,7 @@ def on_meta(shape, scheme, rows, dtype=torch.bfloat16):
     ],
 )
 def test_gives_the_plain_product_whatever_the_padding(scheme, rows, shape, dtype, splits):
-    torch.manual_seed(0)
-    parts = quantize(torch.randn(shape) * torch.rand(shape[0], 1) + 0.1, scheme)
-    parts.pop("column_scale", None)
+    parts = random_parts(scheme, shape)
     x = torch.randn(rows, shape[1]).to(dtype)
     x[0] = torch.nan
     result, launched = run(x, parts)
@@ -116,13 +117,87 @@ def test_every_byte_is_expanded_exactly(scheme, dtype, card):
 def test_the_real_shapes_fill_an_h100(scheme, rows):
     for shape in EMU35.layer_shapes().values():
         x, weight, _ = on_meta(shape, scheme, rows)
-        tiling = kernel.choose_tiling(x, weight, H100)
-        blocks = shape[0] // tiling.outputs * triton.cdiv(len(weight), tiling.share)
+        tile = kernel.default_tile(x, H100)
+        share = kernel.steps_a_block(x, weight, H100, tile)
+        blocks = shape[0] // tile.outputs * triton.cdiv(weight.shape[1], share)
         assert blocks >= (2 if rows == 2 else 0.9) * H100.processors
+
+
+def random_parts(scheme, shape, device="cpu"):
+    torch.manual_seed(0)
+    parts = quantize(
+        torch.randn(shape, device=device) * torch.rand(shape[0], 1, device=device) + 0.1, scheme
+    )
+    parts.pop("column_scale", None)
+    return parts
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_the_stored_parts_can_be_had_back(scheme):
+    parts = random_parts(scheme, (48, 192))
+    torch.testing.assert_close(triton_parts(*TRITON.arrange(parts)), parts, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_dequantising_in_pieces_gives_the_plain_product(scheme, dtype, monkeypatch):
+    monkeypatch.setattr(kernel, "EXPANDED_WEIGHTS", 128 * 256)  # and a last piece of 16 outputs
+    parts, x = random_parts(scheme, (144, 256)), torch.randn(5, 256).to(dtype)
+    with interpreted_with_assembly() as launched:
+        result = kernel.dequantise_then_multiply(x, *TRITON.arrange(parts))
+    expected = plain_product(x, parts)
+    assert launched == ["_expand"] * 2
+    assert (result - expected).abs().max() < TOLERANCES[dtype] * expected.abs().max()
+
+
+def int4pack_mm(x, packed, group, pairs):
+    """Torch's CUDA kernel in plain words. A lane holds its part of a tensor core's 8×32 operand."""
+    levels = torch.empty(8 * len(packed), x.shape[1])
+    for lane, word, nibble in itertools.product(range(32), range(4), range(8)):
+        first_input = 32 * word + 8 * (nibble % 4) + 2 * (lane % 4) + nibble // 4
+        levels[lane // 4 :: 8, first_input::128] = packed[:, :, lane, word] >> 4 * nibble & 15
+    scale, zero = pairs.float().repeat_interleave(group, 0).permute(2, 1, 0)
+    return x.float() @ ((levels - 8) * scale + zero).T
+
+
+def test_torchs_int4_kernel_is_given_our_memory_in_its_own_order(monkeypatch):
+    monkeypatch.setattr(torch, "_weight_int4pack_mm", int4pack_mm)
+    parts, x = random_parts("int4", (32, 384)), torch.randn(3, 384).bfloat16()
+    result = candidates.run(candidates.TORCH_INT4, x, *TRITON.arrange(parts), x.dtype)
+    torch.testing.assert_close(result, plain_product(x, parts), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("card", "scheme", "rows", "tiles", "others"),
+    [
+        (H100, "int4", 16, 3, ["torch int4pack"]),
+        (H100, "int8", 16, 3, []),
+        (H100, "int4", 128, 3, []),
+        (H100, "int8", 256, 3, ["dequantise then cuBLAS"]),
+        (T4, "int4", 16, 1, ["dequantise then cuBLAS"]),
+        (T4, "int4", 128, 0, ["dequantise then cuBLAS"]),
+    ],
+)
+def test_the_entrants_suit_the_card_and_the_rows(card, scheme, rows, tiles, others, monkeypatch):
+    monkeypatch.setattr(candidates, "card_of", lambda _: card)
+    x, weight, _ = on_meta((5120, 5120), scheme, rows)
+    assert candidates.entrants(x, weight, x.dtype)[tiles:] == others
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("scheme", "rows"), [("int4", 8), ("int4", 256), ("int8", 256)])
+def test_every_candidate_gives_the_plain_product_on_a_card(scheme, rows):
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
+    parts, x = random_parts(scheme, (8192, 5120), "cuda"), torch.randn(rows, 5120).to("cuda", dtype)
+    (weight, scale), expected = TRITON.arrange(parts), plain_product(x, parts)
+    for name in candidates.entrants(x, weight, dtype):
+        result = candidates.run(name, x, weight, scale, dtype)
+        assert (result - expected).norm() < 0.01 * expected.norm(), name
 
 
 def compile_and_read(architecture, scheme, rows, dtype, tmp_path):
     card = kernel.Card(132, SHARED_MEMORY[architecture] + 1024, architecture == 90)
+    card = T4 if architecture == 75 else card
     with compiled_for(architecture) as built:
         kernel.matmul(*on_meta(EMU35.layer_shapes()["down"], scheme, rows, dtype), dtype, card)
     (tmp_path / "cubin").write_bytes(built[0].asm["cubin"])
@@ -153,3 +228,10 @@ def test_hopper_waits_for_all_its_products_only_after_the_loop(scheme, tmp_path)
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_compiles_in_float16(scheme, tmp_path):
     assert "f32.f16.f16" in compile_and_read(89, scheme, 16, torch.float16, tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [2, 128])
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+def test_no_tile_spills_on_a_t4(scheme, rows, tmp_path):
+    assert "fma" in compile_and_read(75, scheme, rows, torch.float16, tmp_path)

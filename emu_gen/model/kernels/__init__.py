@@ -1,1 +1,1 @@
-"""Kernels. Import `attention` and `matmul` only where Triton is known to be present."""
+"""Kernels. Import `attention`, `matmul` and `candidates` only where Triton is present."""

@@ -3,10 +3,10 @@
 The kernel computes `weight @ x.T`. That way round the weights are the operand that tensor cores
 take from registers, and the few rows of a decoding pass fill their narrow side.
 
-A matrix is kept as 16-bit words [steps, outputs, words]. A step is one group of inputs, so a block
-reads one unbroken run of memory a step. Word j holds the step's inputs j, j + words, ... from its
-low bits up: shifting and masking a tile of words gives a *plane* of consecutive inputs, already
-where the tensor cores want it.
+A matrix is kept as 16-bit words [outputs / 8, steps, 8, words], and a step is one group of inputs.
+Word j holds the step's inputs j, j + words, ... from its low bits up: shifting and masking a tile
+of words gives a *plane* of consecutive inputs, already where the tensor cores want it. Outputs go
+in eights so that torch's int4 kernel can read the same memory.
 """
 
 # mypy: allow-untyped-defs, allow-incomplete-defs
@@ -20,43 +20,59 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-# Rows a block -> outputs a block, warps, stages of loads in flight. A fixed table, since timing
-# candidates cannot happen in a CUDA graph, and would let one seed give two pictures.
-TILES = {8: (64, 4, 4), 16: (64, 4, 4), 32: (128, 4, 3), 64: (128, 4, 3), 128: (128, 8, 3)}
+from emu_gen.model.devices import triton_has_tensor_cores
+
+
+class Tile(NamedTuple):
+    """The part of a product that one block computes."""
+
+    rows: int
+    outputs: int
+    warps: int
+    stages: int  # of loads in flight
+
+
+# What is used unless a race has found better. The first that has enough rows serves.
+TILES = (
+    Tile(8, 64, 4, 4),
+    Tile(16, 64, 4, 4),
+    Tile(32, 128, 4, 3),
+    Tile(64, 128, 4, 3),
+    Tile(128, 128, 8, 3),
+)
+NARROW_TILES = (Tile(8, 64, 4, 2), Tile(16, 32, 4, 2))  # without tensor cores, wider ones spill
+EXPANDED_WEIGHTS = 2**25  # that `dequantise_then_multiply` holds at a time
 
 
 class Card(NamedTuple):
     processors: int
     shared_memory: int  # bytes a processor
     is_hopper: bool = False
+    has_tensor_cores: bool = True  # that Triton can use
 
 
 @cache
 def card_of(device: torch.device) -> Card:
     card = torch.cuda.get_device_properties(device)
-    return Card(card.multi_processor_count, card.shared_memory_per_multiprocessor, card.major == 9)
+    memory, tensor_cores = card.shared_memory_per_multiprocessor, triton_has_tensor_cores(device)
+    return Card(card.multi_processor_count, memory, card.major == 9, tensor_cores)
 
 
-class Tiling(NamedTuple):
-    rows: int
-    outputs: int
-    warps: int
-    stages: int
-    share: int  # steps a block
+def default_tile(x: Tensor, card: Card) -> Tile:
+    tiles = TILES if card.has_tensor_cores else NARROW_TILES
+    if x.dtype == torch.float32:  # which has no exact tensor core
+        tiles = tiles[:2]
+    return next((tile for tile in tiles if tile.rows >= len(x)), tiles[-1])
 
 
-def choose_tiling(x: Tensor, weight: Tensor, card: Card) -> Tiling:
-    """The tiles, and the split of the inputs whose waves of blocks end soonest."""
-    steps, outputs, words = weight.shape
-    most = 16 if x.dtype == torch.float32 else max(TILES)  # float32 has no exact tensor core
-    rows = min(max(triton.next_power_of_2(len(x)), min(TILES)), most)
-    tile_outputs, warps, stages = TILES[rows]
-    stage_bytes = 2 * tile_outputs * words + rows * x.shape[1] // steps * x.element_size()
-    fit_registers = 4 if rows <= 16 else 2
-    resident = min(max(card.shared_memory // (stages * stage_bytes), 1), fit_registers)
-    tiles = triton.cdiv(len(x), rows) * triton.cdiv(outputs, tile_outputs)
-    share = _best_share(steps, tiles, resident * card.processors, rows)
-    return Tiling(rows, tile_outputs, warps, stages, share)
+def steps_a_block(x: Tensor, weight: Tensor, card: Card, tile: Tile) -> int:
+    """The split of the inputs whose waves of blocks end soonest."""
+    eights, steps, _, words = weight.shape
+    stage_bytes = 2 * tile.outputs * words + tile.rows * x.shape[1] // steps * x.element_size()
+    fit_registers = 4 if tile.rows <= 16 else 2
+    resident = min(max(card.shared_memory // (tile.stages * stage_bytes), 1), fit_registers)
+    tiles = triton.cdiv(len(x), tile.rows) * triton.cdiv(8 * eights, tile.outputs)
+    return _best_share(steps, tiles, resident * card.processors, tile.rows)
 
 
 @cache
@@ -73,18 +89,26 @@ def _best_share(steps: int, tiles: int, wave: int, rows: int) -> int:
     return triton.cdiv(steps, min(range(1, max(most, 1) + 1), key=duration))
 
 
-def matmul(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, card: Card) -> Tensor:
+def matmul(
+    x: Tensor,
+    weight: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype,
+    card: Card,
+    tile: Tile | None = None,
+) -> Tensor:
     """x [rows, inputs] -> [rows, outputs], with `weight` and `scale` as `_matmul` describes."""
-    steps, outputs, words = weight.shape
-    rows, step = len(x), x.shape[1] // steps
+    eights, steps, _, words = weight.shape
+    rows, outputs, step = len(x), 8 * eights, x.shape[1] // steps
     out = x.new_empty((rows, outputs), dtype=dtype)
     if not rows:
         return out
-    tile = choose_tiling(x, weight, card)
-    splits = triton.cdiv(steps, tile.share)
+    tile = tile or default_tile(x, card)
+    share = steps_a_block(x, weight, card, tile)
+    splits = triton.cdiv(steps, share)
     partial = x.new_empty((splits, rows, outputs), dtype=torch.float32) if splits > 1 else out
     _matmul[triton.cdiv(rows, tile.rows), triton.cdiv(outputs, tile.outputs), splits](
-        *(x.contiguous(), weight, scale, partial, rows, outputs, steps, tile.share),
+        *(x.contiguous(), weight, scale, partial, rows, outputs, steps, share),
         BITS=16 * words // step,
         STEP=step,
         ROWS=tile.rows,
@@ -95,6 +119,25 @@ def matmul(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, card: C
     )
     if splits > 1:
         _add_splits[(triton.cdiv(out.numel(), 512),)](partial, out, out.numel(), splits, BLOCK=512)
+    return out
+
+
+def dequantise_then_multiply(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    """The same product by cuBLAS, in the dtype of `x`. Only many rows repay the extra traffic."""
+    eights, steps, _, words = weight.shape
+    outputs, inputs = 8 * eights, x.shape[1]
+    x, out, step = x.contiguous(), x.new_empty((len(x), outputs)), inputs // steps
+    most = min(outputs, max(EXPANDED_WEIGHTS // inputs // 128, 1) * 128)
+    expanded = x.new_empty((most, inputs))
+    for first in range(0, outputs, most):
+        last = min(first + most, outputs)
+        _expand[steps, triton.cdiv(last - first, 32)](
+            *(weight, scale, expanded, first, last, outputs),
+            BITS=16 * words // step,
+            STEP=step,
+            OUTPUTS=32,
+        )
+        torch.mm(x, expanded[: last - first].T, out=out[:, first:last])
     return out
 
 
@@ -154,10 +197,16 @@ def _all_planes(words, BITS: tl.constexpr, dtype: tl.constexpr):
     return _beside(left, right)
 
 
+@triton.jit
+def _words_of(output, step, steps, WORDS: tl.constexpr):
+    """[outputs, 1]: where the words of each output begin, in one step."""
+    return ((((output // 8).to(tl.int64) * steps + step) * 8 + output % 8) * WORDS)[:, None]
+
+
 @triton.jit(do_not_specialize=["rows", "steps", "share"])
 def _matmul(
     x,  # [rows, steps * STEP]
-    weight,  # int16 [steps, outputs, STEP * BITS / 16]
+    weight,  # int16 [outputs / 8, steps, 8, STEP * BITS / 16]
     scale,  # int8: [outputs]. int4: int32 [steps, outputs], a bfloat16 zero above its scale
     out,  # [splits, rows, outputs]
     rows,
@@ -182,7 +231,7 @@ def _matmul(
 
     x += (row[None, :].to(tl.int64) * steps + first) * STEP
     x += tl.arange(0, STEP if JOIN_PLANES else WORDS)[:, None]
-    weight += (first.to(tl.int64) * outputs + output[:, None]) * WORDS + word[None, :]
+    weight += _words_of(output, first, steps, WORDS) + word[None, :]
     total = tl.zeros((OUTPUTS, ROWS), tl.float32)
     count = tl.minimum(share, steps - first)
     tl.assume(count > 0)  # or ptxas waits for each of Hopper's asynchronous products in turn
@@ -206,7 +255,7 @@ def _matmul(
             inputs = tl.load(x + part * WORDS, is_row[None, :], 0.0)
             total = tl.dot(values, inputs, total, input_precision="ieee")
         x += STEP
-        weight += outputs * WORDS
+        weight += 8 * WORDS
     if BITS == 8:
         total *= tl.load(scale + output, is_output, 0.0).to(tl.float32)[:, None]
     out += (split * rows + row[None, :]).to(tl.int64) * outputs + output[:, None]
@@ -224,3 +273,38 @@ def _add_splits(partial, out, size, splits, BLOCK: tl.constexpr):
             end = tl.where(split < splits, size, 0)
             total += tl.load(partial + split * size + index, index < end, 0.0)
     tl.store(out + index, total.to(out.dtype.element_ty), index < size)
+
+
+@triton.jit(do_not_specialize=["first", "last"])
+def _expand(
+    weight,  # as for `_matmul`, and so is the scale
+    scale,
+    out,  # [last - first, steps * STEP]
+    first,  # of the outputs to expand
+    last,
+    outputs,
+    BITS: tl.constexpr,
+    STEP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+):
+    PLANES: tl.constexpr = 16 // BITS
+    WORDS: tl.constexpr = STEP // PLANES
+    dtype: tl.constexpr = out.dtype.element_ty
+    step, steps = tl.program_id(0), tl.num_programs(0)
+    row, word = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS), tl.arange(0, WORDS)
+    output = first + row
+    is_output = output < last
+    words = tl.load(weight + _words_of(output, step, steps, WORDS) + word, is_output[:, None], 0)
+    if BITS == 4:
+        pairs = tl.load(scale + step * outputs + output, is_output, 0)[:, None]
+        size = (pairs << 16).to(tl.float32, bitcast=True)
+        zero = (pairs & -65536).to(tl.float32, bitcast=True)
+    else:
+        size = tl.load(scale + output, is_output, 0.0).to(tl.float32)[:, None]
+    out += (row[:, None] * steps + step) * STEP + word
+    for plane in tl.static_range(PLANES):
+        if BITS == 4:
+            values = _int4_plane(words, plane, dtype).to(tl.float32) * size + zero
+        else:
+            values = _int8_plane(words, plane, dtype).to(tl.float32) * size
+        tl.store(out + plane * WORDS, values.to(dtype), is_output[:, None])

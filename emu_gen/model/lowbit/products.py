@@ -1,7 +1,8 @@
 """The ways to multiply by a quantised matrix, and the layout that each keeps in memory."""
 
-from collections.abc import Callable
-from functools import cache
+import json
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -19,13 +20,15 @@ from emu_gen.model.lowbit.formats import (
     row_chunks,
 )
 
+# x [rows, inputs], weight, scale, the result's dtype -> [rows, outputs]
+Multiply = Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+
 
 class Product(NamedTuple):
     name: str
     # Stored parts -> the resident weight and scale, which take the same number of bytes.
     arrange: Callable[[Parts], tuple[Tensor, Tensor]]
-    # x [rows, inputs], weight, scale, the result's dtype -> [rows, outputs]
-    multiply: Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+    multiply: Multiply
 
 
 def fast_product(format_: str, device: torch.device) -> Product | None:
@@ -102,16 +105,29 @@ def _arrange_triton(parts: Parts) -> tuple[Tensor, Tensor]:
     step, is_int4 = group_size(inputs), "zero" in parts
     # Both results are allocated before any temporary, whose freed block they would pin.
     scale = _pairs(parts).view(torch.int32)[..., 0] if is_int4 else parts["scale"].flatten()
-    packed = stored.new_empty((inputs // step, outputs, step // (4 if is_int4 else 2), 2))
-    for rows in row_chunks((outputs, inputs), stored.device):
+    steps, words = inputs // step, step // (4 if is_int4 else 2)
+    packed = stored.new_empty((outputs // 8, steps, 8, words, 2))
+    for eights in row_chunks((outputs // 8, 8 * inputs), stored.device):
+        rows = slice(8 * eights.start, 8 * eights.stop)
         # A step becomes [words, 2 bytes], each byte holding one plane or two.
         if is_int4:
-            planes = int4_levels(stored[rows]).unflatten(1, (len(packed), 2, 2, -1))
+            planes = int4_levels(stored[rows]).unflatten(1, (steps, 2, 2, -1))
             halves = planes[:, :, :, 0] | planes[:, :, :, 1] << 4
         else:
-            halves = stored[rows].unflatten(1, (len(packed), 2, -1))
-        packed[:, rows] = halves.permute(1, 0, 3, 2)
+            halves = stored[rows].unflatten(1, (steps, 2, -1))
+        packed[eights] = halves.unflatten(0, (-1, 8)).permute(0, 2, 1, 4, 3)
     return packed.view(torch.int16)[..., 0], scale
+
+
+def triton_parts(weight: Tensor, scale: Tensor) -> Parts:
+    """The stored parts of a matrix that has been arranged for the Triton kernel."""
+    # [outputs, steps, 2 bytes, words]
+    halves = weight[..., None].view(torch.uint8).permute(0, 2, 1, 4, 3).flatten(0, 1)
+    if scale.ndim == 1:
+        return {"weight": halves.flatten(1).view(torch.int8), "scale": scale[:, None]}
+    levels = torch.stack([halves & 15, halves >> 4], dim=3).flatten(1)
+    size, zero = scale[..., None].view(torch.bfloat16).permute(2, 1, 0)
+    return {"weight": levels[:, ::2] | levels[:, 1::2] << 4, "scale": size, "zero": zero}
 
 
 def _pairs(parts: Parts) -> Tensor:
@@ -119,18 +135,25 @@ def _pairs(parts: Parts) -> Tensor:
     return torch.stack([parts["scale"].T, parts["zero"].T], dim=-1).contiguous()
 
 
-# An op of its own, so that choosing tiles by the number of rows is hidden from the compiler.
+# An op of its own, so that choosing a kernel by the number of rows is hidden from the compiler.
 @torch.library.custom_op("emu_gen::lowbit_matmul", mutates_args=())
-def _triton(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    from emu_gen.model.kernels.matmul import card_of, matmul
+def _triton(
+    x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, winners: str = "{}"
+) -> Tensor:
+    from emu_gen.model.kernels import candidates
 
     with torch.cuda.device_of(x):
-        return matmul(x, weight, scale, dtype, card_of(x.device))
+        return candidates.multiply(x, weight, scale, dtype, winners)
 
 
 @_triton.register_fake
-def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    return x.new_empty((x.shape[0], weight.shape[1]), dtype=dtype)
+def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, winners: str = "{}") -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0] * weight.shape[2]), dtype=dtype)
+
+
+def triton_with(winners: Mapping[int, str]) -> Multiply:
+    """The Triton product, with the candidate that won for each of some numbers of rows."""
+    return partial(_triton, winners=json.dumps(winners))  # an op takes text, and no mapping
 
 
 def _arrange_integer(parts: Parts) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Each fast product proves itself on the first matrix of every shape, while the model loads."""
 
 import logging
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -45,11 +46,15 @@ def choose_product(
 
 
 def try_product(
-    product: Product, parts: Parts, dtype: torch.dtype, wanted: torch.dtype
+    product: Product,
+    parts: Parts,
+    dtype: torch.dtype,
+    wanted: torch.dtype,
+    counts: Sequence[int] = (),
 ) -> tuple[bool, str]:
     """Whether it matches the plain product, for inputs in `dtype` and results in `wanted`."""
     device, (outputs, inputs) = parts["weight"].device, matrix_shape(parts)
-    counts = TRITON_ROWS if KINDS[device.type].triton else CPU_ROWS
+    counts = counts or (TRITON_ROWS if KINDS[device.type].triton else CPU_ROWS)
     x = torch.randn(max(counts), inputs, generator=torch.Generator().manual_seed(0))
     x = x.to(device, dtype)
     # The outputs compared meet every tile, every place in a tile (the stride is odd), and the end.
