@@ -4,6 +4,9 @@ import time
 from collections.abc import Callable, Hashable
 
 from emu_gen.engine.job import Job, Usage
+from emu_gen.engine.methods.base import Method
+from emu_gen.engine.methods.diagonal import Diagonal
+from emu_gen.engine.methods.raster import Raster
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.scheduler import FIRST_SLOT, Scheduler
 from emu_gen.engine.spec import JobSpec, Lengths
@@ -37,6 +40,7 @@ class Engine:
     ) -> None:
         self.runner, self._vocabulary, self._advice = runner, vocabulary, advice
         self.scheduler = Scheduler(max_slots, max_jobs, prefill_chunk(runner.placement))
+        self._usual_method: type[Method] = Diagonal if runner.config.vertical_layers else Raster
         self.usage = Usage()  # of all jobs, a shared pass counting once
         # Set when memory has run out: how many jobs may run together until the engine is idle.
         self._jobs_that_fit: int | None = None
@@ -67,14 +71,14 @@ class Engine:
     def warm_up(self, slots: int, jobs: int = 1) -> None:
         """Allocates the cache that `jobs` need together, and captures graphs for it."""
         self._grow_cache(FIRST_SLOT + slots, jobs)
-        self.runner.warm_up()
+        self.runner.warm_up(self._usual_method.warm_up_passes(self.runner.cost))
 
     def submit(self, spec: JobSpec, group: Hashable = None) -> Job:
         """Groups take turns. The jobs of one group start in the order of their arrival."""
         if not self.busy:
             self._jobs_that_fit = self._retried = None
         room = self.room(spec.lengths)
-        job = Job(spec, self._vocabulary, room, self.runner.method, self.runner.cost)
+        job = Job(spec, self._vocabulary, room, spec.method or self._usual_method, self.runner.cost)
         self.scheduler.add(job, group)
         return job
 

@@ -52,7 +52,7 @@ def pack(feeds: Sequence[Feed]) -> Packed:
     return packed
 
 
-def integers(numbers: Sequence[int]) -> Tensor:
+def integers(numbers: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
     return torch.from_numpy(np.array(numbers, dtype=np.int64))
 
 

@@ -1,9 +1,8 @@
 """Runs one pass on the device: forward, guidance, heads and sampling, then a single host sync."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,21 +11,21 @@ from torch import Tensor
 from emu_gen.engine import fast_paths, tuning
 from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.forward import Forward
-from emu_gen.engine.methods.base import Method
-from emu_gen.engine.methods.diagonal import Diagonal
-from emu_gen.engine.methods.raster import Raster
 from emu_gen.engine.packing import integers, upload
+from emu_gen.engine.read_out import read_out
 from emu_gen.engine.sampling import Sampling, log_probabilities, sample
-from emu_gen.engine.work import Draw, Samples, Work
+from emu_gen.engine.work import Draw, Feed, Samples, Work
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
 from emu_gen.stream.grammar import Allowed
 
 
 class _SampledRow(NamedTuple):
-    # The row after each branch's feed, the noise key or the target, and then the draw's reads.
-    numbers: tuple[int, ...]
-    work: int
+    work: int  # its index in the pass
+    conditional_end: int  # the row after that branch's feed
+    unconditional_end: int
+    key: int  # of the noise, or the target where the draw has targets
+    reads: tuple[int, ...]
 
 
 class _SamplingKind(NamedTuple):
@@ -45,7 +44,6 @@ class Runner:
     ) -> None:
         """`paths` names the fast paths to try, by default all that suit the placement."""
         self.config, self.placement = model.config, placement
-        self.method: type[Method] = Diagonal if model.vertical else Raster
         self.cost = pass_cost(model.config, placement)
         self._masks: dict[Allowed, Tensor] = {}
         tunes = placement.max_autotune and placement.kind.triton
@@ -89,12 +87,12 @@ class Runner:
         with self._working():
             self.forward.cache.copy(source, target, length)
 
-    def warm_up(self) -> None:
-        """Captures the graphs that a lone request uses. Only while the cache is empty."""
+    def warm_up(self, passes: Iterable[tuple[Feed, tuple[int, ...]]]) -> None:
+        """Captures the graphs for a method's `warm_up_passes`. Only while the cache is empty."""
         if self.forward.graphs is None:
             return
         codes = Allowed(range(self.config.first_code, self.config.vocab_size))
-        for feed, reads in self.method.warm_up_passes(self.cost):
+        for feed, reads in passes:
             self.reserve(2 * len(feed.tokens) + 1)
             feeds = [feed._replace(start=start) for start in (1, 1 + len(feed.tokens))]
             with self.forward.graphs.capturing_at_once():
@@ -122,22 +120,28 @@ class Runner:
     ) -> tuple[dict[_SamplingKind, Tensor], dict[_SamplingKind, Tensor]]:
         """Each kind's ids [rows], and their log-probabilities [rows] where it wants them."""
         sizes = [len(rows) for rows in kinds.values()]
-        numbers = [n for rows in kinds.values() for row in rows for n in row.numbers]
-        tables = upload(integers(numbers), hidden.device).view(sum(sizes), -1).split(sizes)
-        guided, unguided = {}, {}
-        read_out = partial(self.method.read_out, self.forward.model, hidden)
+        numbers = [
+            (row.conditional_end, row.unconditional_end, row.key, *row.reads)
+            for rows in kinds.values()
+            for row in rows
+        ]
+        tables = upload(integers(numbers), hidden.device).split(sizes)  # one copy for all kinds
+        guided, unguided, keys = {}, {}, {}
         for kind, table in zip(kinds, tables, strict=True):
+            *ends, keys[kind] = table[:, :3].unbind(1)
+            conditional, unconditional = (
+                read_out(self.forward.model, hidden, end, reads=table[:, 3:]) for end in ends
+            )
             # The head is linear, so guiding its inputs is guiding the scores.
-            conditional, unconditional = (read_out(table[:, n], table[:, 3:]) for n in (0, 1))
             guided[kind] = unconditional + kind.guidance * (conditional - unconditional)
             if kind.logprobs and kind.guidance != 1:
                 unguided[kind] = conditional
         scores = self._scores(guided)
         ids = {
-            kind: table[:, 2]
+            kind: keys[kind]
             if kind.has_targets
-            else sample(scores[kind], table[:, 2], kind.sampling, self._sampling_kernels)
-            for kind, table in zip(kinds, tables, strict=True)
+            else sample(scores[kind], keys[kind], kind.sampling, self._sampling_kernels)
+            for kind in kinds
         }
         # A product of its own, since more rows in the first could change how that one rounds.
         scores |= self._scores(unguided)
@@ -177,7 +181,7 @@ def _sort_rows(works: Sequence[Work]) -> dict[_SamplingKind, list[_SampledRow]]:
             # With one branch, it stands in for the other too, and guidance changes nothing.
             kind = draw.allowed, draw.sampling, draw.guidance, draw.logprobs, bool(draw.targets)
             kinds[_SamplingKind(*kind)] += (
-                _SampledRow((ends[0], ends[-1], key, *reads), index)
+                _SampledRow(index, ends[0], ends[-1], key, reads)
                 for reads, key in zip(draw.reads, draw.targets or draw.keys, strict=True)
             )
     return kinds

@@ -2,12 +2,16 @@
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from emu_gen.engine.methods.window import FILLS
 from emu_gen.engine.sampling import Sampling
 from emu_gen.stream.parser import ImageSegment
 from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.rules import Rules
+
+if TYPE_CHECKING:
+    from emu_gen.engine.methods.base import Method
 
 
 def count_branches(guidance: float, rules: Rules) -> int:
@@ -48,6 +52,7 @@ class JobSpec:
     fills: tuple[str, ...] = FILLS
     logprobs: bool = False
     given: tuple[int, ...] = field(default=(), repr=False)  # the answer, if it is only scored
+    method: "type[Method] | None" = None  # None decodes in the order that the model was trained for
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

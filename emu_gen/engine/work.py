@@ -22,7 +22,7 @@ class Draw(NamedTuple):
     """Tokens to sample, each from hidden states of the same pass."""
 
     # For each token, the rows that its scores come from. They are negative, and count from the end
-    # of each branch's feed. The decoding method's `read_out` says how they are combined.
+    # of each branch's feed. `read_out` says how they are combined.
     reads: Sequence[tuple[int, ...]]
     keys: Sequence[int]  # of each token's noise
     allowed: Allowed

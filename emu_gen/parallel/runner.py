@@ -29,7 +29,6 @@ class ParallelRunner(Runner):
         self.checks = _agree_on_paths(group, paths)
         own = group.rank.runner
         self.config, self.placement, self.forward = own.config, own.placement, own.forward
-        self.method = own.method
         self.cost = exchange_cost(self.config, self.placement)
         self._slots = self.forward.cache.slots  # that every rank has
 

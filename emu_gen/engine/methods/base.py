@@ -5,13 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
-from torch import Tensor
-
 from emu_gen.engine.branch import Branch
 from emu_gen.engine.cost import PassCost
 from emu_gen.engine.spec import JobSpec
 from emu_gen.engine.work import Feed, Work
-from emu_gen.model.transformer import Transformer
 from emu_gen.stream.rules import Answer
 from emu_gen.stream.vocabulary import Vocabulary
 
@@ -59,13 +56,4 @@ class Method(ABC):
         """One branch's feed and a draw's reads, for each shape of pass that a lone job makes.
 
         The widest comes first, so that the others fit into the memory that it leaves free.
-        """
-
-    @staticmethod
-    @abstractmethod
-    def read_out(model: Transformer, states: Tensor, ends: Tensor, reads: Tensor) -> Tensor:
-        """What the head multiplies, [draws, inputs], for one guidance branch.
-
-        `states` is the model's output. `ends` [draws] is the row after each draw's feed, and
-        `reads` [draws, n] is `Draw.reads`.
         """

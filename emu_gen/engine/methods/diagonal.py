@@ -6,30 +6,17 @@ the diagonal before its own. So each pass feeds one diagonal as a block, and sam
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-
-import torch
-from torch import Tensor
 
 from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.base import Draft, Method
+from emu_gen.engine.read_out import Neighbours
 from emu_gen.engine.sampling import noise_key
 from emu_gen.engine.work import Draw, Feed, Work
-from emu_gen.model.transformer import Transformer
 from emu_gen.sizes import Grid
 from emu_gen.stream.grammar import Allowed, Phase
 
 # Between them, diagonals of these lengths use every graph that a 1024×1024 picture needs.
 _WARM_UP_LENGTHS = (64, 48, 32, 24, 16, 8, 4, 2, 1)
-
-
-class Where(IntEnum):
-    """Which neighbours a code has."""
-
-    INSIDE = 0
-    FIRST_ROW = 1
-    FIRST_COLUMN = 2
-    CORNER = 3
 
 
 def rows_of(grid: Grid, diagonal: int) -> range:
@@ -83,13 +70,13 @@ class Diagonal(Method):
         return Work([branch.feed() for branch in self.branches], draw)
 
     def _reads(self, row: int, column: int) -> tuple[int, int, int]:
-        """The left and the upper neighbour, counted from the end of the feed, and `Where`."""
+        """The left and the upper neighbour, counted from the end of the feed, and `Neighbours`."""
         left = row - rows_of(self._grid, self._finished - 1).stop
         if row and column:
-            return left, left - 1, Where.INSIDE
+            return left, left - 1, Neighbours.BOTH
         if column:
-            return left, left, Where.FIRST_ROW
-        return -1, -1, Where.FIRST_COLUMN if row else Where.CORNER
+            return left, left, Neighbours.LEFT
+        return -1, -1, Neighbours.ABOVE if row else Neighbours.NONE
 
     def accept(self, work: Work, codes: Sequence[int]) -> None:
         for branch, feed in zip(self.branches, work.feeds, strict=True):
@@ -103,19 +90,6 @@ class Diagonal(Method):
             self.answer.push(self.vocabulary.first_code + known)
 
     @staticmethod
-    def read_out(model: Transformer, states: Tensor, ends: Tensor, reads: Tensor) -> Tensor:
-        """[draws, 2 * width]: the gated states for the horizontal head and the vertical one."""
-        width, where = model.config.width, reads[:, 2:]
-        left = states[ends + reads[:, 0], :width]
-        vertical, raw = states[ends + reads[:, 1], width:].chunk(2, dim=1)
-        is_corner = where == Where.CORNER
-        above = torch.where(is_corner, raw, vertical)
-        gate = torch.where(is_corner, model.gates.corner(left), model.gates.inside(left, above))
-        gate = gate.masked_fill(where == Where.FIRST_ROW, 1)
-        gate = gate.masked_fill(where == Where.FIRST_COLUMN, 0)
-        return torch.cat([gate * left, (1 - gate) * above], dim=1)
-
-    @staticmethod
     def warm_up_passes(cost: PassCost) -> Iterator[tuple[Feed, tuple[int, ...]]]:
         for length in _WARM_UP_LENGTHS:
-            yield Feed([0] * length, 0, 0, range(length), [length]), (-1, -1, Where.INSIDE)
+            yield Feed([0] * length, 0, 0, range(length), [length]), (-1, -1, Neighbours.BOTH)

@@ -3,14 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.base import Method
 from emu_gen.engine.methods.window import WINDOWS, AutoWindow, Guesses
 from emu_gen.engine.sampling import noise_key
 from emu_gen.engine.work import Draw, Feed, Work
-from emu_gen.model.transformer import Transformer
 from emu_gen.stream.parser import ImageSegment
 
 
@@ -77,8 +74,3 @@ class Raster(Method):
         widest = AutoWindow(cost, codes=4096).choose(jobs=1)
         for window in (window for window in reversed(WINDOWS) if window <= widest):
             yield Feed([0] * window, 0, 0), (-1,)
-
-    @staticmethod
-    def read_out(model: Transformer, states: Tensor, ends: Tensor, reads: Tensor) -> Tensor:
-        """A token is sampled from the hidden state of the token before it."""
-        return states[ends + reads[:, 0]]

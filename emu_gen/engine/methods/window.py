@@ -1,4 +1,4 @@
-"""Window decoding: the guesses for an image's next codes, and how many to try in a pass."""
+"""Speculative Jacobi decoding: guesses for an image's next codes, and how many to try in a pass."""
 
 import math
 from collections import Counter
