@@ -87,6 +87,10 @@ class CheckpointError(InputError):
     """A model, VQ network or vocabulary is missing, damaged or of another kind."""
 
 
+class TooLongError(PromptError):
+    """The prompt and the output do not fit the model's positions."""
+
+
 class StreamError(InputError):
     """A token stream breaks the grammar. `position` counts tokens from 0, `row` rows from 1."""
 

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Sets up .venv with the package and one of its extras ("core" for none), or finds a browser.
+# Sets up .venv with the package and one of its extras ("core" for none), or finds a browser
+# or nginx.
 # "cuda" sets up .venv-cuda for `make test-cuda` instead, and "page" the web page's checkers.
 set -eu
 cd "$(dirname "$0")/.."
@@ -27,6 +28,13 @@ if [ "$1" = browser ]; then
         exit
     fi
     exec .venv/bin/playwright install chromium
+fi
+
+if [ "$1" = nginx ]; then  # for the test of examples/nginx.conf
+    (PATH="$PATH:/usr/sbin" && command -v nginx) && exit 0
+    is_debian_root || { echo "The slow tests need nginx. Install it first." >&2; exit 1; }
+    apt_install nginx
+    exit
 fi
 
 if [ ! -x $venv/bin/pip ]; then

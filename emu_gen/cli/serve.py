@@ -10,7 +10,7 @@ from emu_gen.cli import arguments
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.request import check_options
-from emu_gen.server.access import KEY_VARIABLE, AccessPolicy
+from emu_gen.server.access import KEY_VARIABLE, AccessPolicy, read_origins
 from emu_gen.server.address import bind, url_of
 
 log = logging.getLogger("emu_gen")
@@ -30,6 +30,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--no-api-key", action="store_true", default=None, help="let everyone in, on any address"
+    )
+    parser.add_argument(
+        "--allow-origin",
+        metavar="ORIGIN",
+        action="append",
+        help="let that site's pages call the API, as in https://example.com; repeat for more",
     )
     parser.add_argument(
         "--max-queue", metavar="N", help=f"answers that may wait for a place (default: {MAX_QUEUE})"
@@ -56,9 +62,9 @@ def run(args: argparse.Namespace) -> int:
     page = arguments.read(given, "page", values.switch, True)
     metadata = arguments.read(given, "metadata", values.switch, True)
     key = arguments.read(given, "api_key", values.text, os.environ.get(KEY_VARIABLE) or None)
-    access = AccessPolicy.for_host(
-        host, key, arguments.read(given, "no_api_key", values.switch, False)
-    )
+    without_key = arguments.read(given, "no_api_key", values.switch, False)
+    origins = arguments.read(given, "allow_origin", read_origins, ())
+    access = AccessPolicy.for_host(host, key, without_key, origins)
     options, defaults = arguments.model_options(given), arguments.request_options(given)
     defaults = check_options(defaults)
     for package in _PACKAGES:

@@ -5,17 +5,17 @@ import logging
 import re
 import time
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 
-from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
+from emu_gen.client.messages import read_error
+from emu_gen.errors import EmuError, InputError, OptionError
+from emu_gen.io.files import MIB
 from emu_gen.io.urls import KEY_VARIABLE, is_on_this_machine
-from emu_gen.request import OPTIONS
 
 log = logging.getLogger("emu_gen")
 
-MAX_BODY = 64 * 2**20
 _CONNECT_SECONDS = 10
 _SILENT_SECONDS = 300  # A stream has a comment every 15 s, but planning comes before the stream.
 _RETRY_TICK = 0.25  # seconds
@@ -23,6 +23,16 @@ _RETRY_TICK = 0.25  # seconds
 
 class KeyRefusedError(InputError):
     """The server wants a key, or another one."""
+
+
+class ServedModel(NamedTuple):
+    """What the client needs of the server's entry in `/v1/models`."""
+
+    id: str
+    options: dict[str, Any]
+    vq: str
+    adapters: list[dict[str, Any]]
+    limits: dict[str, int]
 
 
 class ServerConnection:
@@ -41,8 +51,7 @@ class ServerConnection:
     def close(self) -> None:
         self._http.close()
 
-    def describe_model(self) -> dict[str, Any]:
-        """The server's entry in `/v1/models`."""
+    def describe_model(self) -> ServedModel:
         try:
             response = self._http.get(f"{self.url}/v1/models", timeout=_CONNECT_SECONDS)
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
@@ -54,20 +63,22 @@ class ServerConnection:
             raise self._refusal(response)
         try:
             [model] = response.json()["data"]
-            return {"id": str(model["id"]), "options": dict(model["options"])}
+            return ServedModel(*(model[name] for name in ServedModel._fields))
         except (ValueError, TypeError, LookupError):
             raise InputError(
                 f"{self.url} is not an emu-gen server, or runs an older release. Check the "
                 "address, or upgrade the server."
             ) from None
 
-    def answers(self, fields: dict[str, Any]) -> Generator[dict[str, Any], None, None]:
+    def answers(
+        self, fields: dict[str, Any], max_bytes: int
+    ) -> Generator[dict[str, Any], None, None]:
         """The events of one request to `/v1/answers`. Closing the generator cancels it."""
-        if len(body := json.dumps(fields).encode()) > MAX_BODY:
+        if len(body := json.dumps(fields).encode()) > max_bytes:
             raise OptionError(
                 "image",
-                f"the pictures make a request of {len(body) / 2**20:.0f} MiB, and a server's "
-                f"limit is {MAX_BODY // 2**20} MiB. Scale them down, or save them as JPEG.",
+                f"the pictures make a request of {len(body) / MIB:.0f} MiB, and a server's "
+                f"limit is {max_bytes // MIB} MiB. Scale them down, or save them as JPEG.",
             )
         url, headers = f"{self.url}/v1/answers", {"Content-Type": "application/json"}
         try:
@@ -93,7 +104,7 @@ class ServerConnection:
             if line.startswith("data: "):
                 event = json.loads(line.removeprefix("data: "))
                 if event["type"] == "error":
-                    raise _error_from(event["error"])
+                    raise read_error(event["error"])
                 yield event
 
     def _wait(self, retry_after: str) -> None:
@@ -110,21 +121,9 @@ class ServerConnection:
                 f"the server at {self.url} {problem}. Set {KEY_VARIABLE} to its key."
             )
         try:
-            return _error_from(response.json()["error"])
+            return read_error(response.json()["error"])
         except (ValueError, TypeError, LookupError):  # such as a proxy's error page
             return EmuError(f"{self.url} answered {response.status_code} {response.reason_phrase}")
-
-
-def _error_from(error: dict[str, Any]) -> EmuError:
-    """The error that the same fault would raise without a server."""
-    message, field = str(error["message"]), error["param"]
-    if error["type"] == "server_error":
-        kind = OutOfMemoryError if error["code"] == "out_of_memory" else EmuError
-        return kind(f"on the server: {message}")
-    option = "guidance" if field == "guidance_scale" else field
-    if option in OPTIONS and message.startswith(f"{field}: "):
-        return OptionError(option, message.removeprefix(f"{field}: "))
-    return InputError(message)
 
 
 def _cause(error: Exception) -> str:

@@ -1,4 +1,4 @@
-"""A request as the fields of `/v1/answers`, and that route's events as the pipeline's events."""
+"""A request as the fields of `/v1/answers`, and that route's events and errors as our own."""
 
 import base64
 import io
@@ -10,10 +10,12 @@ from typing import Any
 
 from PIL import Image
 
+from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
 from emu_gen.io import files
 from emu_gen.media.metadata import read_settings
 from emu_gen.media.pictures import open_picture, opened
 from emu_gen.media.settings import Settings
+from emu_gen.messages import Message, Option
 from emu_gen.pipeline.events import Diagonals, Done, Event, Passage, Picture, Result, Rows, Text
 from emu_gen.request import Encoded, Reference, Request
 from emu_gen.sizes import Grid
@@ -42,6 +44,19 @@ def _picture_field(picture: Reference) -> str | dict[str, Any]:
     return f"data:;base64,{base64.b64encode(data).decode()}"
 
 
+def read_error(error: dict[str, Any]) -> EmuError:
+    """The error that the same fault would raise without a server."""
+    message = _message(error["parts"])
+    if error["type"] == "server_error":
+        kind = OutOfMemoryError if error["code"] == "out_of_memory" else EmuError
+        return kind("on the server: ", message)
+    return OptionError(error["option"], message) if error["option"] else InputError(message)
+
+
+def _message(parts: list[Any]) -> Message:
+    return Message(*(p if isinstance(p, str) else Option(p["option"], p["value"]) for p in parts))
+
+
 class RemoteAnswer:
     """Collects what the server says of one answer."""
 
@@ -59,8 +74,9 @@ class RemoteAnswer:
         match event["type"].removeprefix("answer."):
             case "started":
                 self.request = replace(self.request, seed=event["seed"])
-                for note in event["notes"]:
-                    self._note(note)
+                self._notes = list(map(_message, event["note_parts"]))
+                for note in self._notes:
+                    log.warning(note)
             case "tokens":
                 self.tokens += event["ids"]
             case "text.delta":
@@ -89,10 +105,6 @@ class RemoteAnswer:
         if "diagonals" in event:  # as locally: the whole picture, grey where it is not drawn
             return canvas
         return canvas.crop((0, 0, canvas.width, canvas.height * event["rows"] // self._grid.rows))
-
-    def _note(self, note: str) -> None:
-        self._notes.append(note)
-        log.warning("%s", note)
 
     def _picture(self, event: dict[str, Any]) -> Picture:
         with opened(base64.b64decode(event["b64_json"])) as file:

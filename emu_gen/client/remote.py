@@ -16,8 +16,6 @@ from emu_gen.options import OPTIONS, ModelOptions
 from emu_gen.pipeline.events import Done, Event, Result
 from emu_gen.request import Encoded, Request
 
-MAX_COUNT = 10  # the server's limit for `n`
-
 
 class RemotePipeline:
     """Sends one HTTP request at a time. Requests whose seeds count up share one, as its `n`."""
@@ -38,8 +36,8 @@ class RemotePipeline:
         except BaseException:
             self._connection.close()
             raise
-        self.name: str = self._model["id"]
-        self.batch_size = min(self._model["options"]["batch_size"], MAX_COUNT)
+        self.name: str = self._model.id
+        self.batch_size = min(self._model.options["batch_size"], self._model.limits["n"])
         self.passes = 0
         self.seconds = {"load": 0.0, "prefill": 0.0, "sample": 0.0, "decode": 0.0}
         self._answers: dict[Hashable, RemoteAnswer] = {}  # the unfinished ones
@@ -53,7 +51,7 @@ class RemotePipeline:
 
         `replayed` names those that come from a picture, which the user cannot leave out.
         """
-        actual = self._model["options"] | {"model": self.name}
+        actual = self._model.options | {"model": self.name}
         remedy = "Leave the option out, or give it to `emu-gen serve`."
         for name in OPTIONS:
             if (wanted := getattr(options, name)) is None:
@@ -104,7 +102,9 @@ class RemotePipeline:
                 break
             self._sent.append(other)
         extra = {"n": len(self._sent), "tokens": True, "previews": self._previews}
-        return self._connection.answers(to_fields(first.request) | extra)
+        return self._connection.answers(
+            to_fields(first.request) | extra, self._model.limits["body_bytes"]
+        )
 
     def tokens(self, key: Hashable) -> list[int]:
         """Up to the last row or the last text that has arrived."""

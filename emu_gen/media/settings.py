@@ -77,10 +77,19 @@ def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
         raise InputError(f"{name} holds damaged settings.") from None
 
 
-def describe_adapters(model: dict[str, Any]) -> str:
-    """`NAME:SCALE (DIGEST)` for each adapter in `Settings.model`, which may be a stranger's."""
+# The model options in `Settings.model`. Each of them changes the picture.
+PRECISION_OPTIONS = ("dtype", "quantize", "kv_cache")
+
+
+def adapters_in(model: dict[str, Any]) -> list[dict[str, Any]]:
+    """The adapters in `Settings.model`, which may be a stranger's."""
     records = model["lora"] if isinstance(model.get("lora"), list) else []
-    named = (one for one in records if isinstance(one, dict))
+    return [one for one in records if isinstance(one, dict)]
+
+
+def describe_adapters(model: dict[str, Any]) -> str:
+    """`NAME:SCALE (DIGEST)` for each adapter in `Settings.model`."""
+    named = adapters_in(model)
     text = ", ".join(f"{one.get('name')}:{one.get('scale')} ({one.get('digest')})" for one in named)
     return text[:1000]
 

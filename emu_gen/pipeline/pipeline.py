@@ -146,6 +146,11 @@ class Pipeline:
         return self._group.failure if self._group else None
 
     @property
+    def record(self) -> dict[str, Any]:
+        """The model, its precision and its adapters, as pictures store them."""
+        return self._model
+
+    @property
     def active(self) -> int:
         """Requests that are running or waiting."""
         return len(self._runs)
@@ -200,7 +205,7 @@ class Pipeline:
         images = self._encode(plan.references)
         said = {note for run in self._runs.values() for note in run.notes}  # so each is logged once
         for note in (note for note in plan.notes if log_notes and note not in said):
-            log.warning("%s", note)
+            log.warning(note)
         job = self.engine.submit(plan.spec(images), group)
         self._runs[key] = Run(key, plan, job, images, self.codec, self._model)
         return key
@@ -298,7 +303,7 @@ class Pipeline:
         request = Request.from_options({"prompt": prompt, "images": images, "area": area})
         plan, sized = scoring.plan_score(picture, request, self.checkpoint, self._model["vq"])
         for note in plan.notes:
-            log.warning("%s", note)
+            log.warning(note)
         *sources, scored = self._encode([*plan.references, sized])
         job = self.engine.submit(scoring.score_spec(plan, sources, scored))
         try:

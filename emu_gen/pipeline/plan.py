@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.spec import JobSpec, Lengths, count_branches
-from emu_gen.errors import InputError, OptionError, spelled
+from emu_gen.errors import OptionError, TooLongError
 from emu_gen.families.catalog import check_task
+from emu_gen.messages import Message, Option, Part
 from emu_gen.pipeline import references
 from emu_gen.pipeline.canvas import Canvas, canvas_for
 from emu_gen.pipeline.references import Unencoded
@@ -95,7 +96,10 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
     elif request.area and request.area <= _LONGEST_USUAL_SIDE:
         area = request.area
         notes.append(
-            f"--area counts all the pixels, so {area} is tiny. Did you mean {area}x{area}?"
+            Message(
+                Option("area"),
+                f" counts all the pixels, so {area} is tiny. Did you mean {area}x{area}?",
+            )
         )
     rules = Rules(
         grid,
@@ -105,7 +109,7 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
         size_digits=checkpoint.settings.size_digits,
     )
     prompt = prompt_for(resolved, checkpoint)
-    plan = Plan(resolved, prepared, rules, [*map(spelled, notes)], checkpoint, prompt, canvas)
+    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt, canvas)
     _check_length(plan.lengths, checkpoint.config.max_positions)
     return plan
 
@@ -157,8 +161,13 @@ def _output_grid(
         return check_sides("area" if min(grid) > MAX_SIDE // 4 else "aspect", grid, stride)
     grid = prepared[0].grid
     notes.append(
-        f"The first reference sets the shape: {_size(grid, stride)}, "
-        "unless --size or --aspect chooses another."
+        Message(
+            f"The first reference sets the shape: {_size(grid, stride)}, unless ",
+            Option("size"),
+            " or ",
+            Option("aspect"),
+            " chooses another.",
+        )
     )
     return grid
 
@@ -170,10 +179,13 @@ def _size(grid: Grid, stride: int) -> str:
 def _check_length(lengths: Lengths, positions: int) -> None:
     prompt, output = max(lengths.prompts), lengths.rules.fewest_tokens
     if prompt + output > positions:
-        raise InputError(
+        raise TooLongError(
             f"the prompt ({prompt:,} tokens) and the output ({output:,}) exceed the model's limit "
-            f"of {positions:,} positions. Use a smaller --size or --area, a shorter prompt or "
-            "fewer references."
+            f"of {positions:,} positions. Use a smaller ",
+            Option("size"),
+            " or ",
+            Option("area"),
+            ", a shorter prompt or fewer references.",
         )
 
 
@@ -204,14 +216,14 @@ def _canvas_remarks(request: Request, canvas: Canvas, sampled: tuple[int, int]) 
     if sampled != canvas.size:
         notes.append("The edit is sampled at {}×{}, and resized to {}.".format(*sampled, own))
     overruled = {
-        "--size": request.size not in (None, canvas.size),
-        "--aspect": request.aspect is not None,
-        "--no-keep-size": request.keep_size is False,
+        Option("size"): request.size not in (None, canvas.size),
+        Option("aspect"): request.aspect is not None,
+        Option("keep_size", False): request.keep_size is False,
     }
-    reason = "--keep-size" if request.mask is None else "a mask"
+    reason: Part = Option("keep_size") if request.mask is None else "a mask"
     return notes + [
-        f"With {reason} the result has {own}, so {flag} has no effect."
-        for flag, is_overruled in overruled.items()
+        Message("With ", reason, f" the result has {own}, so ", option, " has no effect.")
+        for option, is_overruled in overruled.items()
         if is_overruled
     ]
 

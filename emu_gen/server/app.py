@@ -11,9 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from emu_gen.errors import EmuError
 from emu_gen.pipeline import Plan
-from emu_gen.server import answers, images
+from emu_gen.server import answers, images, schemas
 from emu_gen.server.access import AccessPolicy
 from emu_gen.server.bodies import RequestBody, read_body
 from emu_gen.server.catalog import describe_model
@@ -27,7 +26,6 @@ from emu_gen.server.openapi import openapi_document
 from emu_gen.server.planning import RequestPlanner, keeps_size, kept_pixels, make_request
 from emu_gen.server.replies import (
     HandlerResponse,
-    error_reply,
     json_reply,
     send_events,
     while_connected,
@@ -49,7 +47,6 @@ def create_app(
     # The routes parse their own bodies, so FastAPI cannot describe them. `openapi.py` does.
     app = FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
     app.add_middleware(GuardMiddleware, access=access, metrics=engine.metrics)
-    app.add_exception_handler(EmuError, lambda _, error: error_reply(error))
     app.add_exception_handler(HTTPException, _no_such_route)
     planner, name = RequestPlanner(engine.pipeline, defaults), engine.pipeline.checkpoint.name
     model, document = describe_model(planner), openapi_document(access.key is not None)
@@ -99,13 +96,11 @@ def create_app(
     return app
 
 
-def _no_such_route(request: Request, error: Exception) -> Response:
+async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     message = f"{request.method} {request.scope['path'][:200]}: {error.detail}"
     code = "method_not_allowed" if error.status_code == 405 else "not_found"
-    return error_reply(
-        ApiError(error.status_code, code, message, headers={**(error.headers or {})})
-    )
+    raise ApiError(error.status_code, code, message, headers={**(error.headers or {})})
 
 
 @dataclass(frozen=True)
@@ -121,12 +116,14 @@ class PostHandlers:
             with self.uploads.receiving(Request(scope, receive)) as request:
                 body = await read_body(request, self.planner)
                 options = self._read_options(body, task)
-                submission.reserve(options.count)
+                submission.reserve(options.n)
                 plans = await while_connected(receive, self._plans(body, options, until_answered))
                 del body  # The uploads must not stay in memory after they leave the budget.
-            wanted = Subscription(task is None, options.partials, options.previews, options.tokens)
+            wanted = Subscription(
+                task is None, options.partial_images, options.previews, options.tokens
+            )
             submission.start(plans, wanted)
-            call = ApiCall(submission, options, plans[0])
+            call = ApiCall(submission, options, plans[0], self.engine.pipeline.record)
             if options.stream:
                 events = images.streamed(call) if task else answers.streamed(call)
                 await while_connected(receive, send_events(send, events))
@@ -136,19 +133,20 @@ class PostHandlers:
 
     async def _plans(self, body: RequestBody, options: ApiOptions, held: ExitStack) -> list[Plan]:
         fields = options.request | {"mask": body.mask}
-        request = make_request(self.planner.defaults, fields, body.references)
+        defaults = self.planner.defaults if options.server_defaults else {}
+        request = make_request(defaults, fields, body.references)
         if keeps_size(request):
             pixels = await self.planner.read(kept_pixels, request)
-            held.enter_context(self.uploads.keeping(pixels, options.count))
-        return await self.planner.plans(request, options.count)
+            held.enter_context(self.uploads.keeping(pixels, options.n))
+        return await self.planner.plans(request, options.n)
 
-    async def inspect(self, request: Request) -> dict[str, Any]:
-        with self.engine.submission() as submission, self.uploads.receiving(request) as limited:
+    async def inspect(self, request: Request) -> schemas.Inspection:
+        """It needs no pass, so it takes no place in the queue."""
+        with self.uploads.receiving(request) as limited:
             body = await read_body(limited, self.planner)
             picture = body.references[0] if len(body.references) == 1 else None
             if body.fields or body.mask is not None or not isinstance(picture, bytes):
                 raise bad_field("image", "this route takes one picture, and no other field")
-            submission.reserve(1)
             reading = self.planner.decode([picture], partial(inspect_picture, picture))
             return await while_connected(request.receive, reading)
 

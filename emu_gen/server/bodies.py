@@ -4,14 +4,15 @@ import base64
 import binascii
 import json
 import re
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, NamedTuple
 
-from starlette.datastructures import UploadFile
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
-from emu_gen.io import values
+from emu_gen.io.declarations import aliases_of
 from emu_gen.request import MAX_REFERENCES, Encoded
+from emu_gen.request import Request as OurRequest
 from emu_gen.server.errors import ApiError, bad_field
 from emu_gen.server.planning import RequestPlanner
 from emu_gen.sizes import MAX_SIDE, Grid
@@ -21,14 +22,29 @@ MAX_TEXT = 32_000  # characters in one field. It is OpenAI's limit for a prompt.
 MAX_JSON_VALUES = 100_000
 _PARSED_AT_ONCE = 64 * 1024  # A larger body waits for the reader thread.
 
-_REFERENCE = re.compile(r"images?(\[\d*\])?")
+_ALIASES = aliases_of(OurRequest)
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _NOT_FETCHED = (
     "the server fetches no URL and opens no path or file id. Upload the picture itself, or give "
     "it as a data: URL in base64."
 )
 
-T = TypeVar("T")
+
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+
+
+class Codes(BaseModel, extra="forbid"):
+    """A reference as codes, as a picture's settings can keep it."""
+
+    grid: tuple[Side, Side] = Field(description="rows and columns")
+    codes: tuple[NonNegativeInt, ...] = Field(fail_fast=True)
+    vq: str = Field(description="the fingerprint of the VQ network that the codes belong to")
+    digest: str | None = Field(None, pattern="^[0-9a-f]{64}$", description="of the original")
+    picture: str | None = Field(
+        None,
+        description="for keep_size or a mask: a data: URL that gives the size, and the pixels "
+        "outside the mask",
+    )
 
 
 class RequestBody(NamedTuple):
@@ -58,30 +74,45 @@ def _from_json(data: bytearray) -> RequestBody:
         raise ApiError(400, "invalid_json", f"the body is not JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "invalid_json", 'the body must be an object, as in {"prompt": "a fox"}')
-    references = []
-    for name in [name for name in fields if _REFERENCE.fullmatch(name)]:
-        given = fields.pop(name)
-        listed = given if isinstance(given, list) else [] if given is None else [given]
-        references += [(name, one) for one in listed]
-    _check_count(len(references))
-    mask = None if (given := fields.pop("mask", None)) is None else _decode_data_url("mask", given)
-    fields = {name: _short(name, value) for name, value in fields.items() if value is not None}
-    return RequestBody(fields, [_reference(name, one) for name, one in references], mask)
+    items = []
+    for name, value in fields.items():
+        is_list = _our_name(name) == "images" and isinstance(value, list)
+        if value is not None:
+            items += [(name, one) for one in value] if is_list else [(name, value)]
+    return _sorted(items)
+
+
+def _our_name(name: str) -> str:
+    return "images" if re.fullmatch(r"images?(\[\d*\])?", name) else _ALIASES.get(name, name)
+
+
+def _sorted(items: list[tuple[str, Any]]) -> RequestBody:
+    """Separates the pictures from the other fields. A form's files come as bytes."""
+    listed = [(name, value) for name, value in items if _our_name(name) == "images"]
+    if len(listed) > MAX_REFERENCES:
+        raise bad_field("image", f"{len(listed)} references, and the limit is {MAX_REFERENCES}")
+    fields: dict[str, Any] = {}
+    for name, value in items:
+        if (ours := _our_name(name)) == "images":
+            continue
+        if (key := "mask" if ours == "mask" else name) in fields:
+            raise bad_field(name, "is given twice")
+        fields[key] = _picture(name, value) if key == "mask" else _text(name, value)
+    return RequestBody(fields, [_reference(*item) for item in listed], fields.pop("mask", None))
 
 
 def _reference(name: str, given: Any) -> bytes | Encoded:
-    """A picture, or the codes that a picture's settings keep of its reference."""
-    if not isinstance(given, dict) or set(given) - {"picture"} != {"grid", "codes", "vq"}:
-        return _decode_data_url(name, given)
-    picture = _decode_data_url(name, given["picture"]) if "picture" in given else None
+    if not isinstance(given, dict) or "codes" not in given:
+        return _picture(name, given)
+    cause = "a reference in codes needs vq, a grid of [rows, columns], and that many whole numbers"
     try:
-        grid = Grid(*map(values.whole(1, MAX_SIDE), given["grid"]))
-        if len(codes := tuple(map(values.whole(0), given["codes"]))) != grid.codes:
-            raise ValueError
-        return Encoded(grid, codes, values.text(given["vq"]), picture)
-    except (TypeError, ValueError):
-        cause = "a reference in codes needs a grid of [rows, columns], and that many whole numbers"
+        found = Codes.model_validate(given)
+    except ValidationError:
         raise bad_field(name, cause) from None
+    if len(found.codes) != (grid := Grid(*found.grid)).codes:
+        raise bad_field(name, cause)
+    picture = None if found.picture is None else _picture(name, found.picture)
+    return Encoded(grid, found.codes, found.vq, picture)
 
 
 async def _from_form(request: Request) -> RequestBody:
@@ -90,45 +121,29 @@ async def _from_form(request: Request) -> RequestBody:
     except HTTPException as error:
         raise ApiError(400, "invalid_form", f"the form cannot be read: {error.detail}") from None
     try:
-        fields: dict[str, Any] = {}
-        references: list[bytes | Encoded] = []
-        _check_count(sum(bool(_REFERENCE.fullmatch(name)) for name, _ in form.multi_items()))
-        for name, value in form.multi_items():
-            if _REFERENCE.fullmatch(name):
-                references.append(await _picture(name, value))
-            elif name in fields:
-                raise bad_field(name, "is given twice")
-            elif value != "":  # An empty form field stands for null.
-                fields[name] = await _picture(name, value) if name == "mask" else _text(name, value)
-        return RequestBody(fields, references, fields.pop("mask", None))
+        items = [
+            (name, value if isinstance(value, str) else await value.read())
+            for name, value in form.multi_items()
+            if value != "" or _our_name(name) == "images"  # An empty field stands for null.
+        ]
     finally:
         await form.close()
+    return _sorted(items)
 
 
-async def _picture(name: str, value: str | UploadFile) -> bytes:
-    return _decode_data_url(name, value) if isinstance(value, str) else await value.read()
-
-
-def _text(name: str, value: str | UploadFile) -> str:
+def _text(name: str, value: Any) -> Any:
     if name == "markup":  # One of OpenAI's files, which `read_fields` refuses with its reason.
         return "(a file)"
-    if not isinstance(value, str):
+    if isinstance(value, bytes):
         raise bad_field(name, "cannot be a file. Pictures go in image or image[].")
-    return _short(name, value)
-
-
-def _short(name: str, value: T) -> T:
     if (length := len(str(value))) > MAX_TEXT:
         raise bad_field(name, f"{length:,} characters, and the limit is {MAX_TEXT:,}")
     return value
 
 
-def _check_count(count: int) -> None:
-    if count > MAX_REFERENCES:
-        raise bad_field("image", f"{count} references, and the limit is {MAX_REFERENCES}")
-
-
-def _decode_data_url(name: str, given: Any) -> bytes:
+def _picture(name: str, given: Any) -> bytes:
+    if isinstance(given, bytes):
+        return given
     url = given.get("image_url") if isinstance(given, dict) and len(given) == 1 else given
     if not isinstance(url, str) or not (start := _DATA_URL.match(url)):
         raise bad_field(name, _NOT_FETCHED, "unsupported_value")

@@ -1,12 +1,20 @@
-"""`GET /v1/models`: the loaded model, with its tasks and their defaults and examples."""
+"""`GET /v1/models`: the loaded model, and the limits and defaults that clients need."""
 
 import time
 from typing import Any
 
 from PIL import Image
 
+from emu_gen.media.pictures import MAX_PIXELS
 from emu_gen.pipeline import Pipeline
-from emu_gen.server.planning import RequestPlanner, make_request
+from emu_gen.request import MAX_REFERENCES
+from emu_gen.server import schemas
+from emu_gen.server.bodies import MAX_TEXT
+from emu_gen.server.fields import MAX_COUNT, MAX_PARTIALS
+from emu_gen.server.planning import MAX_KEPT, RequestPlanner, make_request
+from emu_gen.server.replies import KEEP_ALIVE
+from emu_gen.server.uploads import MAX_BODY
+from emu_gen.sizes import MAX_SIDE
 
 # For a model that brings no examples of its own.
 _EXAMPLES = {
@@ -29,16 +37,29 @@ _EXAMPLES = {
 }
 
 
-def describe_model(planner: RequestPlanner) -> dict[str, Any]:
-    """OpenAI's model object, and our own `options` and `tasks`."""
-    tasks = planner.pipeline.checkpoint.family.tasks
+def describe_model(planner: RequestPlanner) -> schemas.Model:
+    """OpenAI's model object, with our own fields from `options` on."""
+    pipeline, checkpoint = planner.pipeline, planner.pipeline.checkpoint
     return {
-        "id": planner.pipeline.checkpoint.name,
+        "id": checkpoint.name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "emu-gen",
-        "options": _describe_options(planner.pipeline),
-        "tasks": {task: _describe_task(planner, task) for task in tasks},
+        "options": _describe_options(pipeline),
+        "vq": pipeline.record["vq"],
+        "adapters": pipeline.record.get("lora", []),
+        "limits": {
+            "n": MAX_COUNT,
+            "partial_images": MAX_PARTIALS,
+            "references": MAX_REFERENCES,
+            "body_bytes": MAX_BODY,
+            "text_characters": MAX_TEXT,
+            "picture_pixels": MAX_PIXELS,
+            "kept_size_pixels": MAX_KEPT,
+            "side_pixels": MAX_SIDE * checkpoint.vq_config.stride,
+            "heartbeat_seconds": KEEP_ALIVE,
+        },
+        "tasks": {task: _describe_task(planner, task) for task in checkpoint.family.tasks},
     }
 
 
@@ -54,7 +75,7 @@ def _describe_options(pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def _describe_task(planner: RequestPlanner, task: str) -> dict[str, Any]:
+def _describe_task(planner: RequestPlanner, task: str) -> schemas.Task:
     images = [Image.new("RGB", (64, 64))] if task == "x2i" else []
     request = make_request(planner.defaults, {"prompt": "a", "task": task}, images)
     options = planner.pipeline.plan(request).request.options()

@@ -253,7 +253,6 @@ class EngineLoop:
             self.metrics.tokens.inc(len(event.result.tokens))
             self._forget(key, "done")
         elif isinstance(event, Failed):
-            log.warning("A request failed: %s", event.error)
             self._forget(key, "failed")
         key.submission.post(event)
 

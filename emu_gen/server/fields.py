@@ -2,14 +2,16 @@
 
 import difflib
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import BaseModel, BeforeValidator, Field
 
 from emu_gen.io import values
-from emu_gen.io.declarations import declared
+from emu_gen.io.declarations import aliases_of, declared, lookalikes_of
 from emu_gen.request import Request
 from emu_gen.server.errors import ApiError, bad_field
+from emu_gen.server.schemas import Format
 
 MAX_COUNT = 10
 MAX_PARTIALS = 3
@@ -17,47 +19,47 @@ MAX_PARTIALS = 3
 _OPENAI_MODEL = re.compile(r"(gpt-image|chatgpt-image|dall-e)-.*")
 
 
-class ApiField(NamedTuple):
-    read: values.Reader
-    schema: dict[str, Any]  # for the OpenAPI document
-    help: str
+def _read_by(reader: values.Reader) -> BeforeValidator:
+    """The readers of the options, so that all fields take the same text and fail alike."""
+    return BeforeValidator(lambda value, info: values.read_value(info.field_name, value, reader))
 
 
-def _whole(low: int, high: int, help: str) -> ApiField:
-    schema = {"type": "integer", "minimum": low, "maximum": high}
-    return ApiField(values.whole(low, high), schema, help)
+Switch = Annotated[bool, _read_by(values.switch)]
+Text = Annotated[str, _read_by(values.text)]
+Count = Annotated[int, Field(ge=1, le=MAX_COUNT), _read_by(values.whole(1, MAX_COUNT))]
+Partials = Annotated[int, Field(ge=0, le=MAX_PARTIALS), _read_by(values.whole(0, MAX_PARTIALS))]
+Percent = Annotated[int, Field(ge=0, le=100), _read_by(values.whole(0, 100))]
+Pixels = Annotated[int, Field(ge=1), _read_by(values.whole(1, 10**9))]
+OutputFormat = Annotated[Format, _read_by(values.one_of(get_args(Format)))]
+ResponseFormat = Annotated[Literal["b64_json", "url"], _read_by(values.one_of(("b64_json", "url")))]
 
 
-def _choice(choices: tuple[str, ...], help: str) -> ApiField:
-    return ApiField(values.one_of(choices), {"type": "string", "enum": list(choices)}, help)
+class ApiFields(BaseModel):
+    """The fields that are not options of `Request`."""
+
+    model: Text = Field("", description="the loaded model. OpenAI's names are accepted with a note")
+    n: Count = Field(1, description="how many answers to make. Answer i has the seed plus i")
+    stream: Switch = Field(False, description="send server-sent events, as /v1/answers always does")
+    partial_images: Partials = Field(0, description="evenly spaced partial pictures for each")
+    previews: Switch = Field(False, description="as many partial JPEGs as their budget allows")
+    tokens: Switch = Field(False, description="also send the generated ids, and the prompt's")
+    output_format: OutputFormat = Field("png", description="the format of the pictures")
+    output_compression: Percent | None = Field(None, description="the quality of a jpeg or webp")
+    response_format: ResponseFormat = Field("b64_json", description="url gives data: URLs")
+    metadata: Switch = Field(True, description="false leaves the settings out of the pictures")
+    server_defaults: Switch = Field(True, description="false ignores the defaults given to serve")
+    width: Pixels | None = Field(None, description="with height, another way to give size")
+    height: Pixels | None = Field(None, description="with width, another way to give size")
+    safety_identifier: Text = Field("", description="is echoed in the reply")
+    user: Text = Field("", description="another name for safety_identifier")
 
 
-def _switch(help: str) -> ApiField:
-    return ApiField(values.switch, {"type": "boolean"}, help)
+class ApiOptions(ApiFields):
+    """All that a caller asked for, but for the pictures."""
 
+    request: dict[str, Any]  # the arguments for `Request`
+    notes: list[str]
 
-def _text(help: str) -> ApiField:
-    return ApiField(values.text, {"type": "string"}, help)
-
-
-# The fields that are not options of `Request`.
-API_FIELDS = {
-    "model": _text("the loaded model's name. OpenAI's names are accepted with a note"),
-    "n": _whole(1, MAX_COUNT, "how many answers to make. Answer i has the seed plus i"),
-    "stream": _switch("reply with server-sent events"),
-    "partial_images": _whole(0, MAX_PARTIALS, "evenly spaced partial pictures for each picture"),
-    "previews": _switch("partial pictures in JPEG, as many as the preview budget allows"),
-    "tokens": _switch("also send the generated ids, in answer.tokens events, and the prompt's"),
-    "output_format": _choice(("png", "jpeg", "webp"), "the format of the pictures (default: png)"),
-    "output_compression": _whole(0, 100, "the quality of a jpeg or webp"),
-    "response_format": _choice(("b64_json", "url"), "url gives each picture as a data: URL"),
-    "metadata": _switch("false leaves the settings out of the pictures"),
-    "width": _whole(1, 10**9, "with height, another way to give size"),
-    "height": _whole(1, 10**9, "with width, another way to give size"),
-    "safety_identifier": _text("is echoed in the reply"),
-    "user": _text("another name for safety_identifier"),
-}
-ALIASES = {"guidance_scale": "guidance", "cfg_scale": "guidance"}
 
 # Hints that clients send for other models. Each has the values that ask for what we do anyway, and
 # the reason that a note gives for any other value.
@@ -89,68 +91,50 @@ _UNSUPPORTED: dict[str, tuple[tuple[str, ...], str]] = {
 }
 
 
-@dataclass(frozen=True)
-class ApiOptions:
-    request: dict[str, Any]  # the arguments for `Request`
-    count: int
-    stream: bool
-    partials: int
-    previews: bool
-    tokens: bool
-    format: str
-    compression: int | None
-    as_url: bool
-    metadata: bool
-    caller: str | None  # OpenAI's safety identifier, which is only echoed
-    notes: list[str]
+def route_fields(task: str | None) -> dict[str, str]:
+    """Each field of the route for `task`, but for its pictures, and our own name for it.
 
-
-def route_fields(task: str | None) -> list[str]:
-    """The fields of the route for `task`, which is None for /v1/answers, but for its pictures."""
-    without = ["task", "max_images", "previews", "tokens"] if task else ["response_format"]
-    without += ["keep_size"] if task == "t2i" else []
-    names = ("prompt", *declared(Request), *ALIASES, *API_FIELDS)
-    return [name for name in names if name not in without]
+    `task` is None for /v1/answers.
+    """
+    without = ["images", "mask"]
+    without += ["task", "max_images", "previews", "tokens"] if task else ["response_format"]
+    without += ["keep_size", "mask_mode"] if task == "t2i" else []
+    ours = ("prompt", *declared(Request), *ApiFields.model_fields)
+    names = {name: name for name in ours} | aliases_of(Request)
+    return {name: own for name, own in names.items() if own not in without}
 
 
 def read_fields(
     fields: Mapping[str, Any], task: str | None, model: str, metadata: bool = True
 ) -> ApiOptions:
     """`task` is the route's, as for `route_fields`. `metadata` is whether the server gives any."""
-    options, read, notes = _sort_fields(fields, route_fields(task))
-    notes += _model_notes(read.get("model") or model, model)
-    if read.get("metadata") and not metadata:
-        notes.append("This server puts no settings in pictures, so metadata has no effect.")
-    parsed = ApiOptions(
-        ({} if task else {"task": "story"}) | _request_options(options, read),
-        read.get("n", 1),
-        read.get("stream", task is None),
-        read.get("partial_images", 0),
-        read.get("previews", False),
-        read.get("tokens", False),
-        read.get("output_format", "png"),
-        read.get("output_compression"),
-        read.get("response_format") == "url",
-        metadata and read.get("metadata", True),
-        read.get("safety_identifier") or read.get("user"),
-        notes,
-    )
-    if task is None and not parsed.stream:
+    given, hints = _known_fields(fields, route_fields(task))
+    request = given if task else {"task": "story", "stream": True, **given}
+    own = {name: request.pop(name) for name in ApiFields.model_fields if name in request}
+    options = ApiOptions(**own, request=request, notes=hints)
+    notes = options.notes
+    notes += _model_notes(options.model or model, model)
+    _settle_request(options)
+    if task is None and not options.stream:
         raise bad_field("stream", "this route always streams", "unsupported_value")
-    if parsed.partials and not parsed.stream:
+    if options.partial_images and not options.stream:
         raise bad_field("partial_images", "needs stream to be true")
-    if parsed.format == "png" and parsed.compression not in (None, 100):
+    if options.output_format == "png" and options.output_compression not in (None, 100):
         raise bad_field("output_compression", "applies to jpeg and webp. A png loses nothing.")
-    if parsed.as_url and parsed.stream:
+    if options.response_format == "url" and options.stream:
         notes.append("Events always hold b64_json, so response_format has no effect.")
-    return parsed
+    if "metadata" in own and options.metadata and not metadata:
+        notes.append("This server puts no settings in pictures, so metadata has no effect.")
+    options.metadata &= metadata
+    return options
 
 
-def _sort_fields(
-    fields: Mapping[str, Any], known: Collection[str]
-) -> tuple[dict[str, Any], dict[str, Any], list[str]]:
-    """Returns the options of `Request` as they are, the API's own fields parsed, and notes."""
-    options, read, notes = {}, {}, []
+def _known_fields(
+    fields: Mapping[str, Any], known: Mapping[str, str]
+) -> tuple[dict[str, Any], list[str]]:
+    """Returns the fields that have an effect, under our own names, and notes on the others."""
+    names: dict[str, str] = {}  # our own: the caller's
+    notes = []
     for name, value in fields.items():
         if (stem := name.partition("[")[0]) in _UNSUPPORTED:
             _check_supported(stem, value)
@@ -159,17 +143,13 @@ def _sort_fields(
             if str(value).strip().lower() not in (*usual, ""):
                 notes.append(f"{reason}, so {name} has no effect.")
         elif name not in known:
-            close = difflib.get_close_matches(name[:100], known, n=1)
+            meant = lookalikes_of(Request).get(name, name[:100])
+            close = difflib.get_close_matches(meant, [*known, "image", "mask"], n=1)
             remedy = f" Did you mean {close[0]}?" if close else ""
             raise bad_field(name, f"this route has no such field.{remedy}", "unknown_parameter")
-        elif name in API_FIELDS:
-            read[name] = values.read_value(name, value, API_FIELDS[name].read)
-        elif (option := ALIASES.get(name, name)) in options:
-            cause = "is given under two of its names: guidance, guidance_scale and cfg_scale"
-            raise bad_field(option, f"{cause}. Give one of them.")
-        else:
-            options[option] = value
-    return options, read, notes
+        elif (first := names.setdefault(known[name], name)) != name:
+            raise bad_field(known[name], f"is given as {first} and as {name}. Give one of them.")
+    return {own: fields[name] for own, name in names.items()}, notes
 
 
 def _check_supported(name: str, value: Any) -> None:
@@ -181,19 +161,20 @@ def _check_supported(name: str, value: Any) -> None:
         raise bad_field(name, cause, "unsupported_value")
 
 
-def _request_options(options: dict[str, Any], read: Mapping[str, Any]) -> dict[str, Any]:
-    if "prompt" not in options:
+def _settle_request(options: ApiOptions) -> None:
+    """Puts what other APIs say in their own way into `options.request`."""
+    request, sides = options.request, (options.width, options.height)
+    if "prompt" not in request:
         raise bad_field("prompt", "is required", "missing_required_parameter")
     # Clients send these values to mean that the server should choose.
     for name, unset in (("size", "auto"), ("seed", "-1")):
-        if str(options.get(name)).strip().lower() == unset:
-            del options[name]
-    if sides := [read[name] for name in ("width", "height") if name in read]:
-        if len(sides) == 1:
-            raise bad_field("height" if "width" in read else "width", "is needed for the size too")
-        if values.read_value("size", options.setdefault("size", sides), values.size) != (*sides,):
+        if str(request.get(name)).strip().lower() == unset:
+            del request[name]
+    if any(sides):
+        if not all(sides):
+            raise bad_field("height" if options.width else "width", "is needed for the size too")
+        if values.read_value("size", request.setdefault("size", sides), values.size) != sides:
             raise bad_field("size", "differs from width and height. Give one of the two.")
-    return options
 
 
 def _model_notes(asked: str, loaded: str) -> list[str]:
@@ -206,5 +187,6 @@ def _model_notes(asked: str, loaded: str) -> list[str]:
 
 
 def no_such_model(asked: str, loaded: str) -> ApiError:
-    message = f"model: this server runs {loaded}, not {asked[:100]}"
-    return ApiError(404, "model_not_found", message, "model")
+    return ApiError(
+        404, "model_not_found", f"this server runs {loaded}, not {asked[:100]}", option="model"
+    )

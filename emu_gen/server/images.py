@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +10,10 @@ from PIL.Image import Image
 
 from emu_gen.pipeline import Done, Plan, Result
 from emu_gen.pipeline.previews import at_full_size
+from emu_gen.server import schemas
+from emu_gen.server.errors import notes_of
 from emu_gen.server.fields import ApiOptions
-from emu_gen.server.planning import notes_of, usage
-from emu_gen.server.replies import KEEP_ALIVE, Events, encoded
+from emu_gen.server.replies import KEEP_ALIVE, encoded
 from emu_gen.server.submission import PartialImage, Submission, answer_number
 
 
@@ -20,35 +22,55 @@ class ApiCall:
     submission: Submission
     options: ApiOptions
     plan: Plan  # The plan of the first answer. The others differ only in their seeds.
+    model: dict[str, Any]  # as pictures record it
 
-    def summary(self) -> dict[str, Any]:
-        caller = {"safety_identifier": self.options.caller} if self.options.caller else {}
-        notes = self.options.notes + notes_of(self.plan)
-        return {"model": self.plan.checkpoint.name, "notes": notes} | caller
+    def summary(self) -> schemas.Summary:
+        notes = notes_of([*self.options.notes, *self.plan.notes])
+        summary: schemas.Summary = {"model": self.plan.checkpoint.name, **notes}
+        if caller := self.options.safety_identifier or self.options.user:
+            summary["safety_identifier"] = caller
+        return summary
+
+    def usage(self, results: Sequence[Result]) -> schemas.Usage:
+        """Token counts in OpenAI's format. An image counts with its header and row ends."""
+        read = self.plan.lengths.prompts[0]
+        seen = sum(reference.grid.tokens for reference in self.plan.references)
+        written = sum(len(result.tokens) for result in results)
+        drawn = sum(settings.grid.tokens for result in results for settings in result.settings)
+        return {
+            "input_tokens": read,
+            "input_tokens_details": {"image_tokens": seen, "text_tokens": read - seen},
+            "output_tokens": written,
+            "output_tokens_details": {"image_tokens": drawn, "text_tokens": written - drawn},
+            "total_tokens": read + written,
+        }
 
 
-def describe(image: Image, options: ApiOptions) -> dict[str, Any]:
+def likelihoods(result: Result) -> schemas.Likelihoods:
+    return {} if result.logprobs is None else {"tokens": result.tokens, "logprobs": result.logprobs}
+
+
+def _format_of(image: Image, options: ApiOptions) -> schemas.ImageFormat:
     return {
         "background": "opaque",
-        "output_format": options.format,
+        "output_format": options.output_format,
         "quality": "high",
         "size": f"{image.width}x{image.height}",
     }
 
 
-def likelihoods(result: Result) -> dict[str, Any]:
-    return {} if result.logprobs is None else {"tokens": result.tokens, "logprobs": result.logprobs}
-
-
-async def _picture(result: Result, options: ApiOptions) -> dict[str, Any]:
+async def _picture(result: Result, options: ApiOptions) -> schemas.ImageResult:
     data = await encoded(result.images[0], options, result.settings[0])
-    about = {"seed": result.request.seed, "text": result.text} | likelihoods(result)
-    if options.as_url and not options.stream:
-        return {"url": f"data:image/{options.format};base64,{data}"} | about
-    return {"b64_json": data} | about
+    assert result.request.seed is not None
+    about: schemas.ImageResult = {"seed": result.request.seed, "text": result.text}
+    if options.response_format == "url" and not options.stream:
+        about["url"] = f"data:image/{options.output_format};base64,{data}"
+    else:
+        about["b64_json"] = data
+    return {**about, **likelihoods(result)}
 
 
-async def whole(call: ApiCall) -> dict[str, Any]:
+async def whole(call: ApiCall) -> schemas.Images:
     done = {
         answer_number(u): u.result async for u in call.submission.updates() if isinstance(u, Done)
     }
@@ -56,36 +78,39 @@ async def whole(call: ApiCall) -> dict[str, Any]:
     return {
         "created": int(time.time()),
         "data": [await _picture(result, call.options) for result in results],
-        "usage": usage(call.plan, results),
-        **describe(results[0].images[0], call.options),
+        "usage": call.usage(results),
+        **_format_of(results[0].images[0], call.options),
         **call.summary(),
     }
 
 
-async def streamed(call: ApiCall) -> Events:
-    prefix = "image_edit" if call.plan.references else "image_generation"
+async def streamed(
+    call: ApiCall,
+) -> AsyncIterator[schemas.ImagePartial | schemas.ImageCompleted | None]:
+    edits = bool(call.plan.references)
     sent: Counter[int] = Counter()
 
-    def event(kind: str, image: Image, index: int) -> dict[str, Any]:
-        head = {"type": f"{prefix}.{kind}", "created_at": int(time.time()), "index": index}
-        return head | describe(image, call.options)
+    def event(image: Image, index: int) -> schemas.ImageEvent:
+        return {"created_at": int(time.time()), "index": index, **_format_of(image, call.options)}
 
     async for update in call.submission.updates(KEEP_ALIVE):
         if update is None:
             yield None
         elif isinstance(update, PartialImage):
             canvas, index = at_full_size(update.image, update.at), answer_number(update)
-            yield event("partial_image", canvas, index) | {
+            yield {
+                "type": "image_edit.partial_image" if edits else "image_generation.partial_image",
+                **event(canvas, index),
                 "b64_json": await encoded(canvas, call.options),
                 "partial_image_index": sent[index],
                 "finished_height": canvas.height * update.at.rows // update.at.grid.rows,
             }
             sent[index] += 1
         elif isinstance(update, Done):
-            result = update.result
             yield {
-                **event("completed", result.images[0], answer_number(update)),
-                **await _picture(result, call.options),
-                "usage": usage(call.plan, [result]),
+                "type": "image_edit.completed" if edits else "image_generation.completed",
+                **event(update.result.images[0], answer_number(update)),
+                **await _picture(update.result, call.options),
+                "usage": call.usage([update.result]),
                 **call.summary(),
             }

@@ -1,29 +1,78 @@
-"""The OpenAPI document. Its request fields come from the declarations that parse them."""
+"""The OpenAPI document. Its schemas come from the types that parse the fields and make replies."""
 
-from typing import Any
+import dataclasses
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field, TypeAdapter, create_model
 
 from emu_gen import __version__
 from emu_gen.io.declarations import declared
+from emu_gen.messages import Message
 from emu_gen.request import MAX_REFERENCES, Request
 from emu_gen.server import schemas
-from emu_gen.server.bodies import MAX_TEXT
-from emu_gen.server.errors import with_field_names
-from emu_gen.server.fields import ALIASES, API_FIELDS, HINTS, route_fields
-from emu_gen.server.schemas import Schema, named
+from emu_gen.server.bodies import MAX_TEXT, Codes
+from emu_gen.server.errors import as_field
+from emu_gen.server.fields import HINTS, ApiFields, route_fields
 
-_TYPES = {"N": "integer", "X": "number", None: "boolean"}  # by metavar; any other is a string
-_TWO_TYPES = {"area": "integer", "window": "integer", "aspect": "number"}  # or a string
-_DATA_URL = {"type": "string", "pattern": "^data:", "description": "a data: URL in base64"}
-_FILE = {"type": "string", "contentMediaType": "application/octet-stream"}
-_MASK = "what may change in the first reference: the transparent part, or else the white part"
-_JSON, _EVENTS = "application/json", "text/event-stream"
+_JSON, _FORM, _EVENTS = "application/json", "multipart/form-data", "text/event-stream"
+_DataUrl: TypeAlias = Annotated[str, Field(pattern="^data:", description="a data: URL in base64")]
+_File: TypeAlias = Annotated[
+    str, Field(json_schema_extra={"contentMediaType": "application/octet-stream"})
+]
 
 
 def openapi_document(needs_key: bool) -> dict[str, Any]:
-    images = {_JSON: named("Images"), _EVENTS: named("ImageEvent")}
-    model_id = {"name": "id", "in": "path", "required": True, "schema": schemas.TEXT}
-    health = _operation("health", "Whether the server takes requests", {_JSON: named("Health")})
+    types: list[Any] = []  # Pydantic is given them all at once, so that they share components.
+    slots: list[dict[str, Any]] = []
+
+    def content(by_media_type: dict[str, Any]) -> dict[str, Any]:
+        empty: dict[str, dict[str, Any]] = {name: {} for name in by_media_type}
+        types.extend(by_media_type.values())
+        slots.extend(empty.values())
+        return {"content": empty}
+
+    def get(name: str, summary: str, reply: dict[str, Any]) -> dict[str, Any]:
+        responses = {
+            "200": {"description": "Success"} | content(reply),
+            "default": {"description": "An error"} | content({_JSON: schemas.ErrorReply}),
+        }
+        return {"operationId": name, "summary": summary, "responses": responses}
+
+    def post(name: str, summary: str, body: dict[str, Any], reply: dict[str, Any]) -> Any:
+        required = {"requestBody": {"required": True} | content(body)}
+        return {"post": get(name, summary, reply) | required}
+
+    image_event = schemas.ImagePartial | schemas.ImageCompleted | schemas.ErrorEvent
+    images = {_JSON: schemas.Images, _EVENTS: image_event}
+    answers = {_EVENTS: schemas.AnswerEvent | schemas.ErrorEvent}
+    one_picture = {
+        _JSON: create_model("InspectJson", image=_DataUrl),
+        _FORM: create_model("InspectForm", image=_File),
+    }
+    model_id = {"name": "id", "in": "path", "required": True, "schema": {"type": "string"}}
+    health = get("health", "Whether the server takes requests", {_JSON: schemas.Health})
     health["responses"]["503"] = {**health["responses"]["200"], "description": "It is stopping"}
+    paths = {
+        "/v1/images/generations": post("generate", "Make pictures from text", _body("t2i"), images),
+        "/v1/images/edits": post("edit", "Edit or combine pictures", _body("x2i"), images),
+        "/v1/answers": post("answer", "Any task, streamed", _body(None), answers),
+        "/v1/images/inspect": post(
+            "inspect", "Read a picture", one_picture, {_JSON: schemas.Inspection}
+        ),
+        "/v1/models": {"get": get("models", "List the model", {_JSON: schemas.Models})},
+        "/v1/models/{id}": {
+            "get": get("model", "Describe the model", {_JSON: schemas.Model}),
+            "parameters": [model_id],
+        },
+        "/health": {"get": health | {"security": []}},
+        "/metrics": {"get": get("metrics", "Prometheus metrics", {"text/plain": str})},
+    }
+    made, shared = TypeAdapter.json_schemas(
+        [(index, "validation", TypeAdapter(one)) for index, one in enumerate(types)],
+        ref_template="#/components/schemas/{model}",
+    )
+    for index, slot in enumerate(slots):
+        slot["schema"] = made[index, "validation"]
     return {
         "openapi": "3.1.0",
         "info": {
@@ -33,78 +82,39 @@ def openapi_document(needs_key: bool) -> dict[str, Any]:
             "event stream is that of each event's data.",
         },
         "security": [{"apiKey": []}] if needs_key else [],
-        "paths": {
-            "/v1/images/generations": {
-                "post": _operation("generate", "Make pictures from text", images) | _body("t2i")
-            },
-            "/v1/images/edits": {
-                "post": _operation("edit", "Edit or combine pictures", images) | _body("x2i")
-            },
-            "/v1/answers": {
-                "post": _operation("answer", "Any task, streamed", {_EVENTS: named("AnswerEvent")})
-                | _body(None)
-            },
-            "/v1/images/inspect": {
-                "post": _operation("inspect", "Read a picture", {_JSON: named("Inspection")})
-                | _request_body({}, ["image"], references=1)
-            },
-            "/v1/models": {"get": _operation("models", "List the model", {_JSON: named("Models")})},
-            "/v1/models/{id}": {
-                "get": _operation("model", "Describe the model", {_JSON: named("Model")})
-                | {"parameters": [model_id]}
-            },
-            "/health": {"get": health | {"security": []}},
-            "/metrics": {
-                "get": _operation("metrics", "Prometheus metrics", {"text/plain": schemas.TEXT})
-            },
-        },
+        "paths": paths,
         "components": {
-            "schemas": schemas.REPLIES,
+            "schemas": shared["$defs"],
             "securitySchemes": {"apiKey": {"type": "http", "scheme": "bearer"}},
         },
     }
 
 
-def _content(by_type: dict[str, Schema]) -> dict[str, Any]:
-    return {"content": {kind: {"schema": schema} for kind, schema in by_type.items()}}
-
-
-def _operation(name: str, summary: str, reply: dict[str, Schema]) -> dict[str, Any]:
-    responses = {
-        "200": {"description": "Success"} | _content(reply),
-        "default": {"description": "An error"} | _content({_JSON: named("Error")}),
-    }
-    return {"operationId": name, "summary": summary, "responses": responses}
-
-
 def _body(task: str | None) -> dict[str, Any]:
-    fields = {name: _field(name) for name in route_fields(task)}
-    fields |= {name: {"description": f"Has no effect. {why}."} for name, (_, why) in HINTS.items()}
-    required = ["prompt", "image"] if task == "x2i" else ["prompt"]
-    return _request_body(fields, required, references=0 if task == "t2i" else MAX_REFERENCES)
+    """The types of the two bodies that the route for `task` takes. /v1/answers has no task."""
+    fields = {name: _field(own) for name, own in route_fields(task).items()}
+    for name, (_, reason) in HINTS.items():
+        fields[name] = Any, Field(None, description=f"Has no effect. {reason}.")
+
+    def model(kind: str, picture: Any, mask: Any) -> Any:
+        several = Annotated[list[picture], Field(max_length=MAX_REFERENCES)]
+        pictures: dict[str, Any] = {
+            "image": (picture | several, ... if task == "x2i" else None),
+            "mask": (mask, Field(None, description="what may change in the first reference")),
+        }
+        name = {"t2i": "Generation", "x2i": "Edit", None: "Answer"}[task] + kind
+        return create_model(name, **fields, **({} if task == "t2i" else pictures))
+
+    return {_JSON: model("Json", _DataUrl | Codes, _DataUrl), _FORM: model("Form", _File, _File)}
 
 
-def _request_body(fields: Schema, required: list[str], references: int) -> dict[str, Any]:
-    def schema(picture: Schema, mask: Schema) -> Schema:
-        several = {"type": "array", "items": picture, "maxItems": references}
-        pictures: Schema = {"image": {"oneOf": [picture, several]}} if references else {}
-        pictures |= {"mask": mask | {"description": _MASK}} if references > 1 else {}
-        return {"type": "object", "properties": fields | pictures, "required": required}
-
-    in_json = {"oneOf": [_DATA_URL, schemas.CODES]} if references > 1 else _DATA_URL
-    kinds = {_JSON: schema(in_json, _DATA_URL), "multipart/form-data": schema(_FILE, _FILE)}
-    return {"requestBody": {"required": True} | _content(kinds)}
-
-
-def _field(name: str) -> Schema:
+def _field(name: str) -> Any:
     if name == "prompt":
-        return {"type": "string", "maxLength": MAX_TEXT, "description": "what to make, or to ask"}
-    if name in API_FIELDS:
-        return API_FIELDS[name].schema | {"description": API_FIELDS[name].help}
-    option = declared(Request)[ALIASES.get(name, name)]
-    kind = _TYPES.get(option.metavar, "string")
-    help = "what to do, as listed by /v1/models (default: story)" if name == "task" else option.help
-    return {
-        "type": [_TWO_TYPES[name], "string"] if name in _TWO_TYPES else kind,
-        "description": with_field_names(help),
-    }
+        return str, Field(max_length=MAX_TEXT, description="what to make, or to ask")
+    if name == "task":
+        return str, Field("story", description="what to do, as listed by /v1/models")
+    if own := ApiFields.model_fields.get(name):
+        return own.annotation, own
+    kind: Any = next(one.type for one in dataclasses.fields(Request) if one.name == name)
+    description = Message(declared(Request)[name].help).render(as_field)
+    return kind | str if name in ("size", "area") else kind, Field(None, description=description)

@@ -15,9 +15,9 @@ from emu_gen.defaults import overlay
 from emu_gen.errors import DoesNotFitError, InputError, OptionError
 from emu_gen.media.pictures import open_picture, opened
 from emu_gen.options import BATCH_SIZE, ModelOptions
-from emu_gen.pipeline import Pipeline, Plan, Result
+from emu_gen.pipeline import Pipeline, Plan
 from emu_gen.request import Encoded, Request
-from emu_gen.server.errors import ApiError, bad_field, with_field_names
+from emu_gen.server.errors import ApiError, bad_field
 from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
@@ -148,7 +148,7 @@ def read_upload(data: bytes, name: str, shrink: bool = True) -> Image.Image:
         return open_picture(data, LARGE_PICTURE if shrink else None)
     except InputError as error:
         message = str(error).replace("the picture", name, 1)
-        raise ApiError(400, "invalid_image", message, "image") from None
+        raise ApiError(400, "invalid_image", message, param="image") from None
 
 
 @contextmanager
@@ -167,22 +167,3 @@ def capture_notes() -> Iterator[list[str]]:
         yield notes
     finally:
         log.removeFilter(keep)
-
-
-def notes_of(plan: Plan) -> list[str]:
-    return [with_field_names(note) for note in dict.fromkeys(plan.notes)]
-
-
-def usage(plan: Plan, results: Sequence[Result]) -> dict[str, Any]:
-    """Token counts in OpenAI's format. An image counts with its header and row ends."""
-    read = plan.lengths.prompts[0]
-    seen = sum(reference.grid.tokens for reference in plan.references)
-    written = sum(len(result.tokens) for result in results)
-    drawn = sum(settings.grid.tokens for result in results for settings in result.settings)
-    return {
-        "input_tokens": read,
-        "input_tokens_details": {"image_tokens": seen, "text_tokens": read - seen},
-        "output_tokens": written,
-        "output_tokens_details": {"image_tokens": drawn, "text_tokens": written - drawn},
-        "total_tokens": read + written,
-    }

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import json
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -12,12 +11,8 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from emu_gen.errors import EmuError
 from emu_gen.media.metadata import Settings, picture_bytes
-from emu_gen.server.errors import as_api_error
 from emu_gen.server.fields import ApiOptions
-
-log = logging.getLogger("emu_gen")
 
 KEEP_ALIVE = 15  # seconds between comments on an idle stream, which proxies would otherwise close
 UNREAD = 60  # seconds that a caller may leave a stream unread before it counts as hanging up
@@ -28,7 +23,7 @@ _STREAM_HEADERS = [
 ]
 
 T = TypeVar("T")
-Events = AsyncIterator[dict[str, Any] | None]  # None is sent as a keep-alive comment.
+Events = AsyncIterator[Mapping[str, Any] | None]  # None is sent as a keep-alive comment.
 
 
 def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -36,16 +31,12 @@ def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None =
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-def error_reply(error: BaseException) -> Response:
-    failure = as_api_error(error)
-    return json_reply(failure.body(), failure.status, failure.headers)
-
-
 async def encoded(image: Image, options: ApiOptions, settings: Settings | None = None) -> str:
     def encode() -> str:
-        quality = {} if options.compression is None else {"quality": options.compression}
-        kept = settings if options.metadata else None
-        return base64.b64encode(picture_bytes(image, options.format, kept, **quality)).decode()
+        compression, kept = options.output_compression, settings if options.metadata else None
+        quality = {} if compression is None else {"quality": compression}
+        data = picture_bytes(image, options.output_format, kept, **quality)
+        return base64.b64encode(data).decode()
 
     return await asyncio.to_thread(encode)
 
@@ -80,25 +71,17 @@ async def while_connected(receive: Receive, work: Awaitable[T]) -> T:
 
 
 async def send_events(send: Send, events: Events) -> None:
-    """The status goes out before the first event, so a failure becomes an `error` event."""
-
-    async def write(event: dict[str, Any] | None) -> None:
-        text = f"event: {event['type']}\ndata: {json.dumps(event)}" if event else ": waiting"
-        message = {"type": "http.response.body", "body": f"{text}\n\n".encode(), "more_body": True}
-        try:
-            async with asyncio.timeout(UNREAD):
-                await send(message)
-        except TimeoutError:
-            raise ClientDisconnect from None
-
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-    try:
-        async for event in events:
-            await write(event)
-    except ClientDisconnect:
-        raise
-    except Exception as error:
-        if not isinstance(error, EmuError):
-            log.exception("A reply failed.")
-        await write({"type": "error"} | as_api_error(error).body())
+    async for event in events:
+        await send_event(send, event)
     await send({"type": "http.response.body", "body": b""})
+
+
+async def send_event(send: Send, event: Mapping[str, Any] | None, last: bool = False) -> None:
+    text = f"event: {event['type']}\ndata: {json.dumps(event)}" if event else ": waiting"
+    message = {"type": "http.response.body", "body": f"{text}\n\n".encode(), "more_body": not last}
+    try:
+        async with asyncio.timeout(UNREAD):
+            await send(message)
+    except TimeoutError:
+        raise ClientDisconnect from None

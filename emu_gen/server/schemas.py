@@ -1,151 +1,223 @@
-"""The JSON schemas of the replies, for the OpenAPI document."""
+"""The types of the replies. mypy holds the code to them, and Pydantic makes their JSON schemas."""
 
-from typing import Any
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
-Schema = dict[str, Any]
+from pydantic import Field
+from typing_extensions import TypedDict  # Before Python 3.12, Pydantic cannot read typing's.
 
-TEXT: Schema = {"type": "string"}
-_WHOLE: Schema = {"type": "integer"}
-_NUMBER: Schema = {"type": "number"}
-_MAP: Schema = {"type": "object"}
-_BASE64: Schema = {"type": "string", "contentEncoding": "base64"}
+Base64: TypeAlias = Annotated[str, Field(json_schema_extra={"contentEncoding": "base64"})]
+Format: TypeAlias = Literal["png", "jpeg", "webp"]
 
 
-def named(name: str) -> Schema:
-    return {"$ref": f"#/components/schemas/{name}"}
+class OptionReference(TypedDict):
+    """An option that a message refers to, by its name in Python."""
+
+    option: str
+    value: str | float | bool | None
 
 
-def _object(required: dict[str, Schema], **optional: Schema) -> Schema:
-    return {"type": "object", "properties": required | optional, "required": list(required)}
+Parts: TypeAlias = list[str | OptionReference]
 
 
-def _list(item: Schema) -> Schema:
-    return {"type": "array", "items": item}
+class Error(TypedDict):
+    """`message` is `parts` in the API's spelling, after the name of `option` if there is one."""
+
+    message: str
+    type: str
+    param: str | None
+    code: str
+    option: str | None
+    parts: Parts
 
 
-def _one_of(*choices: str) -> Schema:
-    return {"type": "string", "enum": list(choices)}
+class ErrorReply(TypedDict):
+    error: Error
 
 
-def _or_null(schema: Schema) -> Schema:
-    return schema | {"type": [schema["type"], "null"]}
+class ErrorEvent(ErrorReply):
+    type: Literal["error"]
 
 
-def _image_event(kind: str, fields: dict[str, Schema], **optional: Schema) -> Schema:
-    types = _one_of(f"image_generation.{kind}", f"image_edit.{kind}")
-    head = {"type": types, "created_at": _WHOLE, "index": _WHOLE, "b64_json": _BASE64}
-    return _object(head | _PICTURE | fields, **optional)
+class Notes(TypedDict):
+    notes: list[str]
+    note_parts: list[Parts]
 
 
-def _answer_event(kind: str, fields: dict[str, Schema], **optional: Schema) -> Schema:
-    return _object({"type": _one_of(f"answer.{kind}"), "answer": _WHOLE} | fields, **optional)
+class Summary(Notes):
+    model: str
+    safety_identifier: NotRequired[str]
 
 
-CODES = _object({"grid": _list(_WHOLE), "codes": _list(_WHOLE), "vq": TEXT}, picture=TEXT) | {
-    "description": "a reference as codes, with the fingerprint of their VQ network. For keep_size "
-    "or a mask, picture is a data: URL that gives the size and the pixels outside the mask"
-}
-_FORMAT = _one_of("png", "jpeg", "webp")
-_PICTURE = {"size": TEXT, "output_format": _FORMAT, "background": TEXT, "quality": TEXT}
-_SUMMARY = {"model": TEXT, "notes": _list(TEXT)}
-_RESULT = {"seed": _WHOLE, "text": _list(TEXT)}
-_LIKELIHOODS = {"tokens": _list(_WHOLE), "logprobs": _list(_NUMBER)}
-_USAGE = {"usage": named("Usage")}
-_PASSAGE = {"kind": _one_of("text", "global_cot", "image_cot"), "text": TEXT}
-_PROGRESS = {"index": _WHOLE, "rows": _WHOLE, "grid": _list(_WHOLE), "progress": _NUMBER}
-_TOKENS = _object({"image_tokens": _WHOLE, "text_tokens": _WHOLE})
-_ERROR = {"error": _object({"message": TEXT, "type": TEXT, "param": _or_null(TEXT), "code": TEXT})}
-_ERROR_EVENT = _object({"type": _one_of("error")} | _ERROR)
+class TokenCounts(TypedDict):
+    image_tokens: int
+    text_tokens: int
 
-REPLIES: dict[str, Schema] = {
-    "Error": _object(_ERROR),
-    "Usage": _object(
-        {
-            "input_tokens": _WHOLE,
-            "input_tokens_details": _TOKENS,
-            "output_tokens": _WHOLE,
-            "output_tokens_details": _TOKENS,
-            "total_tokens": _WHOLE,
-        }
-    ),
-    "Images": _object(
-        {
-            "created": _WHOLE,
-            "data": _list(_object(_RESULT, b64_json=_BASE64, url=TEXT, **_LIKELIHOODS)),
-        }
-        | _USAGE
-        | _PICTURE
-        | _SUMMARY,
-        safety_identifier=TEXT,
-    ),
-    "ImageEvent": {
-        "oneOf": [
-            _image_event(
-                "partial_image", {"partial_image_index": _WHOLE, "finished_height": _WHOLE}
-            ),
-            _image_event(
-                "completed", _RESULT | _USAGE | _SUMMARY, safety_identifier=TEXT, **_LIKELIHOODS
-            ),
-            _ERROR_EVENT,
-        ]
-    },
-    "AnswerEvent": {
-        "oneOf": [
-            _answer_event(
-                "started", {"task": TEXT, "seed": _WHOLE} | _SUMMARY, safety_identifier=TEXT
-            ),
-            _answer_event("queued", {}),
-            _answer_event("tokens", {"ids": _list(_WHOLE)}),
-            _answer_event("text.delta", _PASSAGE),
-            _answer_event("text.done", _PASSAGE),
-            _answer_event("image.rows", _PROGRESS, diagonals=_WHOLE),
-            _answer_event("image.diagonals", _PROGRESS | {"diagonals": _WHOLE}),
-            _answer_event(
-                "image.partial",
-                {"index": _WHOLE, "rows": _WHOLE, "output_format": _FORMAT, "b64_json": _BASE64},
-                diagonals=_WHOLE,
-            ),
-            _answer_event(
-                "image.done",
-                {"index": _WHOLE, "size": TEXT, "output_format": _FORMAT, "b64_json": _BASE64},
-            ),
-            _answer_event(
-                "completed",
-                {"ended": TEXT, "passes": _WHOLE, "seconds": _MAP} | _USAGE,
-                prompt_tokens=_list(_WHOLE),
-                **_LIKELIHOODS,
-            ),
-            _ERROR_EVENT,
-        ]
-    },
-    "Inspection": _object(
-        {
-            "size": TEXT,
-            "b64_json": _BASE64 | {"description": "a JPEG preview"},
-            "settings": _or_null(
-                _object(
-                    {
-                        "request": _MAP,
-                        "model": _or_null(TEXT),
-                        "references": _WHOLE,
-                        "mask": {"type": "boolean"},
-                    }
-                )
-            ),
-            "notes": _list(TEXT),
-        }
-    ),
-    "Model": _object(
-        {
-            "id": TEXT,
-            "object": _one_of("model"),
-            "created": _WHOLE,
-            "owned_by": TEXT,
-            "options": _MAP,
-            "tasks": _MAP
-            | {"additionalProperties": _object({"defaults": _MAP, "examples": _list(TEXT)})},
-        }
-    ),
-    "Models": _object({"object": _one_of("list"), "data": _list(named("Model"))}),
-    "Health": _object({"status": _one_of("ok", "stopping"), "running": _WHOLE, "waiting": _WHOLE}),
-}
+
+class Usage(TypedDict):
+    input_tokens: int
+    input_tokens_details: TokenCounts
+    output_tokens: int
+    output_tokens_details: TokenCounts
+    total_tokens: int
+
+
+class Likelihoods(TypedDict, total=False):
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class ImageFormat(TypedDict):
+    size: str
+    output_format: Format
+    background: str
+    quality: str
+
+
+class ImageResult(Likelihoods):
+    seed: int
+    text: list[str]
+    b64_json: NotRequired[Base64]
+    url: NotRequired[str]
+
+
+class Images(ImageFormat, Summary):
+    created: int
+    data: list[ImageResult]
+    usage: Usage
+
+
+class ImageEvent(ImageFormat):
+    created_at: int
+    index: int
+
+
+class ImagePartial(ImageEvent):
+    type: Literal["image_generation.partial_image", "image_edit.partial_image"]
+    b64_json: Base64
+    partial_image_index: int
+    finished_height: int
+
+
+class ImageCompleted(ImageEvent, ImageResult, Summary):
+    type: Literal["image_generation.completed", "image_edit.completed"]
+    usage: Usage
+
+
+class Adapter(TypedDict):
+    name: str
+    scale: float
+    digest: str
+
+
+class Settings(TypedDict):
+    """What decides a picture. `options` and `adapters` can be compared with those of `Model`."""
+
+    request: dict[str, Any]
+    options: dict[str, Any]
+    adapters: list[Adapter]
+
+
+class Answer(TypedDict):
+    answer: int
+
+
+class AnswerQueued(Answer):
+    type: Literal["answer.queued"]
+
+
+class AnswerStarted(Answer, Settings, Summary):
+    type: Literal["answer.started"]
+    task: str
+    seed: int | None
+
+
+class AnswerTokens(Answer):
+    type: Literal["answer.tokens"]
+    ids: list[int]
+
+
+class AnswerText(Answer):
+    type: Literal["answer.text.delta", "answer.text.done"]
+    kind: Annotated[str, Field(description="text, global_cot or image_cot")]
+    text: str
+
+
+class Extent(Answer):
+    index: int
+    rows: int
+    diagonals: NotRequired[int]
+
+
+class AnswerProgress(Extent):
+    type: Literal["answer.image.rows", "answer.image.diagonals"]
+    grid: list[int]
+    progress: float
+
+
+class AnswerPartial(Extent):
+    type: Literal["answer.image.partial"]
+    output_format: Format
+    b64_json: Base64
+
+
+class AnswerImage(Answer):
+    type: Literal["answer.image.done"]
+    index: int
+    size: str
+    output_format: Format
+    b64_json: Base64
+
+
+class AnswerCompleted(Answer, Likelihoods):
+    type: Literal["answer.completed"]
+    ended: str
+    usage: Usage
+    passes: int
+    seconds: dict[str, float]
+    prompt_tokens: NotRequired[list[int]]
+
+
+AnswerEvent: TypeAlias = (
+    AnswerQueued | AnswerStarted | AnswerTokens | AnswerText
+    | AnswerProgress | AnswerPartial | AnswerImage | AnswerCompleted
+)  # fmt: skip
+
+
+class StoredSettings(Settings):
+    model: str | None
+    references: int
+    mask: bool
+
+
+class Inspection(Notes):
+    size: str
+    b64_json: Annotated[Base64, Field(description="a JPEG preview")]
+    settings: StoredSettings | None
+
+
+class Task(TypedDict):
+    defaults: dict[str, Any]
+    examples: list[str]
+
+
+class Model(TypedDict):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+    options: dict[str, Any]
+    vq: Annotated[str, Field(description="the fingerprint of the VQ network")]
+    adapters: list[Adapter]
+    limits: dict[str, int]
+    tasks: dict[str, Task]
+
+
+class Models(TypedDict):
+    object: Literal["list"]
+    data: list[Model]
+
+
+class Health(TypedDict):
+    status: Literal["ok", "stopping"]
+    running: int
+    waiting: int

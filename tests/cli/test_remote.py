@@ -16,6 +16,7 @@ from PIL import Image
 from emu_gen import InputError, ModelOptions, Pipeline
 from emu_gen.cli.main import main
 from emu_gen.client import RemotePipeline
+from emu_gen.io import progress
 from emu_gen.io.urls import server_url
 from emu_gen.media.metadata import read_settings
 from emu_gen.server.access import AccessPolicy
@@ -112,7 +113,8 @@ def test_a_short_name_matches_the_servers_hub_id(server):
             remote.check(ModelOptions(model="u0"))
 
 
-def test_an_edit_is_replayed_without_its_reference(capsys, server, tmp_path):
+def test_an_edit_is_replayed_without_its_reference(capsys, server, tmp_path, monkeypatch):
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
     succeeds(capsys, "edit", "a", "--image", "photo.jpg", "--area", 1024, *QUICK, "-o", "a.png")
     printed = succeeds(capsys, "generate", "--from", "a.png", "-o", "b.png")
     assert (tmp_path / "b.png").read_bytes() == (tmp_path / "a.png").read_bytes()
@@ -214,6 +216,7 @@ def test_a_failure_on_the_server_keeps_the_tokens(capsys, server, tmp_path, monk
 def test_ctrl_c_stops_the_server_and_no_torch_is_loaded(server, tmp_path):
     script = (
         "import sys; from emu_gen.cli.main import main\n"
+        "from emu_gen.io import progress; progress.LOG_SECONDS = 0\n"
         "status = main(sys.argv[1:])\n"
         "sys.exit('torch was loaded' if 'torch' in sys.modules else status)"
     )

@@ -1,5 +1,6 @@
 """Groups of jobs take turns, and no job's tokens depend on it."""
 
+import random
 from dataclasses import replace
 
 import pytest
@@ -67,3 +68,26 @@ def test_a_group_that_lacks_cache_does_not_restart_another_again_and_again(tiny)
     assert len(engine.scheduler.running) == 2
     names[engine.submit(large, "b")] = "b"
     assert starts(engine, names) == "ba"
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+def test_any_mix_of_groups_in_a_small_cache_ends_with_the_tokens_of_each_alone(tiny, seed):
+    chance = random.Random(seed)
+    story = Rules(Grid(2, 2), False, max_images=3, max_text_tokens=2)
+    kinds = [
+        make_spec(tiny, grid=(3, 3), window=1),
+        make_spec(tiny, "word " * 9, grid=(1, 2)),
+        make_spec(tiny, rules=story, window=1),
+    ]
+    largest = max(sum(spec.lengths.slots(60)) for spec in kinds)
+    engine, jobs = make_engine(tiny, max_slots=largest + chance.randrange(1, largest)), []
+    engine.scheduler.max_jobs = chance.randint(2, 4)
+    for number in range(12):
+        spec = replace(chance.choice(kinds), seed=number)
+        jobs.append(engine.submit(spec, chance.choice("aabc")))
+        if chance.random() < 0.2:
+            engine.cancel(jobs.pop(chance.randrange(len(jobs))))
+        for _ in range(chance.randrange(4)):
+            engine.step()
+    finish(engine)
+    assert all(job.answer.tokens == tokens_of(engine, job.spec) for job in jobs)

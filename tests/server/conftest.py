@@ -3,14 +3,14 @@ import socket
 import pytest
 
 from emu_gen import ModelOptions, Pipeline
-from tests.server.servers import KEY, ServerProcess, running
+from tests.server.servers import KEY, SITE, ServerProcess, running
 
 
 @pytest.fixture(scope="session")
 def served(tiny, tmp_path_factory):
     """The `serve` command in another process, with its page and a key."""
     log = tmp_path_factory.mktemp("served") / "log"
-    with ServerProcess(tiny, log, "--api-key", KEY) as process:
+    with ServerProcess(tiny, log, "--api-key", KEY, "--allow-origin", SITE) as process:
         yield process
 
 

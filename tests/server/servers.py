@@ -4,6 +4,7 @@ import base64
 import http.client
 import io
 import json
+import logging
 import os
 import re
 import subprocess
@@ -23,10 +24,13 @@ from emu_gen.server.app import create_app
 from emu_gen.server.engine_loop import EngineLoop
 from emu_gen.server.process import listening
 
-KEY = "sesame"
+KEY, SITE = "sesame", "https://allowed.example"
 GENERATE, EDIT, ANSWER = "/v1/images/generations", "/v1/images/edits", "/v1/answers"
 INSPECT = "/v1/images/inspect"
 DEFAULTS = {"area": 64 * 64, "aspect": "1:1", "max_text_tokens": 0}
+# A server in the tests' own process must not write into the output of the commands that call it.
+REQUEST_LOG = logging.getLogger("emu_gen.requests")
+REQUEST_LOG.propagate = False
 
 
 def wait_until(condition, seconds=120):
@@ -61,11 +65,11 @@ def library_result(pipeline, prompt, **options):
 class HttpCall:
     """A request that has been sent."""
 
-    def __init__(self, url, path, body, headers):
+    def __init__(self, url, path, body, headers, method=None):
         self.connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=120)
         if isinstance(body, dict):
             body, headers = json.dumps(body), {"Content-Type": "application/json"} | headers
-        self.connection.request("GET" if body is None else "POST", path, body, headers)
+        self.connection.request(method or ("GET" if body is None else "POST"), path, body, headers)
 
     def finish(self):
         response = self.connection.getresponse()
@@ -80,7 +84,7 @@ class HttpCall:
     @property
     def error(self):
         error = self.json["error"]
-        assert set(error) == {"message", "type", "param", "code"}
+        assert set(error) == {"message", "type", "param", "code", "option", "parts"}
         return error
 
     @property

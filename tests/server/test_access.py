@@ -6,9 +6,11 @@ import pytest
 from emu_gen.cli import serve
 from emu_gen.cli.main import main
 from emu_gen.errors import OptionError
-from emu_gen.server.access import KEY_VARIABLE, AccessPolicy
+from emu_gen.server.access import KEY_VARIABLE, AccessPolicy, read_origins
 from emu_gen.server.errors import ApiError
-from tests.server.servers import GENERATE, KEY
+from tests.server.servers import GENERATE, KEY, SITE, HttpCall, running
+
+ALLOW = "Access-Control-Allow"
 
 
 @pytest.fixture(autouse=True)
@@ -41,6 +43,7 @@ def test_other_addresses_need_a_key_or_a_plain_no(host):
         (["--host", ""], "--host: is empty"),
         (["--api-key", ""], "--api-key: must be"),
         (["--api-key", KEY, "--no-api-key"], "a key is set too"),
+        (["--allow-origin", "*"], "--allow-origin: must be one site"),
         (["--port", "70000"], "--port: must be"),
         (["--guidance", "much"], "--guidance: must be"),
     ],
@@ -89,3 +92,54 @@ def test_other_sites_cannot_use_a_server_without_a_key(server):
     assert (
         server.call("/health", Sec_Fetch_Site="cross-site", Sec_Fetch_Dest="document").status == 200
     )
+
+
+def test_cancelling_the_password_shows_a_sentence(served):
+    reply = served.call("/", Authorization="")
+    assert reply.headers["content-type"].startswith("text/plain")
+    assert reply.headers["www-authenticate"].startswith("Basic")
+    assert reply.data.startswith(b"This page needs the server's API key.")
+
+
+def test_origins_are_spelled_as_browsers_send_them():
+    given = ["HTTPS://Example.com:443/", "http://localhost:5173", " http://[::1]:80"]
+    assert read_origins(given) == ("https://example.com", "http://localhost:5173", "http://[::1]")
+    assert read_origins("http://a.example:443") == ("http://a.example:443",)
+    for wrong in ("*", "null", "example.com", "https://*.example.com", "https://example.com/app"):
+        with pytest.raises(ValueError, match="one site's scheme, host and port"):
+            read_origins(wrong)
+
+
+def test_an_allowed_site_can_call_and_can_read_errors(pipeline):
+    site, body = "https://app.example", {"prompt": "a", "size": "16x16"}
+    with running(pipeline, access=AccessPolicy(KEY, origins=[site])) as server:
+
+        def preflight(origin):
+            asked = {"Method": "POST", "Headers": "authorization,content-type,x-stainless-os"}
+            headers = {f"Access-Control-Request-{name}": value for name, value in asked.items()}
+            return HttpCall(server.url, GENERATE, None, headers | {"Origin": origin}, "OPTIONS")
+
+        allowed = preflight(site).finish()
+        assert allowed.status == 200 and "authorization" in allowed.headers[f"{ALLOW}-Headers"]
+        browser = {"Origin": site, "Sec_Fetch_Site": "cross-site"}
+        replies = [
+            server.call(GENERATE, body, **browser),
+            server.call(GENERATE, body | {"stream": True}, **browser),
+            server.call(GENERATE, {}, **browser),
+            server.call(GENERATE, body, **browser, Authorization=""),
+        ]
+        assert [reply.status for reply in replies] == [200, 200, 400, 401]
+        for reply in (allowed, *replies):
+            assert reply.headers[f"{ALLOW}-Origin"] == site
+            assert f"{ALLOW}-Credentials" not in reply.headers
+        assert "X-Request-Id" in replies[0].headers["Access-Control-Expose-Headers"]
+
+        for other in ("http://app.example", "https://app.example:8443", "https://app.example.org"):
+            refused = server.call(GENERATE, body, Origin=other)
+            assert refused.status == 403 and "--allow-origin" in refused.error["message"]
+            for reply in (refused, preflight(other).finish()):
+                assert f"{ALLOW}-Origin" not in reply.headers
+
+
+def test_the_command_passes_the_origins_on(served):
+    assert served.call("/health", Origin=SITE).headers[f"{ALLOW}-Origin"] == SITE

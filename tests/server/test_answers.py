@@ -10,6 +10,8 @@ from tests.server.servers import (
     file_of,
     library_result,
     picture,
+    running,
+    wait_until,
 )
 
 
@@ -93,3 +95,63 @@ def test_a_picture_is_inspected(served):
     found = served.call(INSPECT, {"image": data_url(tiff)}).json
     assert (found["size"], found["settings"]) == ("3072x100", None)
     assert picture(found["b64_json"]).size == (1536, 50)
+
+
+def test_an_answer_reports_the_settings_that_its_picture_stores(served):
+    started, *_, done, _ = served.call(ANSWER, {"prompt": "a", "task": "t2i"}).events
+    stored = served.call(INSPECT, {"image": f"data:;base64,{done['b64_json']}"}).json["settings"]
+    assert all(started[name] == stored[name] for name in ("request", "options", "adapters"))
+    [model] = served.call("/v1/models").json["data"]
+    assert stored["options"].items() <= model["options"].items()
+    assert stored["options"]["dtype"] == "float32"
+
+
+def test_the_listed_limits_are_the_ones_in_force(served):
+    limits = served.call("/v1/models").json["data"][0]["limits"]
+    image, body = data_url(file_of(Image.new("RGB", (9, 9)))), {"prompt": "a", "stream": True}
+    for field, make, limit in [
+        ("n", int, "n"),
+        ("partial_images", int, "partial_images"),
+        ("image", lambda count: [image] * count, "references"),
+        ("user", lambda count: "a" * count, "text_characters"),
+        ("size", lambda side: f"{(side + 15) // 16 * 16}x16", "side_pixels"),
+    ]:
+        ask = {"size": "16x16", "max_images": 1} | body
+        assert served.call(ANSWER, ask | {field: make(limits[limit])}).status == 200
+        assert served.call(ANSWER, ask | {field: make(limits[limit] + 1)}).error["param"] == field
+
+
+def test_a_caller_can_do_without_the_servers_defaults(pipeline):
+    with running(pipeline, defaults={"negative_prompt": "blurry"}) as server:
+        body = {"prompt": "a", "task": "t2i", "size": "16x16", "max_text_tokens": 0}
+        usual, own = (
+            server.call(ANSWER, body | more).events[0]["request"]
+            for more in ({}, {"server_defaults": False})
+        )
+    assert usual["negative_prompt"] == "blurry" and "negative_prompt" not in own
+
+
+@pytest.mark.parametrize("name", ["cfg", "cfg_scale", "guidance_scale", "classifier_free_guidance"])
+def test_other_tools_names_are_understood(served, name):
+    body = {"prompt": "a", "task_type": "t2i", "negative": "b", "aspect_ratio": "2:1", name: 2}
+    request = served.call(ANSWER, body).events[0]["request"]
+    assert (request["guidance"], request["negative_prompt"], request["aspect"]) == (2, "b", 2)
+
+
+def test_pictures_have_other_names_too(served):
+    image = data_url(file_of(Image.new("L", (20, 20), 255)))
+    body = {"prompt": "a", "task": "x2i", "reference_image": image, "mask_image": image}
+    assert served.call(ANSWER, body).events[-2]["size"] == "20x20"
+    assert "given twice" in served.call(ANSWER, body | {"mask": image}).error["message"]
+    assert "Did you mean size?" in served.call(ANSWER, {"resolution": 1}).error["message"]
+
+
+def test_a_picture_is_inspected_while_the_queue_is_full(server):
+    server.unpaused.clear()
+    filling = server.send(GENERATE, {"prompt": "a", "n": 3})
+    wait_until(lambda: server.answers_held() == 3)
+    assert server.call(GENERATE, {"prompt": "a"}).status == 429
+    image = data_url(file_of(Image.new("RGB", (9, 7))))
+    assert server.call(INSPECT, {"image": image}).json["size"] == "9x7"
+    server.unpaused.set()
+    assert filling.finish().status == 200

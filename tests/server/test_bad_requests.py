@@ -108,6 +108,17 @@ def test_no_url_is_fetched_and_no_path_is_opened(served, unused_url, tmp_path):
             assert "fetches no URL and opens no path" in reply.error["message"]
 
 
+def test_a_message_holds_its_options_as_data_and_the_callers_text_as_it_is(served):
+    error = served.call(GENERATE, {"prompt": "a", "guidance": "my --top-k 5"}).error
+    cause = "must be a number from 0 to 100, not 'my --top-k 5'"
+    assert (error["message"], error["parts"]) == (f"guidance_scale: {cause}", [cause])
+    assert (error["param"], error["option"]) == ("guidance_scale", "guidance")
+
+    error = served.call(GENERATE, {"prompt": "a", "size": "4096x4096"}).error
+    assert (error["code"], error["option"]) == ("context_length_exceeded", None)
+    assert [part["option"] for part in error["parts"] if isinstance(part, dict)] == ["size", "area"]
+
+
 def test_unknown_routes(served):
     for path in ("/v1/images/variations", "/docs"):
         assert served.call(path).error["code"] == "not_found"

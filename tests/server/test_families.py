@@ -45,8 +45,9 @@ def test_progress_counts_diagonals(flash):
     image = picture(partial["b64_json"])
     assert image.getpixel((63, 63)) == (128, 128, 128) != image.getpixel((0, 63))
     document = flash.call("/openapi.json").json
+    reply = document["paths"][ANSWER]["post"]["responses"]["200"]["content"]
     for event in events:
-        validate(event, {"schema": {"$ref": "#/components/schemas/AnswerEvent"}}, document)
+        validate(event, reply["text/event-stream"], document)
 
 
 def test_the_finished_height_is_that_of_the_whole_rows(flash):

@@ -68,5 +68,6 @@ def test_requests_and_replies_fit_their_schemas(served, document, route, body):
 def test_every_documented_field_is_known(served, document, route):
     body = document["paths"][route]["post"]["requestBody"]["content"]["application/json"]
     # With no prompt, or one that is no text, each request is refused before it is run.
-    for name in body["schema"]["properties"]:
+    schema = document["components"]["schemas"][body["schema"]["$ref"].rpartition("/")[2]]
+    for name in schema["properties"]:
         assert served.call(route, {name: 1}).error["code"] != "unknown_parameter", name
