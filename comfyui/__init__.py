@@ -8,8 +8,10 @@ from comfy_api.latest import ComfyExtension, io
 
 if importlib.util.find_spec("emu_gen") is None:
     raise ImportError(
-        "These nodes need emu-gen in ComfyUI's own Python. Run: "
-        f'"{sys.executable}" -m pip install "{Path(__file__).resolve().parents[1]}"'
+        "These nodes need emu-gen in ComfyUI's own Python. It upgrades huggingface_hub, which "
+        "transformers 4 cannot use, so this command upgrades transformers too: "
+        f'"{sys.executable}" -m pip install "{Path(__file__).resolve().parents[1]}" '
+        '"transformers>=5"'
     )
 
 from .nodes import NODES

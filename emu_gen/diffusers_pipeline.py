@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -224,6 +224,10 @@ class EmuPipeline(DiffusionPipeline):
         weight_name: str | None = None,
     ) -> None:
         """Adds a PEFT adapter to those in use. The weights load again, since it is merged in."""
+        if isinstance(pretrained_model_name_or_path, Mapping):
+            raise InputError(
+                "a state dict does not say the adapter's alpha. Give its folder or hub id."
+            )
         if weight_name not in (None, WEIGHTS_FILE):
             raise OptionError("weight_name", f"only PEFT adapters load, from {WEIGHTS_FILE}")
         if (name := adapter_name or f"default_{len(self._adapters)}") in self._adapters:
@@ -236,6 +240,7 @@ class EmuPipeline(DiffusionPipeline):
     ) -> None:
         """Uses only these of the loaded adapters, at these scales. The weights load again."""
         names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
+        names = [values.read_value("adapter_names", name, values.text) for name in names]
         if unknown := [name for name in names if name not in self._adapters]:
             loaded = ", ".join(self._adapters) or "none"
             raise InputError(f"no adapter is named {unknown[0]!r}. Loaded adapters: {loaded}.")

@@ -21,11 +21,12 @@ if TYPE_CHECKING:
 MAX_REFERENCES = 3
 MAX_WINDOW = 256
 SEEDS = 2**64
+MASK_MODES = ("alpha", "white", "painted")
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A reference as a picture's settings keep it, so that an edit replays without its files."""
+    """A reference that is embedded in a picture, so that an edit replays without its files."""
 
     grid: Grid
     codes: tuple[int, ...] = field(repr=False)
@@ -33,6 +34,7 @@ class Encoded:
     # For `keep_size` and `mask`: the content of a picture file that has the reference's size, and
     # its pixels outside the mask. The result of such an edit is one.
     picture: bytes | None = field(default=None, repr=False)
+    digest: str | None = None  # of the picture that was encoded, if it is known
 
 
 PictureInput: TypeAlias = "str | Path | bytes | Image"  # bytes are a file's content
@@ -68,8 +70,21 @@ class Request:
         default=(),
         metadata=other_names("reference_image", "i input init_image init_img reference ref img"),
     )
-    # The part of the first reference that may change: its transparent part, or else its white part.
+    # The part of the first reference that may change. See `mask_mode`.
     mask: "PictureInput | None" = field(default=None, metadata=other_names("mask_image"))
+    mask_mode: str | None = option(
+        values.one_of(MASK_MODES),
+        "MODE",
+        "what may change: alpha is the mask's transparent part, white its white part, and painted "
+        "all that is not transparent. Needed only where a mask is ambiguous",
+        pictures_only=True,
+    )
+    embed_references: bool | None = option(
+        values.switch,
+        None,
+        "store the references in the result, so that it replays without them. Anyone who gets the "
+        "result can then see them",
+    )
     keep_size: bool | None = option(
         values.switch,
         None,
@@ -170,7 +185,9 @@ class Request:
     def __post_init__(self) -> None:
         object.__setattr__(self, "images", _references(self.images))
         if self.mask is not None:
-            object.__setattr__(self, "mask", values.read_value("mask", self.mask, _picture))
+            object.__setattr__(
+                self, "mask", values.read_value("mask", self.mask, read_picture_option)
+            )
         object.__setattr__(self, "task", self.task or ("x2i" if self.images else "t2i"))
         read_options(self)
         if not isinstance(self.prompt, str):
@@ -249,17 +266,17 @@ def _references(given: Any) -> tuple[Reference, ...]:
 def _reference(given: Any) -> Reference:
     if isinstance(given, Encoded):
         return given
-    picture: PictureInput = values.read_value("images", given, _picture)
+    picture: PictureInput = values.read_value("images", given, read_picture_option)
     return picture
 
 
-def _picture(given: Any) -> PictureInput:
+def read_picture_option(given: Any) -> PictureInput:
     if isinstance(given, str | os.PathLike):
         return values.named_path(given)
     is_image = hasattr(given, "getbands")  # so that Pillow need not be imported here
     if isinstance(given, bytes) or is_image:
         return given
-    raise ValueError(f"must be a path, bytes or a Pillow image, not {type(given)}")
+    raise ValueError(f"must be a path, bytes or a Pillow image, not {type(given).__name__}")
 
 
 OPTIONS = ("prompt", "image", "images", "mask", *declared(Request))

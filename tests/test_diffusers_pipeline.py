@@ -66,7 +66,7 @@ def test_arrays_and_tensors_are_references(pipe):
     tensor = torch.from_numpy(levels / 255).permute(2, 0, 1)
 
     def codes(image):
-        [result] = pipe("a", image, area=32 * 48, **SMALL).results
+        [result] = pipe("a", image, area=32 * 48, embed_references=True, **SMALL).results
         return result.settings[0].references
 
     expected = codes(Image.fromarray(levels))
@@ -227,3 +227,39 @@ def test_importing_it_downloads_no_kernel(monkeypatch):
     script = "from emu_gen import EmuPipeline"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0 and "kernels-community" not in done.stderr, done.stderr
+
+
+def test_a_mask_of_0_and_1_and_a_painted_one(pipe):
+    source, inside = photo(48, 32), np.zeros((32, 48), np.uint8)
+    inside[4:12, 8:20] = 1
+    strokes = np.stack([255 * inside, 0 * inside, 0 * inside, 255 * inside], axis=2)
+    options = {"area": 48 * 32, "seed": 1, "max_text_tokens": 0}
+    with pytest.raises(InputError, match='mask_mode="painted"'):
+        pipe("a", source, mask_image=strokes, **options)
+    for mask, mode in ((inside, None), (torch.from_numpy(inside), None), (strokes, "painted")):
+        [image] = pipe("a", source, mask_image=mask, mask_mode=mode, **options).images
+        assert Image.fromarray(changed(image, source)).getbbox() == (8, 4, 20, 12)
+
+
+WEIGHTS = {f"layer{n}.lora_A.weight": torch.ones(8, 64) for n in range(9)}
+PICTURE = Image.new("RGB", (16, 16))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [
+        (lambda pipe: pipe.load_lora_weights(WEIGHTS), "a state dict"),
+        (lambda pipe: pipe.load_lora_weights([*WEIGHTS.values()]), "a hub id or a folder"),
+        (lambda pipe: pipe.set_adapters([WEIGHTS]), "adapter_names"),
+        (lambda pipe: pipe.from_pretrained(WEIGHTS), "a hub id or a folder"),
+        (lambda pipe: pipe(torch.ones(9, 99)), "the prompt must be text"),
+        (lambda pipe: pipe("a", {"image": PICTURE}), "not dict"),
+        (lambda pipe: pipe.pipeline.score([PICTURE], "a"), "picture: .* not list"),
+        (lambda pipe: pipe.pipeline.score(np.zeros((9, 9, 3)), "a"), "picture: .* not ndarray"),
+        (lambda pipe: pipe.pipeline.score(PICTURE, ["a"]), "the prompt must be text"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_gets_one_short_line(pipe, call, cause):
+    with pytest.raises(InputError, match=cause) as caught:
+        call(pipe)
+    assert len(str(caught.value)) < 160 and "\n" not in str(caught.value)

@@ -57,7 +57,7 @@ def add_request_arguments(parser: argparse.ArgumentParser, without: Collection[s
             group,
             Request,
             "mask",
-            "the part of the first reference that may change: transparent, or else white",
+            "the part of the first reference that may change: white, or a hole in a copy",
             metavar="FILE",
         )
     add_declared(group, Request, [name for name in request.OPTIONS if name not in without])

@@ -78,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
         folder = StoryFolder(path, answer.prompt, answer.references, live=False)
     else:
         files.check_writable(path)
+    written = folder.may_replace() if kind == "folder" else [path]
+    files.refuse_overwriting(written, streams.input_files(given, args.config))
     texts = [part for part in answer.parts if isinstance(part, TextSegment)]
     if kind == "picture" and texts:
         log.info("%s also holds text, which `-o FOLDER` keeps.", source)
@@ -129,7 +131,7 @@ def _read_story(source: Path) -> _Answer:
             if isinstance(picture, bytes):  # so that a damaged one is found before any is written
                 check_picture(picture)
         except InputError as error:
-            raise InputError(f"in {source}, {error}") from None
+            raise InputError(f"in {source}, ", error.message) from None
     return _Answer(story.parts, story.prompt, story.references)
 
 

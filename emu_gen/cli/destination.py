@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,14 +11,13 @@ from typing import Any
 from PIL.Image import Image
 
 from emu_gen.cli import arguments
-from emu_gen.cli.streams import OUTPUTS, names_a_folder, output_path
+from emu_gen.cli.streams import OUTPUTS, input_files, names_a_folder, output_path
 from emu_gen.errors import EmuError, OptionError
 from emu_gen.io import files, values
-from emu_gen.media.metadata import FORMATS, format_for, save_picture
-from emu_gen.media.pictures import Source
+from emu_gen.media.metadata import FORMATS, format_for, lossy_mask_note, save_picture
 from emu_gen.media.settings import Settings
-from emu_gen.media.story import StoryFolder
-from emu_gen.request import Encoded, Request
+from emu_gen.media.story import StoryFolder, embedded_references
+from emu_gen.request import Request
 from emu_gen.stream.parser import TextKind, TextSegment
 from emu_gen.tasks import INTERLEAVED
 
@@ -33,6 +33,10 @@ class Destination:
     @property
     def is_saved(self) -> bool:
         return self.path is not None or self.tokens_path is not None
+
+    def may_replace(self) -> list[Path]:
+        """The files that the answer may write over, apart from its tokens."""
+        return [self.path] if self.path else []
 
     def add_text(self, kind: TextKind, text: str) -> None:
         pass
@@ -61,7 +65,7 @@ class Destination:
             try:
                 _write_tokens(path, tokens)
             except EmuError as error:
-                log.warning("%s", error)
+                log.warning(error.message)
             else:
                 return path
         return None
@@ -107,7 +111,10 @@ class _TextFile(Destination):
 class _Story(Destination):
     def __init__(self, path: Path, request: Request, metadata: bool) -> None:
         self.path, self._metadata = path, metadata
-        self._folder = StoryFolder(path, request.prompt, _pictures(request), request.seed)
+        self._folder = StoryFolder.for_request(path, request)
+
+    def may_replace(self) -> list[Path]:
+        return [self._folder.folder, *self._folder.may_replace()]
 
     def add_text(self, kind: TextKind, text: str) -> None:
         self._folder.add_text(kind, text)
@@ -140,31 +147,43 @@ class _StoryFile(Destination):
     def finish(self, ended: str) -> None:
         from emu_gen.media.story_file import write_story
 
-        write_story(self.path, self._request.prompt, _pictures(self._request), self._parts)
+        write_story(
+            self.path, self._request.prompt, embedded_references(self._request), self._parts
+        )
 
 
-def _pictures(request: Request) -> list[Source]:
-    return [one for one in request.images if not isinstance(one, Encoded)]
-
-
-def destinations(requests: Sequence[Request], given: Mapping[str, Any]) -> list[Destination]:
+def destinations(
+    requests: Sequence[Request], given: Mapping[str, Any], config: str | None = None
+) -> list[Destination]:
+    """One for each request. `config` is the file of `--config`."""
     output = arguments.read(given, "output", output_path)
     tokens = arguments.read(given, "save_tokens", output_path)
     metadata = arguments.read(given, "metadata", values.switch, True)
     is_folder = output is not None and names_a_folder(given["output"])
     # The answers of -n share one new name, so that they sort in order.
     stem = files.fresh_path(output or OUTPUTS, requests[0].prompt, "")
-    places = []
+    inputs, places = input_files(given, config), []
     for index, request in enumerate(requests):
         number = f"-{index + 1:0{len(str(len(requests)))}d}" if len(requests) > 1 else ""
         place = _destination(request, output, is_folder, stem, number, metadata)
+        written = place.may_replace()
         if tokens is not None:
-            place.tokens_path = _numbered(tokens, number)
-            files.check_writable(place.tokens_path)
-            if place.path and place.tokens_path.absolute() == place.path.absolute():
+            place.tokens_path = path = _numbered(tokens, number)
+            files.check_writable(path)
+            if os.path.realpath(path) in map(os.path.realpath, written):
                 raise OptionError("save_tokens", "is the same file as the output")
+            files.refuse_overwriting([path], inputs)
+        # A picture may be edited in place, but only where `-o` names that very file.
+        in_place = output and isinstance(place, _PictureFile) and place.path == output
+        others = [one for one in inputs if not (in_place and _entry(one) == _entry(output))]
+        files.refuse_overwriting(written, others)
         places.append(place)
     return places
+
+
+def _entry(path: Path) -> Path:
+    """The absolute path, without following a link at its end."""
+    return Path(os.path.realpath(path.parent), path.name)
 
 
 def _numbered(path: Path, number: str) -> Path:
@@ -194,6 +213,6 @@ def _destination(
         return _Story(fresh("") if output is None or number else output, request, metadata)
     if output is not None and suffix and not suffix[1:].isdecimal():  # `v1.2` is a folder
         if request.mask is not None and format_for(output) != "PNG":
-            log.warning("%s is lossy. Only a PNG keeps the pixels outside the mask.", output)
+            log.warning(lossy_mask_note(str(output)))
         return _PictureFile(_numbered(output, number), metadata)
     return _PictureFile(fresh(".png"), metadata)

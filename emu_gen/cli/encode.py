@@ -47,6 +47,7 @@ def run(args: argparse.Namespace) -> int:
     paths = [_output(given, sources[0])] if is_single else _outputs(given, sources)
     for path in paths:
         files.check_writable(path)
+    files.refuse_overwriting(paths, [*sources, *streams.input_files(given, args.config)])
     tokenizer, vocabulary = find_vocabulary(options)
 
     reports = []

@@ -77,7 +77,7 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     requests = [seeded.variant(index) for index in range(count)]
     options = arguments.model_options(given)
     as_json = arguments.read(given, "json", values.switch, False)
-    places = destinations(requests, given)
+    places = destinations(requests, given, args.config)
     with _pipeline(server, given, options, requests, replayed=given.keys() - own) as pipeline:
         if first.seed is None:
             log.info("Seed %d.", seeded.seed)

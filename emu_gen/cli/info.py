@@ -31,12 +31,20 @@ def run(args: argparse.Namespace) -> int:
         "model": settings.model,
         "grid": settings.grid,
         "index": settings.index,
-        "references": [{"grid": reference.grid} for reference in settings.references],
+        "references": [
+            {"grid": one.grid, "digest": one.digest, "embedded": bool(one.codes)}
+            for one in settings.references
+        ],
         "codes": codes,
         **({"mask": True} if settings.mask else {}),
     }
     print(json_line(report) if args.json else _table(report))
     return 0
+
+
+def _reference(entry: dict[str, Any]) -> str:
+    kept = "embedded: anyone can decode it from this file" if entry["embedded"] else "not embedded"
+    return f"{entry['grid']}, {kept}"
 
 
 def _table(report: dict[str, Any]) -> str:
@@ -56,7 +64,7 @@ def _table(report: dict[str, Any]) -> str:
         *(("model" if key == "name" else key, value) for key, value in model.items()),
         ("grid", f"{report['grid']} (rows*columns)"),
         ("picture", f"{report['index'] + 1} of its answer" if report["index"] else None),
-        ("references", ", ".join(str(one["grid"]) for one in report["references"]) or None),
+        ("references", "\n".join(map(_reference, report["references"])) or None),
         ("mask", "stored" if "mask" in report else None),
         ("codes", codes[report["codes"]]),
     ]

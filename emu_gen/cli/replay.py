@@ -10,13 +10,15 @@ from emu_gen.defaults import overlay
 from emu_gen.errors import InputError
 from emu_gen.families.catalog import DEMO, DEMOS, known_model
 from emu_gen.media.metadata import is_unaltered, read_settings
-from emu_gen.media.pictures import read_file
-from emu_gen.media.settings import Settings, describe_adapters
-from emu_gen.request import OPTIONS, Encoded
+from emu_gen.media.pictures import LARGE_PICTURE, name_of, read_file
+from emu_gen.media.settings import Settings, StoredMask, describe_adapters
+from emu_gen.pipeline.references import read_reference
+from emu_gen.request import OPTIONS, Encoded, Request
 
 log = logging.getLogger("emu_gen")
 
-_STORED = set(OPTIONS) - {"image", "images", "mask"}  # a picture must never make us open a path
+# A picture must never make us open a path, nor put the user's own references into the result.
+_STORED = set(OPTIONS) - {"image", "images", "mask", "embed_references"}
 
 
 def stored_options(
@@ -32,15 +34,14 @@ def stored_options(
         raise InputError(f"{path} uses {', '.join(unknown)}, which this release does not know")
     model, options = settings.model, dict(settings.request)
     options |= {name: model[name] for name in ("dtype", "quantize", "kv_cache") if model.get(name)}
-    if settings.references:
-        vq = str(model.get("vq"))
-        options["images"] = [Encoded(one.grid, one.codes, vq) for one in settings.references]
-        if settings.request.get("keep_size") and not given.keys() & {"image", "mask"}:
-            _check_can_stand_in(data, path, settings)
-            options["images"][0] = replace(options["images"][0], picture=data)
-    if settings.mask:
-        options["mask"] = settings.mask
-        if "image" in given and "mask" not in given:
+    key = None
+    if "image" in given:
+        key = _compare_references(path, settings, given["image"])
+    elif settings.references:
+        options["images"] = _embedded_references(data, path, settings, "mask" in given)
+    if settings.mask and "mask" not in given:
+        options["mask"] = _stored_mask(path, settings.mask, key)
+        if "image" in given:
             log.info("The mask stored in %s is used. --mask gives another.", path)
     if "image" in given and options.get("task") == "t2i":
         del options["task"]  # it becomes an edit
@@ -71,10 +72,67 @@ def _is_ours(name: str) -> bool:
     return known_model(name) is not None
 
 
-def _check_can_stand_in(data: bytes, path: str, settings: Settings) -> None:
-    """A result can stand in for its source, whose size it has, and its pixels outside the mask."""
-    if settings.mask and not is_unaltered(data):
-        raise InputError(
-            f"{path} is a masked edit that was compressed or altered, so it no longer has its "
-            "source's pixels. Give the source with --image."
+def _embedded_references(
+    data: bytes, path: str, settings: Settings, has_new_mask: bool
+) -> list[Encoded]:
+    if not all(one.codes for one in settings.references):
+        count = len(settings.references)
+        which = "its reference. Give it" if count == 1 else f"its {count} references. Give each"
+        raise InputError(f"{path} does not hold {which} with --image.")
+    vq = str(settings.model.get("vq"))
+    embedded = [Encoded(one.grid, one.codes, vq, digest=one.digest) for one in settings.references]
+    if settings.request.get("keep_size") and not has_new_mask:
+        # The result stands in for its source, whose size it has, and its pixels outside the mask.
+        if settings.mask and not is_unaltered(data):
+            raise InputError(
+                f"{path} is a masked edit that was compressed or altered, so it no longer has its "
+                "source's pixels. Give the source with --image."
+            )
+        embedded[0] = replace(embedded[0], picture=data)
+    return embedded
+
+
+def _compare_references(path: str, settings: Settings, given: Any) -> bytes | None:
+    """Says where `--image` differs from the picture's references. Flags win, so that is no error.
+
+    Returns the key of the first reference, if it is the right one.
+    """
+    if not settings.references:
+        return None
+    sources = Request("any prompt", images=given).images
+    digests, keys = [one.digest for one in settings.references], {}
+    if len(sources) != len(digests):
+        count = "1 reference" if len(digests) == 1 else f"{len(digests)} references"
+        log.warning(
+            "%s was made from %s, not %d, so the result will differ.", path, count, len(sources)
         )
+    for index, (source, digest) in enumerate(zip(sources, digests, strict=False)):
+        if digest is None:
+            continue
+        picture, origin, _ = read_reference(source, index)
+        assert not isinstance(picture, Encoded)
+        if origin.digest not in digests and picture.width * picture.height > LARGE_PICTURE:
+            origin = read_reference(source, index, LARGE_PICTURE).origin  # as a server reads it
+        if origin.digest == digest:
+            keys[index] = origin.key
+            continue
+        fault = f"not reference {index + 1} of {path}"
+        if origin.digest in digests:
+            fault = (
+                f"reference {digests.index(origin.digest) + 1} of {path}, not reference {index + 1}"
+            )
+        log.warning("%s is %s, so the result will differ.", name_of(picture), fault)
+    return keys.get(0)
+
+
+def _stored_mask(path: str, mask: StoredMask, key: bytes | None) -> bytes:
+    if not mask.is_encrypted:
+        return mask.data
+    if not mask.data:
+        raise InputError(f"{path} is a masked edit that does not hold its mask. Give --mask.")
+    if key is None:
+        raise InputError(
+            f"{path} is a masked edit, and only its own source unlocks its mask. Give that with "
+            "--image, or give --mask."
+        )
+    return mask.decrypt(key)

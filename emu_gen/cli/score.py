@@ -36,9 +36,10 @@ def run(args: argparse.Namespace) -> int:
     as_json = arguments.read(given, "json", values.switch)
     path = arguments.read(given, "picture", values.named_path)
 
-    from emu_gen.pipeline import Pipeline, references
+    from emu_gen.media.pictures import open_picture
+    from emu_gen.pipeline import Pipeline
 
-    picture = references.read(path)
+    picture = open_picture(path)
     with Pipeline.load(options, [replace(request, guidance=1, max_text_tokens=0)]) as pipeline:
         nats = pipeline.score(picture, request.prompt, images=request.images, area=request.area)
     print(json_line({"nats_per_code": nats}) if as_json else f"{nats:.4f} nats a code")

@@ -1,11 +1,11 @@
 """What `parse`, `encode` and `decode` share. None of them loads the language model."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from emu_gen.errors import InputError, OutOfMemoryError
+from emu_gen.errors import OutOfMemoryError
 from emu_gen.io import values
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import PRESET_STRIDE, Grid, check_sides, grid_for_reference
@@ -32,6 +32,14 @@ def output_path(value: object) -> Path:
     return values.named_path(value)
 
 
+def input_files(given: Mapping[str, Any], config: str | None) -> list[Path]:
+    """The files that a command's options name for reading. Bytes came from standard input."""
+    named = [config]
+    for name in ("image", "mask", "from", "file", "tokenizer"):
+        named += given[name] if isinstance(given.get(name), list) else [given.get(name)]
+    return [input_path("-" if isinstance(one, bytes) else str(one)) for one in named if one]
+
+
 def names_a_folder(name: object) -> bool:
     return str(name).endswith("/") or values.path(str(name)).is_dir()
 
@@ -41,12 +49,11 @@ def reference_grid(picture: "Image", area: int | None, scale: tuple[int, int]) -
 
     `scale` comes from `reference_scale`.
     """
-    from emu_gen.media.metadata import is_unaltered, read_settings
+    from emu_gen.media.metadata import stored_codes
+    from emu_gen.media.pictures import ignore
 
-    with contextlib.suppress(InputError):  # with unreadable settings it is a plain picture
-        settings = read_settings(picture) if area is None else None
-        if settings and settings.codes and is_unaltered(picture):
-            return settings.grid
+    if area is None and (own := stored_codes(picture, None, ignore)):
+        return own.grid
     default, stride = scale
     return check_sides("area", grid_for_reference(*picture.size, area or default, stride), stride)
 
@@ -83,5 +90,5 @@ def loaded_codec(options: ModelOptions) -> Iterator["ImageCodec"]:
             codec = Codec.load(folder, placement.device, placement.compile, placement.max_autotune)
             yield ImageCodec(codec, placement)
     except (torch.OutOfMemoryError, MemoryError) as error:
-        remedy = "Use --device cpu." if placement.on_gpu else "Close other programs."
+        remedy = "Use --device cpu." if placement.kind.own_memory else "Close other programs."
         raise OutOfMemoryError(f"the VQ network ran out of memory. {remedy}") from error

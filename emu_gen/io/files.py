@@ -7,9 +7,10 @@ import os
 import re
 import secrets
 import shutil
+import stat
 import time
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from emu_gen.errors import EmuError, InputError
@@ -51,6 +52,25 @@ def check_writable(path: Path, *, create: bool = False) -> None:
         if not _is_device(path):
             with _partial_file(path):
                 pass
+
+
+def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
+    """Raises if a command would write over a file that it reads, under any name or link."""
+    read = {identity: path for path in inputs if (identity := _identity(path))}
+    for output in outputs:
+        if source := read.get(_identity(output) or (0, 0)):
+            which = "an input" if source == output else f"the input {source}"
+            raise InputError(
+                f"{output} is {which}, and would be overwritten. Choose another output."
+            )
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    """None unless it is an ordinary file."""
+    with contextlib.suppress(OSError, ValueError):
+        if stat.S_ISREG((status := path.stat()).st_mode):
+            return status.st_dev, status.st_ino
+    return None
 
 
 def _is_device(path: Path) -> bool:

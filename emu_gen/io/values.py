@@ -17,7 +17,7 @@ _LARGEST_LONE_RATIO = 16  # 256 by 16 codes, the longest picture that has the us
 
 def shown(value: Any) -> str:
     """A value as a message quotes it, cut short if it is long."""
-    whole = repr(value)
+    whole = re.sub(r"\n\s*", " ", repr(value))  # An array has several lines.
     return whole if len(whole) <= 60 else f"{whole[:57]}..."
 
 

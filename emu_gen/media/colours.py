@@ -2,12 +2,9 @@
 
 import io
 import itertools
-import logging
 
 import numpy as np
 from PIL import ExifTags, Image, ImageChops, ImageCms
-
-log = logging.getLogger("emu_gen")
 
 _SRGB_TOLERANCE = 3  # levels by which the common sRGB profiles differ, through rounding
 _WHITE_IS_ZERO, _SIGNED = 0, 2  # values of TIFF's PhotometricInterpretation and SampleFormat
@@ -16,7 +13,8 @@ _WHITE_IS_ZERO, _SIGNED = 0, 2  # values of TIFF's PhotometricInterpretation and
 class ColourConverter:
     """Converts one loaded picture, or any crop of it, so that a large one can go in parts."""
 
-    def __init__(self, image: Image.Image, name: str) -> None:
+    def __init__(self, image: Image.Image) -> None:
+        self.has_bad_profile = False
         self._range = _black_and_white(image) if image.mode[0] in "IF" else None
         grey = self._range is not None or image.mode in ("1", "L", "LA", "La")
         self._mode = "L" if grey else "CMYK" if image.mode == "CMYK" else "RGB"
@@ -25,9 +23,7 @@ class ColourConverter:
             try:
                 self._transform = _transform_to_srgb(profile, self._mode)
             except (OSError, ValueError, ImageCms.PyCMSError):
-                log.warning(
-                    "%s has a colour profile that cannot be used. It is read as sRGB.", name
-                )
+                self.has_bad_profile = True
 
     def to_rgb(self, part: Image.Image) -> Image.Image:
         """A new image, with what was transparent laid on white."""

@@ -11,21 +11,10 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from emu_gen.errors import InputError
 from emu_gen.io import files, values
-from emu_gen.media.pictures import Source, name_of, open_picture, opened
+from emu_gen.media.pictures import PictureInput, TakesNotes, ignore, name_of, open_picture, opened
 from emu_gen.media.settings import Settings, from_json, to_json, to_parameters
+from emu_gen.messages import Message
 from emu_gen.stream.parser import ImageSegment
-
-__all__ = [
-    "FORMATS",
-    "Settings",
-    "attach",
-    "format_for",
-    "is_unaltered",
-    "picture_bytes",
-    "read_settings",
-    "save_picture",
-    "stored_codes",
-]
 
 log = logging.getLogger("emu_gen")
 
@@ -33,6 +22,7 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _CHUNK = "emu-gen"
 _MAKER_NOTE = b"emu-gen\0"
 _MAX_JPEG_EXIF = 65533
+_HASHED_ROWS = 256
 _MAX_SIDES = {"JPEG": 65_500, "WEBP": 16_383}
 
 
@@ -40,6 +30,11 @@ def format_for(path: Path) -> str:
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"{path}: a picture's name must end in .png, .jpg or .webp")
     return FORMATS[path.suffix.lower()]
+
+
+def lossy_mask_note(name: str) -> Message:
+    """For a masked edit that is saved as a JPEG or a WebP."""
+    return Message(f"{name} is lossy. Only a PNG keeps the pixels outside the mask.")
 
 
 def save_picture(
@@ -51,9 +46,17 @@ def save_picture(
 
 
 def picture_bytes(
-    image: Image.Image, format: str, settings: Settings | None = None, quality: int = 95
+    image: Image.Image,
+    format: str,
+    settings: Settings | None = None,
+    quality: int = 95,
+    note: TakesNotes = log.warning,
 ) -> bytes:
     """`format` is png, jpeg or webp, in either case. With no settings, the file has no metadata."""
+    if not isinstance(image, Image.Image):
+        raise InputError(f"the picture must be one Pillow image, not {type(image).__name__}")
+    if not isinstance(settings, Settings | None):
+        raise InputError(f"the settings must be one picture's, not {type(settings).__name__}")
     kind = FORMATS.get(f".{format.lower().lstrip('.')}")
     if kind is None:
         raise InputError(f"the picture format must be png, jpeg or webp, not {format!r}")
@@ -71,7 +74,7 @@ def picture_bytes(
     else:
         exif = _exif(image, settings) if settings else b""
         if kind == "JPEG" and len(exif) > _MAX_JPEG_EXIF:
-            log.warning("The settings are too long for a JPEG and are left out. A PNG keeps them.")
+            note(Message("The settings are too long for a JPEG and are left out. A PNG has room."))
             exif = b""
         image.save(out, kind, exif=exif, quality=quality, subsampling=0)
     return out.getvalue()
@@ -83,43 +86,61 @@ def attach(image: Image.Image, settings: Settings) -> None:
         image.info[key] = text
 
 
-def read_settings(source: Source, name: str | None = None) -> Settings | None:
+def read_settings(source: PictureInput, name: str | None = None) -> Settings | None:
     """None for a picture that is not ours. Raises for damaged settings, or a newer format."""
     with opened(source, name) as image:
         record = _record(image)
     return None if record is None else from_json(record, name or name_of(source))[0]
 
 
-def stored_codes(source: Source, vq_fingerprint: str) -> ImageSegment | None:
-    """The codes that gave exactly these pixels through this VQ network, if the picture has them.
+def stored_codes(
+    picture: Image.Image, vq: str | None, note: TakesNotes = log.warning
+) -> ImageSegment | None:
+    """The codes that gave exactly the pixels of a picture from `open_picture`, if it has them.
 
-    `source` may be what `open_picture` returned, which saves reading the file twice.
+    `vq` is the fingerprint of the VQ network that they must belong to. None accepts any.
     """
-    name = name_of(source)
-    with opened(source) as image:
-        try:
-            settings = read_settings(image, name)
-        except InputError as error:
-            log.warning("%s It is used as a plain picture.", error)
-            return None
-        if settings is None or not settings.codes:
-            return None
-        if settings.model.get("vq") != vq_fingerprint:
-            log.info("%s was made with another VQ network, so it is encoded afresh.", name)
-            return None
-        if not is_unaltered(image):
-            log.info("%s was altered after it was made, so it is encoded afresh.", name)
-            return None
-    return ImageSegment(settings.grid, settings.codes)
+    try:
+        settings = read_settings(picture)
+    except InputError as error:
+        note(Message(error.message, " It is used as a plain picture."))
+        return None
+    if settings is None or not settings.codes:
+        return None
+    if vq not in (None, settings.model.get("vq")):
+        cause = "was made with another VQ network"
+    elif not is_unaltered(picture):
+        cause = "was altered after it was made"
+    else:
+        return ImageSegment(settings.grid, settings.codes)
+    note(Message(f"{name_of(picture)} {cause}, so it is encoded afresh."))
+    return None
 
 
-def is_unaltered(source: Source) -> bool:
+def reference_key(picture: Image.Image) -> bytes:
+    """A hash of all that an edit takes from a picture that `open_picture` gave: its pixels, and its
+    own codes. It is never stored, since it decrypts the mask."""
+    own = stored_codes(picture, None, ignore)
+    return _hash(picture, f"reference {list(own.codes) if own else ''}")
+
+
+def digest_of(key: bytes) -> str:
+    """What a picture stores of a reference, given its `reference_key`."""
+    return hashlib.sha256(key).hexdigest()
+
+
+def reference_digest(picture: Image.Image) -> str:
+    return digest_of(reference_key(picture))
+
+
+def is_unaltered(source: PictureInput) -> bool:
     """Whether the picture is a PNG of ours that still has the pixels it was saved with."""
     with opened(source) as image:
         if (record := _record(image)) is None:
             return False
         settings, digest = from_json(record, name_of(source))
-        return digest == _digest(open_picture(image), settings)  # upright, so a rotation counts
+        shown = open_picture(image, note=ignore)  # upright, so a rotation counts
+        return digest == _digest(shown, settings)
 
 
 def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
@@ -133,10 +154,16 @@ def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
 
 def _digest(picture: Image.Image, settings: Settings) -> str:
     """Covers the codes too, so that neither can change without the other."""
-    codes = ",".join(map(str, settings.codes))
-    digest = hashlib.sha256(f"{picture.width}x{picture.height} {settings.grid} {codes} ".encode())
-    digest.update(picture.tobytes())
-    return digest.hexdigest()
+    return _hash(picture, f"{settings.grid} {','.join(map(str, settings.codes))}").hex()
+
+
+def _hash(picture: Image.Image, text: str) -> bytes:
+    """SHA-256 of the size, the text and the pixels, which are copied a few rows at a time."""
+    width, height = picture.size
+    hashed = hashlib.sha256(f"{width}x{height} {text} ".encode())
+    for top in range(0, height, _HASHED_ROWS):
+        hashed.update(picture.crop((0, top, width, min(top + _HASHED_ROWS, height))).tobytes())
+    return hashed.digest()
 
 
 def _exif(image: Image.Image, settings: Settings) -> bytes:

@@ -16,18 +16,25 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from emu_gen.errors import InputError
 from emu_gen.io import files, values
+from emu_gen.media import raw
 from emu_gen.media.colours import ColourConverter
+from emu_gen.messages import Message, Part
 from emu_gen.sizes import Grid
 
 log = logging.getLogger("emu_gen")
 
-Source: TypeAlias = str | Path | bytes | Image.Image
+PictureInput: TypeAlias = str | Path | bytes | Image.Image  # bytes are a file's content
+TakesNotes: TypeAlias = Callable[[Message], None]
 
 MAX_PIXELS = 200_000_000
+LARGE_PICTURE = (
+    4096 * 4096
+)  # No sampled picture has more pixels, so a server shrinks uploads to it.
 _MAX_BYTES = 2048 * files.MIB  # 200 megapixels of uncompressed 16-bit RGBA fit
 # A list of what may be read, because Pillow hands some other formats, such as EPS, to a program.
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
 _RARE_FORMATS = ("JPEG2000", "ICO", "PPM", "PSD", "QOI", "TGA")
+_IS_RAW = "is a camera's RAW file. Develop it, and export it as PNG, TIFF or JPEG."
 _TILE_SIDE = 1024
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _UPRIGHT = {
@@ -42,23 +49,50 @@ _UPRIGHT = {
 _pillow_settings = threading.RLock()
 
 
-def open_picture(source: Source, max_pixels: int | None = None) -> Image.Image:
+class PictureError(InputError):
+    """A picture cannot be read. `index` counts a request's references from 0.
+
+    `fault` is the message without the name, for a caller that knows the picture by another.
+    """
+
+    def __init__(self, name: str, fault: Part, index: int | None = None) -> None:
+        super().__init__(name, fault, index)
+        self.name, self.fault, self.index = name, Message(fault), index
+
+    @property
+    def message(self) -> Message:
+        return Message(f"{self.name} ", self.fault)
+
+
+def ignore(note: Message) -> None:
+    """Takes the notes of a reading that only looks at a header, or repeats an earlier one."""
+
+
+def open_picture(
+    source: PictureInput,
+    max_pixels: int | None = None,
+    *,
+    name: str | None = None,
+    note: TakesNotes = log.warning,
+) -> Image.Image:
     """A new RGB image. Its `info` keeps our settings, and nothing that was applied to it.
 
     A picture above `max_pixels` is shrunk by a whole factor as it is converted, so that the only
     full-size copy is the decoder's. One picture is read at a time, across all threads.
     """
-    name = name_of(source)
-    with opened(source) as image:
+    name = name or name_of(source)
+    with opened(source, name, note) as image:
         image.load()
         # Phones store a depth or gain map as a JPEG's second frame.
         if image.format != "MPO" and image.tell() == 0 and _has_more_frames(image):
-            log.warning("%s has several frames. The first is used.", name)
-        to_rgb = ColourConverter(image, name).to_rgb
+            note(Message(f"{name} has several frames. The first is used."))
+        colours = ColourConverter(image)
+        if colours.has_bad_profile:
+            note(Message(f"{name} has a colour profile that cannot be used. It is read as sRGB."))
         if max_pixels is None or image.width * image.height <= max_pixels:
-            picture = to_rgb(image)
+            picture = colours.to_rgb(image)
         else:
-            picture = _shrink(image, to_rgb, max_pixels)
+            picture = _shrink(image, colours.to_rgb, max_pixels)
         picture = upright(picture, image)
         picture.info = {k: v for k, v in image.info.items() if k in ("emu-gen", "parameters")}
         picture.filename = name  # type: ignore[attr-defined]  # for later notes about it
@@ -90,7 +124,7 @@ def to_pixels(picture: Image.Image, grid: Grid, stride: int) -> np.ndarray:
     return np.array(picture.resize(grid.pixels(stride), Image.Resampling.BICUBIC))
 
 
-def name_of(source: Source, unnamed: str = "the picture") -> str:
+def name_of(source: PictureInput, unnamed: str = "the picture") -> str:
     if isinstance(source, str | os.PathLike):
         return os.fspath(source)
     return str(getattr(source, "filename", None) or unnamed)
@@ -101,27 +135,34 @@ def read_file(path: str | os.PathLike[str]) -> bytes:
 
 
 @contextlib.contextmanager
-def opened(source: Source, name: str | None = None) -> Iterator[Image.Image]:
+def opened(
+    source: PictureInput, name: str | None = None, note: TakesNotes = ignore
+) -> Iterator[Image.Image]:
     """The picture with its size checked and its pixels not yet read. Raises only `InputError`."""
     name = name or name_of(source)
     if isinstance(source, str | os.PathLike):
         source = read_file(source)
+    if not isinstance(source, bytes | Image.Image):
+        kind = type(source).__name__
+        raise PictureError(name, f"must be a path, bytes or a Pillow image, not {kind}")
     limit = f"the limit of {MAX_PIXELS // 10**6} megapixels. Scale it down."
     try:
         with _own_pixel_limit():
-            image = source if isinstance(source, Image.Image) else _identify(source, name)
+            image = source if isinstance(source, Image.Image) else _identify(source, name, note)
+            if raw.has_raw_tags(getattr(image, "tag_v2", {})):
+                raise PictureError(name, _IS_RAW)
             if image.width * image.height > MAX_PIXELS:
-                raise InputError(f"{name} is {image.width}×{image.height}, above {limit}")
+                raise PictureError(name, f"is {image.width}×{image.height}, above {limit}")
             if not image.width or not image.height:
-                raise InputError(f"{name} has no pixels")
+                raise PictureError(name, "has no pixels")
             yield image
     except Image.DecompressionBombError:
-        raise InputError(f"{name} is above {limit}") from None
+        raise PictureError(name, f"is above {limit}") from None
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Pillow's decoders raise many kinds
         cause = " ".join(str(error).split())
-        raise InputError(f"{name} is damaged or cut off ({cause}). Save it again.") from error
+        raise PictureError(name, f"is damaged or cut off ({cause}). Save it again.") from error
 
 
 @contextlib.contextmanager
@@ -136,25 +177,25 @@ def _own_pixel_limit() -> Iterator[None]:
             Image.MAX_IMAGE_PIXELS = before
 
 
-def _identify(data: bytes, name: str) -> Image.Image:
+def _identify(data: bytes, name: str, note: TakesNotes) -> Image.Image:
     """The format is known from the content, never from the extension."""
+    if raw.is_raw(data):
+        raise PictureError(name, _IS_RAW)
     if data[4:8] == b"ftyp" and b"avif" not in data[8:32]:
-        try:
-            import pillow_heif
-        except ImportError:
-            raise InputError(f"{name}: reading HEIC needs `pip install pillow-heif`") from None
+        import pillow_heif
+
         pillow_heif.register_heif_opener()
     if data.startswith(_PNG_START):
-        return _open_png(data, name)
+        return _open_png(data, name, note)
     Image.init()
     formats = [known for known in _FORMATS + _RARE_FORMATS if known in Image.OPEN]
     try:
         return Image.open(io.BytesIO(data), formats=formats)
     except UnidentifiedImageError:
-        raise InputError(f"{name} {_what_else(data)}") from None
+        raise PictureError(name, _what_else(data)) from None
 
 
-def _open_png(data: bytes, name: str) -> Image.Image:
+def _open_png(data: bytes, name: str, note: TakesNotes) -> Image.Image:
     """Pillow gives up on a whole PNG for one bad text chunk, which viewers skip."""
     try:
         return Image.open(io.BytesIO(data), formats=["PNG"])
@@ -169,7 +210,7 @@ def _open_png(data: bytes, name: str) -> Image.Image:
         image = Image.open(io.BytesIO(b"".join(kept)), formats=["PNG"])
     except UnidentifiedImageError:
         raise OSError("a broken PNG header") from None
-    log.warning("%s has damaged metadata, which is ignored.", name)
+    note(Message(f"{name} has damaged metadata, which is ignored."))
     return image
 
 

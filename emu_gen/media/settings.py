@@ -1,6 +1,7 @@
 """How a picture was made, as our JSON and as AUTOMATIC1111's `parameters` text."""
 
 import base64
+import hashlib
 import json
 import os
 import re
@@ -10,10 +11,47 @@ from typing import Any
 from emu_gen import __version__
 from emu_gen.errors import InputError
 from emu_gen.sizes import MAX_SIDE, Grid
-from emu_gen.stream.parser import ImageSegment
 
-VERSION = 1  # raised only where an older release would misread the JSON; new keys are ignored
+VERSION = 2  # raised only where an older release would misread the JSON; new keys are ignored
 _CODE_BYTES = 3  # so that three references at 1024² fit the 64 KiB of a JPEG's EXIF block
+_NONCE_BYTES = 16
+
+
+@dataclass(frozen=True)
+class StoredReference:
+    """What a picture keeps of a reference."""
+
+    grid: Grid
+    digest: str | None = None  # Version 1 has none, and so neither has a replay of such a picture.
+    codes: tuple[int, ...] = field(default=(), repr=False)  # only with `embed_references`
+
+
+@dataclass(frozen=True)
+class StoredMask:
+    """A PNG that is white where the edit is.
+
+    A mask traces what was removed, be it a person's outline or the letters on a sign. So unless
+    the references are embedded, it is encrypted with a key that only the source gives.
+    """
+
+    data: bytes = field(repr=False)  # empty if it had to be encrypted, and there was no source
+    is_encrypted: bool = False
+
+    @classmethod
+    def encrypt(cls, png: bytes, key: bytes | None) -> "StoredMask":
+        if key is None:
+            return cls(b"", True)
+        # The nonce depends on the mask, so that the same edit gives the same file.
+        nonce = hashlib.blake2b(png, key=key, digest_size=_NONCE_BYTES).digest()
+        return cls(nonce + _xor(png, key + nonce), True)
+
+    def decrypt(self, key: bytes) -> bytes:
+        return _xor(self.data[_NONCE_BYTES:], key + self.data[:_NONCE_BYTES])
+
+
+def _xor(data: bytes, seed: bytes) -> bytes:
+    stream = hashlib.shake_256(seed).digest(len(data))
+    return (int.from_bytes(data) ^ int.from_bytes(stream)).to_bytes(len(data))
 
 
 @dataclass(frozen=True)
@@ -22,9 +60,9 @@ class Settings:
     model: dict[str, Any]  # name, vq (the fingerprint), dtype, quantize, kv_cache; lora, if any
     grid: Grid
     codes: tuple[int, ...]  # empty when read from a JPEG, a WebP or a masked edit
-    references: tuple[ImageSegment, ...] = ()
+    references: tuple[StoredReference, ...] = ()
     index: int = 0  # which picture of its answer this is
-    mask: bytes | None = field(default=None, repr=False)  # a PNG, white where the edit is
+    mask: StoredMask | None = None
 
 
 class NewerFormatError(InputError):
@@ -40,12 +78,11 @@ def to_json(settings: Settings, digest: str | None) -> str:
         "model": _public(settings.model),
         "index": settings.index,
         "grid": list(settings.grid),
-        "references": [
-            {"grid": list(r.grid), "codes": _pack(r.codes)} for r in settings.references
-        ],
+        "references": [_reference_record(one) for one in settings.references],
     }
-    if settings.mask:
-        record["mask"] = base64.b64encode(settings.mask).decode()
+    if mask := settings.mask:
+        key = "encrypted_mask" if mask.is_encrypted else "mask"
+        record[key] = base64.b64encode(mask.data).decode()
     if digest and settings.codes:
         record["codes"] = _pack(settings.codes)
     if digest and (settings.codes or settings.mask):
@@ -67,11 +104,9 @@ def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
             raise TypeError
         if any(re.fullmatch(r"[-\s]*(images?|mask)\s*", key, re.IGNORECASE) for key in request):
             raise ValueError  # we never store a path, and a replay must not open one
-        codes = _image(record).codes if "codes" in record else ()
-        references = tuple(_image(reference) for reference in record["references"])
-        mask = base64.b64decode(record["mask"], validate=True) if "mask" in record else None
+        references = tuple(map(_reference, record["references"]))
         index = _whole(record["index"], 0)
-        settings = Settings(request, model, grid, codes, references, index, mask)
+        settings = Settings(request, model, grid, _codes(record), references, index, _mask(record))
         return settings, record.get("sha256")
     except (ValueError, TypeError, LookupError, RecursionError):
         raise InputError(f"{name} holds damaged settings.") from None
@@ -146,14 +181,33 @@ def _pack(codes: tuple[int, ...]) -> str:
     return base64.b64encode(raw).decode()
 
 
-def _image(record: Any) -> ImageSegment:
+def _reference_record(reference: StoredReference) -> dict[str, Any]:
+    record = {"grid": reference.grid, "digest": reference.digest, "codes": _pack(reference.codes)}
+    return {key: value for key, value in record.items() if value}
+
+
+def _reference(record: Any) -> StoredReference:
+    grid, digest = _grid(record["grid"]), record.get("digest")
+    if digest is not None and not re.fullmatch(r"[0-9a-f]{64}", digest):
+        raise ValueError
+    return StoredReference(grid, digest, _codes(record))
+
+
+def _mask(record: Any) -> StoredMask | None:
+    for key in ("mask", "encrypted_mask"):
+        if key in record:
+            return StoredMask(base64.b64decode(record[key], validate=True), key != "mask")
+    return None
+
+
+def _codes(record: Any) -> tuple[int, ...]:
+    if "codes" not in record:
+        return ()
     grid, raw = _grid(record["grid"]), base64.b64decode(record["codes"], validate=True)
     if len(raw) != grid.codes * _CODE_BYTES:
         raise ValueError
     starts = range(0, len(raw), _CODE_BYTES)
-    return ImageSegment(
-        grid, tuple(int.from_bytes(raw[at : at + _CODE_BYTES], "little") for at in starts)
-    )
+    return tuple(int.from_bytes(raw[at : at + _CODE_BYTES], "little") for at in starts)
 
 
 def _grid(sides: Any) -> Grid:

@@ -1,5 +1,6 @@
 """An answer as a folder: its pictures, `segments.json`, and a page that reads in order."""
 
+import contextlib
 import json
 import logging
 from collections.abc import Iterable
@@ -11,8 +12,10 @@ from PIL import Image
 from emu_gen.errors import InputError
 from emu_gen.io import files
 from emu_gen.media import story_page
-from emu_gen.media.metadata import Settings, save_picture
-from emu_gen.media.pictures import Source, open_picture
+from emu_gen.media.metadata import save_picture
+from emu_gen.media.pictures import PictureInput, ignore, open_picture
+from emu_gen.media.settings import Settings
+from emu_gen.request import Encoded, Request
 from emu_gen.stream.parser import TextKind
 
 log = logging.getLogger("emu_gen")
@@ -20,6 +23,13 @@ log = logging.getLogger("emu_gen")
 VERSION = 1
 SEGMENTS, PAGE = "segments.json", "index.html"
 _FORMAT = "emu-gen story"
+
+
+def embedded_references(request: Request) -> list[PictureInput]:
+    """Those that a saved answer may hold. Answers are shared, so by default it holds none."""
+    return [
+        one for one in request.images if request.embed_references and not isinstance(one, Encoded)
+    ]
 
 
 class StoryFolder:
@@ -34,15 +44,18 @@ class StoryFolder:
         self,
         folder: Path,
         prompt: str,
-        references: Iterable[Source] = (),
+        references: Iterable[PictureInput] = (),
         seed: int | None = None,
         live: bool = True,
     ) -> None:
         self.folder = folder
         self.pictures: list[Path] = []
         self._live = live
-        # A file may be overwritten before it is copied, so it is read now. Bytes can wait.
-        self._unsaved = [one if isinstance(one, bytes) else open_picture(one) for one in references]
+        self._has_begun = False
+        # A file may change before it is copied, so it is read now. Bytes can wait.
+        self._references = [
+            one if isinstance(one, bytes) else open_picture(one, note=ignore) for one in references
+        ]
         self._record: dict[str, Any] = {
             "format": _FORMAT,
             "version": VERSION,
@@ -56,6 +69,21 @@ class StoryFolder:
             files.check_writable(path := folder / name)
             if path.is_file() and mark.encode() not in files.read_bytes(path)[:300]:
                 raise InputError(f"{path} is not from emu-gen. Choose another folder.")
+
+    @classmethod
+    def for_request(cls, folder: Path, request: Request) -> "StoryFolder":
+        story = cls(folder, request.prompt, embedded := embedded_references(request), request.seed)
+        if omitted := len(request.images) - len(embedded):
+            story._record["omitted_references"] = omitted  # so that training knows of them
+        return story
+
+    def may_replace(self) -> list[Path]:
+        """The files that the story may write over, or remove."""
+        pictures = (
+            *self.folder.glob("image-[0-9][0-9][0-9]*.png"),
+            *self.folder.glob("reference-[1-9].png"),
+        )
+        return [self.folder / SEGMENTS, self.folder / PAGE, *pictures]
 
     def add_text(self, kind: TextKind, text: str) -> None:
         if text.strip():
@@ -81,14 +109,22 @@ class StoryFolder:
     def _save(self) -> None:
         if not self._live and self._record["ended"] is None:
             return
-        for number, reference in enumerate(self._unsaved, 1):
-            self._save_reference(reference, self.folder / f"reference-{number}.png")
-        self._unsaved = []
+        if not self._has_begun:
+            self._replace_references()
+            self._has_begun, self._references = True, []
         record = json.dumps(self._record, ensure_ascii=False, indent=2)
         files.write_whole(self.folder / SEGMENTS, f"{record}\n".encode())
         files.write_whole(self.folder / PAGE, story_page.render(self._record).encode())
 
-    def _save_reference(self, reference: bytes | Image.Image, path: Path) -> None:
-        picture = open_picture(reference) if isinstance(reference, bytes) else reference
-        save_picture(picture, path)
-        self._record["references"].append({"file": path.name, "size": list(picture.size)})
+    def _replace_references(self) -> None:
+        """Those of an earlier story are removed, or they would be shared with this one."""
+        for path in self.folder.glob("reference-[1-9].png"):
+            with files.writing(path), contextlib.suppress(FileNotFoundError):
+                if f'"file": "{path.name}"'.encode() in (self.folder / SEGMENTS).read_bytes():
+                    path.unlink()
+        listed = []
+        for number, one in enumerate(self._references, 1):
+            picture = open_picture(one, note=ignore) if isinstance(one, bytes) else one
+            save_picture(picture, path := self.folder / f"reference-{number}.png")
+            listed.append({"file": path.name, "size": list(picture.size)})
+        self._record["references"] = listed

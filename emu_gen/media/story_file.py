@@ -12,7 +12,8 @@ from PIL import Image
 
 from emu_gen.errors import InputError
 from emu_gen.io import files
-from emu_gen.media.pictures import Source, open_picture
+from emu_gen.media.pictures import PictureInput, ignore, open_picture
+from emu_gen.messages import Option
 from emu_gen.stream.parser import TextKind, TextSegment
 
 log = logging.getLogger("emu_gen")
@@ -48,7 +49,10 @@ class Story:
 
 
 def write_story(
-    path: Path, prompt: str, references: Iterable[Source], parts: Iterable[TextSegment | Source]
+    path: Path,
+    prompt: str,
+    references: Iterable[PictureInput],
+    parts: Iterable[TextSegment | PictureInput],
 ) -> None:
     """The format keeps reasoning with the whole story or with a picture, not where it stood."""
     story = _story_class()(question=prompt)
@@ -70,7 +74,8 @@ def write_story(
         if not isinstance(part, TextSegment):
             _put_picture(new_picture(), part)
         elif part.text is None:
-            raise InputError(f"{path} needs the text, not its ids. Give --model or --tokenizer.")
+            either = Option("model"), " or ", Option("tokenizer")
+            raise InputError(f"{path} needs the text, not its ids. Give ", *either, ".")
         elif part.kind == "text":
             new_segment().asr = part.text
         else:
@@ -112,8 +117,8 @@ def read_story(data: bytes, name: str) -> Story:
     return Story(story.question, references, tuple(parts))
 
 
-def _put_picture(meta: Any, source: Source) -> None:
-    picture: Image.Image = open_picture(source)
+def _put_picture(meta: Any, source: PictureInput) -> None:
+    picture: Image.Image = open_picture(source, note=ignore)
     picture.save(out := io.BytesIO(), "PNG")
     meta.image.width, meta.image.height = picture.size
     meta.image.format, meta.image.image_data = _PNG, out.getvalue()

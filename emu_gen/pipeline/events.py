@@ -15,7 +15,7 @@ from emu_gen.stream.parser import Segment, TextKind, TextSegment
 
 @dataclass(frozen=True)
 class Result:
-    request: Request  # with the seed and every default filled in
+    request: Request  # with the seed and the defaults, so that it gives this result again
     images: list[Image]  # each carries its settings in `info`
     settings: list[Settings] = field(repr=False)  # one a picture
     segments: list[Segment] = field(repr=False)

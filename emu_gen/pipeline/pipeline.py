@@ -177,9 +177,12 @@ class Pipeline:
             "decode": own["decode"],
         }
 
-    def plan(self, request: Request) -> Plan:
-        """Checks a request and reads its references, for `submit`. Safe on any thread."""
-        return make_plan(request, self.checkpoint, self._model["vq"])
+    def plan(self, request: Request, max_pixels: int | None = None) -> Plan:
+        """Checks a request and reads its references, for `submit`. Safe on any thread.
+
+        A reference above `max_pixels` is shrunk as it is read, unless the result keeps its size.
+        """
+        return make_plan(request, self.checkpoint, self._model["vq"], max_pixels)
 
     def submit(
         self,

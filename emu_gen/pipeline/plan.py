@@ -4,16 +4,19 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from PIL.Image import Image
+
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.spec import JobSpec, Lengths, count_branches
 from emu_gen.errors import OptionError, TooLongError
 from emu_gen.families.catalog import check_task
+from emu_gen.media.pictures import ignore
 from emu_gen.messages import Message, Option, Part
 from emu_gen.pipeline import references
-from emu_gen.pipeline.canvas import Canvas, canvas_for
-from emu_gen.pipeline.references import Unencoded
-from emu_gen.request import Request
+from emu_gen.pipeline.canvas import Canvas
+from emu_gen.pipeline.references import Origin, Unencoded
+from emu_gen.request import Encoded, Request
 from emu_gen.sizes import MAX_SIDE, Grid, check_sides, grid_for_aspect, grid_for_size
 from emu_gen.stream.parser import ImageSegment
 from emu_gen.stream.prompt import Prompt
@@ -22,6 +25,7 @@ from emu_gen.stream.writer import write
 from emu_gen.tasks import SINGLE_IMAGE
 
 _LONGEST_USUAL_SIDE = 2048  # pixels
+_ROOM_FOR_TEXT = 64  # positions that shrinking leaves free, since text may come before the image
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Plan:
     checkpoint: Checkpoint
     prompt: Prompt  # still without the references
     canvas: Canvas | None = None
+    origins: tuple[Origin, ...] = ()  # one a reference
+    # False if the references have other grids than a request that named the default area would
+    # give them, because they carry their own codes or were shrunk to fit.
+    area_replays: bool = True
 
     @property
     def guidance(self) -> float:
@@ -70,18 +78,22 @@ class Plan:
         )
 
 
-def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -> Plan:
-    """`vq` is the VQ network's fingerprint, once it is loaded."""
+def make_plan(
+    request: Request, checkpoint: Checkpoint, vq: str | None = None, max_pixels: int | None = None
+) -> Plan:
+    """`vq` is the VQ network's fingerprint, once it is loaded. `read_inputs` takes `max_pixels`."""
     family, stride = checkpoint.family, checkpoint.vq_config.stride
     check_task(checkpoint.name, family, request.task)
     resolved = _with_defaults(request, checkpoint)
     assert resolved.area is not None
-    prepared, canvas, keep_grid = [], None, request.area is None
-    for index, picture in enumerate(map(references.read, request.images)):
-        prepared.append(references.prepare(picture, resolved.area, stride, vq, keep_grid))
-        if index == 0:
-            canvas = canvas_for(request, picture)
-    notes = _remarks(resolved, checkpoint)
+    read, canvas, said = references.read_inputs(request, max_pixels)
+    notes: list[str] = [*said]
+    pictures, area = [one.picture for one in read], resolved.area
+    prepared = [
+        references.prepare(one, area, stride, vq, request.area is None, notes.append)
+        for one in pictures
+    ]
+    notes += _remarks(resolved, checkpoint)
     grid: Grid | None = None
     if canvas is not None:
         grid = prepared[0].grid
@@ -94,13 +106,8 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
     if request.size and request.area and not request.images:
         notes.append("The size is given and there is no reference, so the area has no effect.")
     elif request.area and request.area <= _LONGEST_USUAL_SIDE:
-        area = request.area
-        notes.append(
-            Message(
-                Option("area"),
-                f" counts all the pixels, so {area} is tiny. Did you mean {area}x{area}?",
-            )
-        )
+        tiny = f" counts all the pixels, so {area} is tiny. Did you mean {area}x{area}?"
+        notes.append(Message(Option("area"), tiny))
     rules = Rules(
         grid,
         needs_image=request.task in SINGLE_IMAGE,
@@ -109,8 +116,40 @@ def make_plan(request: Request, checkpoint: Checkpoint, vq: str | None = None) -
         size_digits=checkpoint.settings.size_digits,
     )
     prompt = prompt_for(resolved, checkpoint)
-    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt, canvas)
+    origins = tuple(one.origin for one in read)
+    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt, canvas, origins)
+    if request.area is None:
+        plan = _shrink_to_fit(plan, pictures)
+        usual = [references.usual_grid(one, area, stride) for one in pictures]
+        plan = replace(plan, area_replays=usual == [one.grid for one in plan.references])
     _check_length(plan.lengths, checkpoint.config.max_positions)
+    return plan
+
+
+def _shrink_to_fit(plan: Plan, pictures: Sequence[Image | Encoded]) -> Plan:
+    """Shrinks the references after the first, if the model has too few positions for them.
+
+    The steps are coarse, so that a slightly different prompt gives the same grids.
+    """
+    positions, stride = plan.checkpoint.config.max_positions, plan.checkpoint.vq_config.stride
+    excess = max(plan.lengths.prompts) + plan.rules.fewest_tokens - positions
+    if excess <= 0:
+        return plan
+    assert plan.request.area is not None
+    for eighths in range(7, 1, -1):
+        area, sized = plan.request.area * eighths // 8, [*plan.references]
+        for index, picture in enumerate(pictures[1:], 1):
+            if references.usual_grid(picture, area, stride).codes < sized[index].grid.codes:
+                sized[index] = references.prepare(picture, area, stride, None, False, ignore)
+        shrunk = replace(plan, references=sized)
+        if max(plan.lengths.prompts) - max(shrunk.lengths.prompts) >= excess + _ROOM_FOR_TEXT:
+            sizes = " and ".join(_size(one.grid, stride) for one in sized[1:])
+            note = Message(
+                f"The model has {positions:,} positions, so the references after the first are "
+                f"shrunk to {sizes}. ",
+                *(Option("area"), " sizes them all alike."),
+            )
+            return replace(shrunk, notes=[*plan.notes, note])
     return plan
 
 
@@ -163,10 +202,7 @@ def _output_grid(
     notes.append(
         Message(
             f"The first reference sets the shape: {_size(grid, stride)}, unless ",
-            Option("size"),
-            " or ",
-            Option("aspect"),
-            " chooses another.",
+            *(Option("size"), " or ", Option("aspect"), " chooses another."),
         )
     )
     return grid

@@ -3,6 +3,7 @@
 import codecs
 import time
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from PIL.Image import Image
@@ -11,7 +12,7 @@ from emu_gen.engine.job import Job
 from emu_gen.errors import DecodeError
 from emu_gen.media.masks import mask_bytes
 from emu_gen.media.metadata import attach
-from emu_gen.media.settings import Settings
+from emu_gen.media.settings import Settings, StoredMask, StoredReference
 from emu_gen.pipeline.codec import ImageCodec
 from emu_gen.pipeline.drafts import decode_draft
 from emu_gen.pipeline.events import (
@@ -32,6 +33,9 @@ from emu_gen.stream.grammar import Phase
 from emu_gen.stream.parser import ImageSegment, Parser, Segment, TextSegment
 from vq_decoder.compiling import first_line
 
+# The first two do not change the picture, and the stored mask is white where it may change.
+_NOT_STORED = ("logprobs", "embed_references", "mask_mode")
+
 
 class Run:
     def __init__(
@@ -46,9 +50,10 @@ class Run:
         self.key, self.job = key, job
         self.decode_seconds = 0.0
         # Not the plan itself, whose reference pictures would stay in memory while it waits.
-        self._request, self.notes, self._checkpoint = plan.request, plan.notes, plan.checkpoint
+        self._request = plan.request if plan.area_replays else replace(plan.request, area=None)
+        self.notes, self._checkpoint = plan.notes, plan.checkpoint
         self._references, self._codec, self._model = tuple(references), codec, model
-        self._canvas = plan.canvas
+        self._canvas, self._origins = plan.canvas, plan.origins
         self._parser = Parser(plan.checkpoint.vocabulary, plan.checkpoint.tokenizer)
         self._characters = codecs.getincrementaldecoder("utf-8")("replace")
         self._pictures: list[Picture] = []
@@ -124,14 +129,22 @@ class Run:
             message = f"the VQ network could not decode the picture ({first_line(error)})"
             raise DecodeError(message, self.job.answer.tokens) from error
         self.decode_seconds += time.perf_counter() - began
-        options = self._request.options()
-        options.pop("logprobs", None)  # it has no effect on the picture
-        mask = mask_bytes(canvas.mask) if canvas and canvas.mask else None
-        settings = Settings(
-            options, self._model, segment.grid, segment.codes, self._references, index, mask
-        )
+        settings = self._settings(segment, index)
         attach(image, settings)
         return Picture(self.key, index, image, settings)
+
+    def _settings(self, segment: ImageSegment, index: int) -> Settings:
+        """They are saved and shared, so they hold the references' codes only on request."""
+        embeds, mask = self._request.embed_references, None
+        references = tuple(
+            StoredReference(image.grid, origin.digest, image.codes if embeds else ())
+            for image, origin in zip(self._references, self._origins, strict=True)
+        )
+        if self._canvas and self._canvas.mask:
+            png = mask_bytes(self._canvas.mask)
+            mask = StoredMask(png) if embeds else StoredMask.encrypt(png, self._origins[0].key)
+        options = {k: v for k, v in self._request.options().items() if k not in _NOT_STORED}
+        return Settings(options, self._model, segment.grid, segment.codes, references, index, mask)
 
     def _result(self, ended: str) -> Result:
         return Result(

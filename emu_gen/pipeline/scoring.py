@@ -6,10 +6,13 @@ from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.spec import JobSpec
 from emu_gen.families.catalog import check_task
+from emu_gen.io import values
+from emu_gen.media.pictures import open_picture
+from emu_gen.messages import Message
 from emu_gen.pipeline import references
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.references import Unencoded
-from emu_gen.request import Reference, Request
+from emu_gen.request import Encoded, Reference, Request, read_picture_option
 from emu_gen.stream.parser import ImageSegment
 from emu_gen.stream.writer import write
 
@@ -22,7 +25,11 @@ def plan_score(
     check_task(checkpoint.name, checkpoint.family, request.task)
     area = request.area or checkpoint.defaults(request.task)["area"]
     stride = checkpoint.vq_config.stride
-    sized = references.prepare(references.read(picture), area, stride, vq, request.area is None)
+    notes: list[Message] = []
+    if not isinstance(picture, Encoded):
+        given = values.read_value("picture", picture, read_picture_option)
+        picture = open_picture(given, note=notes.append)
+    sized = references.prepare(picture, area, stride, vq, request.area is None, notes.append)
     request = replace(
         request,
         size=sized.grid.pixels(stride),
@@ -32,7 +39,8 @@ def plan_score(
         window=WINDOWS[-1],
         logprobs=True,
     )
-    return make_plan(request, checkpoint, vq), sized
+    plan = make_plan(request, checkpoint, vq)
+    return replace(plan, notes=[*notes, *plan.notes]), sized
 
 
 def score_spec(plan: Plan, images: list[ImageSegment], picture: ImageSegment) -> JobSpec:

@@ -19,10 +19,8 @@ from emu_gen.model.kernels.toolchain import toolchain_warning
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import BATCH_SIZE, ModelOptions
-from emu_gen.pipeline import references
-from emu_gen.pipeline.canvas import canvas_for
 from emu_gen.pipeline.plan import Plan, make_plan
-from emu_gen.pipeline.references import Unencoded
+from emu_gen.pipeline.references import Unencoded, read_inputs
 from emu_gen.request import Request
 from emu_gen.sizes import Grid
 
@@ -49,10 +47,8 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
     With `refuse`, a default model that cannot fit is refused without asking the hub.
     """
     task = requests[0].task if requests else USUAL_REQUEST.task
-    for reference in requests[0].images if requests else ():
-        references.read(reference)
-    if requests and requests[0].mask is not None:
-        canvas_for(requests[0], references.read(requests[0].images[0]))
+    if requests:
+        read_inputs(requests[0])
     placement = place(options)
     if placement.on_gpu and (warning := toolchain_warning()):
         log.warning("%s", warning)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from emu_gen.media.masks import openai_mode
 from emu_gen.pipeline import Plan
 from emu_gen.server import answers, images, schemas
 from emu_gen.server.access import AccessPolicy
@@ -117,8 +118,9 @@ class PostHandlers:
                 body = await read_body(request, self.planner)
                 options = self._read_options(body, task)
                 submission.reserve(options.n)
-                plans = await while_connected(receive, self._plans(body, options, until_answered))
-                del body  # The uploads must not stay in memory after they leave the budget.
+                planning = self._plans(task, body, options, until_answered)
+                plans = await while_connected(receive, planning)
+                del body, planning  # The uploads must leave memory when they leave the budget.
             wanted = Subscription(
                 task is None, options.partial_images, options.previews, options.tokens
             )
@@ -131,13 +133,18 @@ class PostHandlers:
                 reply = await while_connected(receive, images.whole(call))
                 await json_reply(reply)(scope, receive, send)
 
-    async def _plans(self, body: RequestBody, options: ApiOptions, held: ExitStack) -> list[Plan]:
+    async def _plans(
+        self, task: str | None, body: RequestBody, options: ApiOptions, held: ExitStack
+    ) -> list[Plan]:
         fields = options.request | {"mask": body.mask}
         defaults = self.planner.defaults if options.server_defaults else {}
         request = make_request(defaults, fields, body.references)
         if keeps_size(request):
             pixels = await self.planner.read(kept_pixels, request)
             held.enter_context(self.uploads.keeping(pixels, options.n))
+        if task and body.mask is not None and options.request.get("mask_mode") is None:
+            mode = await self.planner.decode([body.mask], partial(openai_mode, body.mask))
+            request = replace(request, mask_mode=mode)
         return await self.planner.plans(request, options.n)
 
     async def inspect(self, request: Request) -> schemas.Inspection:

@@ -117,9 +117,21 @@ def test_a_prompt_stays_text_in_flags_configs_and_metadata(capsys, quick, tmp_pa
     assert pixels("a.png") == pixels("b.png")
 
 
-def test_replaying_an_edit_needs_no_reference_file_and_flags_win(capsys, quick, tmp_path):
+def test_embedded_references_replay_without_files_and_flags_win(capsys, quick, tmp_path):
     Image.effect_noise((64, 64), 50).save("ref.png")
-    succeeds(capsys, "edit", "redder", "--image", "ref.png", "--area", 1024, *quick, "-o", "a.png")
+    succeeds(
+        capsys,
+        "edit",
+        "redder",
+        "--image",
+        "ref.png",
+        "--area",
+        1024,
+        *quick,
+        "-o",
+        "a.png",
+        "--embed-references",
+    )
     (tmp_path / "ref.png").unlink()
     replay = "generate", "--from", "a.png", *quick[:2]
     succeeds(capsys, *replay, "-o", "same.png")
@@ -282,7 +294,7 @@ def test_a_dash_reads_a_picture_but_is_text_in_a_config(capsys, quick, tmp_path,
     printed = succeeds(capsys, "generate", "--from", "-", *quick[:2], "-o", "again.png")
     assert pixels("again.png") == pixels("a.png") and "area" not in printed.err
     pipe_in(monkeypatch, (tmp_path / "a.png").read_bytes())
-    succeeds(capsys, "edit", "redder", "--image", "-", *quick, "-o", "b.png")
+    succeeds(capsys, "edit", "redder", "--image", "-", "--embed-references", *quick, "-o", "b.png")
     [reference] = read_settings(tmp_path / "b.png").references
     assert reference.codes == read_settings(tmp_path / "a.png").codes
     assert "which is empty" in refuses(capsys, "generate", "-", *quick)

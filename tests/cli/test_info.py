@@ -1,7 +1,8 @@
 import pytest
 from PIL import Image, ImageOps, PngImagePlugin
 
-from emu_gen.media.metadata import Settings, save_picture
+from emu_gen.media.metadata import save_picture
+from emu_gen.media.settings import Settings
 from emu_gen.sizes import Grid
 from tests.checkpoints import DATA
 from tests.cli.commands import refuses, reports, succeeds
@@ -29,7 +30,7 @@ def test_the_settings_are_shown(capsys):
         "dtype            bfloat16",
         "grid             2*3 (rows*columns)",
         "picture          2 of its answer",
-        "references       1*2",
+        "references       1*2, embedded: anyone can decode it from this file",
         "codes            stored, and an edit uses them",
     ]
 
@@ -37,7 +38,8 @@ def test_the_settings_are_shown(capsys):
 def test_as_json(capsys):
     report = reports(capsys, "info", OURS)
     assert (report["request"]["seed"], report["model"]["vq"]) == (2**64 - 1, "abc")
-    assert (report["grid"], report["references"]) == ([2, 3], [{"grid": [1, 2]}])
+    assert report["grid"] == [2, 3]
+    assert report["references"] == [{"grid": [1, 2], "digest": None, "embedded": True}]
     assert report["codes"] == "usable"
 
 

@@ -27,8 +27,8 @@ def same(*names):
     return not changed(*map(Image.open, names)).any()
 
 
-def test_a_masked_edit_replays_without_its_files(capsys, model):
-    succeeds(capsys, *MASKED, *model, "-o", "first.png")
+def test_a_masked_edit_with_its_references_replays_without_its_files(capsys, model):
+    succeeds(capsys, *MASKED, *model, "--embed-references", "-o", "first.png")
     outside = np.asarray(Image.open("mask.png")) == 0
     assert not changed(Image.open("first.png"), Image.open("photo.png"))[outside].any()
     assert b"mask.png" not in Path("first.png").read_bytes()
@@ -42,8 +42,9 @@ def test_a_masked_edit_replays_without_its_files(capsys, model):
 
 
 def test_a_replay_says_when_it_needs_the_source(capsys, model):
-    succeeds(capsys, *MASKED, *model, "-o", "first.png")
-    assert "first.jpg is lossy" in succeeds(capsys, *MASKED, *model, "-o", "first.jpg").err
+    embedding = *MASKED, *model, "--embed-references"
+    succeeds(capsys, *embedding, "-o", "first.png")
+    assert "first.jpg is lossy" in succeeds(capsys, *embedding, "-o", "first.jpg").err
     assert "--image" in refuses(capsys, "edit", "--from", "first.jpg", *model)
     assert "--image" in refuses(capsys, "edit", "--from", "first.png", "--mask", "mask.png", *model)
     replay = ("edit", "--from", "first.jpg", "--image", "photo.png", "-o", "a.png")
@@ -52,12 +53,34 @@ def test_a_replay_says_when_it_needs_the_source(capsys, model):
 
 
 def test_keep_size_replays_until_another_size_is_given(capsys, model):
-    succeeds(capsys, *EDIT, "--image", "photo.png", "--keep-size", *model, "-o", "kept.png")
+    succeeds(
+        capsys,
+        *EDIT,
+        "--image",
+        "photo.png",
+        "--keep-size",
+        "--embed-references",
+        *model,
+        "-o",
+        "kept.png",
+    )
     replay = ("edit", "--from", "kept.png", *model)
     succeeds(capsys, *replay, "-o", "again.png")
     succeeds(capsys, *replay, "--size", "32x16", "-o", "small.png")
     assert Image.open("kept.png").size == SIZE and same("again.png", "kept.png")
     assert Image.open("small.png").size == (32, 16)
+
+
+def test_strokes_on_a_clear_layer_need_a_mode_and_replay_without_it(capsys, model):
+    layer = Image.new("RGBA", SIZE)
+    layer.paste("red", (10, 10, 40, 40))
+    layer.save("mask.png")
+    assert "--mask-mode painted" in refuses(capsys, *MASKED, "--model", "./missing")
+    succeeds(capsys, *MASKED, "--mask-mode", "painted", *model, "-o", "out.png")
+    differs = changed(Image.open("out.png"), Image.open("photo.png"))
+    assert Image.fromarray(differs).getbbox() == (10, 10, 40, 40)
+    succeeds(capsys, "edit", "--from", "out.png", "--image", "photo.png", *model, "-o", "again.png")
+    assert same("again.png", "out.png")
 
 
 def test_a_phone_photograph_and_its_mask_are_both_turned_upright(capsys, model):

@@ -6,7 +6,8 @@ import sys
 import pytest
 from PIL import Image
 
-from emu_gen.media.metadata import Settings, save_picture
+from emu_gen.media.metadata import save_picture
+from emu_gen.media.settings import Settings
 from emu_gen.sizes import Grid
 from emu_gen.stream.vocabulary import Vocabulary
 from emu_gen.stream.writer import image_tokens

@@ -5,9 +5,11 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageOps
 
 from emu_gen.errors import OptionError
-from emu_gen.media.masks import blend, codes_to_sample, mask_bytes, read_mask
+from emu_gen.media.blending import blend, codes_to_sample
+from emu_gen.media.masks import mask_bytes, openai_mode, read_mask
 from emu_gen.sizes import Grid
 from tests.media.test_pictures import orientation, saved
+from tests.photos import photo
 
 
 def box_mask(size, box):
@@ -24,6 +26,7 @@ def noise(size, seed):
 SIZE = (90, 60)
 MASK = box_mask(SIZE, (12, 6, 45, 33))
 GREY = MASK.convert("L")
+SOURCE = photo(*SIZE)
 
 
 def with_alpha(picture, alpha):
@@ -47,48 +50,100 @@ MASKS = {
     "16-bit": saved(Image.fromarray(np.where(MASK, 40_000, 20_000).astype(np.uint16)), "PNG"),
     "RGB": saved(GREY.convert("RGB"), "BMP"),
     "palette": saved(palette([255] * 3 + [0] * 3), "GIF"),
-    "transparent palette": saved(palette([0] * 3 + [255] * 3), "PNG", transparency=0),
     "JPEG": saved(GREY.convert("RGB"), "JPEG", quality=40),
     "opaque RGBA": saved(GREY.convert("RGBA"), "PNG"),
     "nearly opaque RGBA": saved(with_alpha(GREY.convert("RGB"), 254), "PNG"),
-    "erased photo": saved(with_alpha(noise(SIZE, 0), ImageOps.invert(GREY)), "PNG"),
-    "grey and alpha": saved(with_alpha(Image.new("L", SIZE, 255), ImageOps.invert(GREY)), "PNG"),
+    "erased photo": saved(with_alpha(SOURCE, ImageOps.invert(GREY)), "PNG"),
     "turned": saved(GREY.rotate(90, expand=True), "JPEG", exif=orientation(6)),
     "turned TIFF": saved(GREY.rotate(90, expand=True), "TIFF", exif=orientation(6)),
     "turned RGB": saved(GREY.convert("RGB").rotate(180), "PNG", exif=orientation(3)),
     "turned alpha": saved(
-        with_alpha(noise(SIZE, 0), ImageOps.invert(GREY)).rotate(180), "PNG", exif=orientation(3)
+        with_alpha(SOURCE, ImageOps.invert(GREY)).rotate(180), "PNG", exif=orientation(3)
     ),
     "smaller": saved(GREY.reduce(3), "PNG"),
     "larger": saved(GREY.resize((901, 600), Image.Resampling.BILINEAR), "PNG"),
     "WebP": saved(GREY, "WEBP", quality=50),
-    "WebP with alpha": saved(with_alpha(noise(SIZE, 0), ImageOps.invert(GREY)), "WEBP"),
+    "WebP with alpha": saved(with_alpha(SOURCE, ImageOps.invert(GREY)), "WEBP"),
     "AVIF": saved(GREY, "AVIF"),
     "CMYK JPEG": saved(GREY.convert("CMYK"), "JPEG"),
     "floats": saved(Image.fromarray(np.asarray(MASK, np.float32)), "TIFF"),
-    "a transparent colour": saved(GREY.convert("RGB"), "PNG", transparency=(255,) * 3),
+    "0 and 1": saved(Image.fromarray(np.asarray(MASK).astype(np.uint8)), "PNG"),
+    "0 and 1 in RGB": Image.fromarray(np.asarray(MASK).astype(np.uint8)).convert("RGB"),
+    "0 and 1 in 16 bits": saved(Image.fromarray(np.asarray(MASK).astype(np.uint16)), "PNG"),
     "Pillow": GREY,
 }
 
 
 @pytest.mark.parametrize("kind", MASKS)
-def test_every_kind_of_mask_means_the_same(kind, caplog):
-    mask = read_mask(MASKS[kind], SIZE)
+def test_every_kind_of_mask_means_the_same(kind):
+    notes = []
+    mask = read_mask(MASKS[kind], SOURCE, note=notes.append)
     assert mask.mode == "1" and np.array_equal(mask, MASK)
-    assert np.array_equal(read_mask(mask_bytes(mask), SIZE), MASK)
-    assert not caplog.records
+    assert np.array_equal(read_mask(mask_bytes(mask), SOURCE), MASK)
+    assert not notes
 
 
-def test_white_strokes_on_a_transparent_layer_stay_and_draw_a_note(caplog):
-    layer = with_alpha(GREY.convert("RGB"), GREY)
-    assert np.array_equal(read_mask(layer, SIZE), ~np.asarray(MASK))
-    assert "the mask is white on a transparent ground" in caplog.text
+def strokes(colour, opacity=255):
+    return with_alpha(Image.new("RGB", SIZE, colour), GREY.point(lambda level: level and opacity))
+
+
+def white_on_black(opaque):
+    return with_alpha(GREY.convert("RGB"), box_mask(SIZE, opaque))
+
+
+def one_clear_pixel():
+    mask = GREY.convert("RGBA")
+    mask.putpixel((0, 0), (0, 0, 0, 0))
+    return mask
+
+
+AMBIGUOUS = {
+    **{name: (strokes(name), "painted") for name in ("red", "black", "white", "ivory")},
+    "translucent strokes": (strokes("red", 100), "painted"),
+    "one clear pixel": (one_clear_pixel(), "white"),
+    "a clear edge": (white_on_black((2, 2, 88, 58)), "white"),
+    "yellow on black": (ImageOps.colorize(GREY, "black", "yellow"), "white"),
+    "a hole in another picture": (with_alpha(noise(SIZE, 0), ImageOps.invert(GREY)), "alpha"),
+    "a hole in white": (with_alpha(Image.new("L", SIZE, 255), ImageOps.invert(GREY)), "alpha"),
+    "a palette": (saved(palette([0] * 3 + [255] * 3), "PNG", transparency=0), "alpha"),
+    "a clear colour": (saved(GREY.convert("RGB"), "PNG", transparency=(255,) * 3), "alpha"),
+}
+
+
+@pytest.mark.parametrize("kind", AMBIGUOUS)
+def test_an_ambiguous_mask_is_refused_until_its_mode_is_given(kind):
+    file, mode = AMBIGUOUS[kind]
+    with pytest.raises(OptionError, match=f'mask_mode="{mode}"'):
+        read_mask(file, SOURCE)
+    assert np.array_equal(read_mask(file, SOURCE, mode), MASK)
+
+
+@pytest.mark.parametrize("colour", ["black", "white"])
+def test_strokes_in_the_colour_of_what_they_cover_are_no_copy_of_the_source(colour):
+    with pytest.raises(OptionError, match="mask_mode"):
+        read_mask(strokes(colour), Image.new("RGB", SIZE, colour))
+
+
+def test_a_smaller_copy_of_the_source_with_a_hole_is_clear():
+    large = photo(900, 600)
+    copy = with_alpha(large.resize(SIZE, Image.Resampling.LANCZOS), ImageOps.invert(GREY))
+    assert read_mask(copy, large).getbbox() == (120, 60, 450, 330)
+
+
+@pytest.mark.parametrize("mode", ["alpha", "painted"])
+def test_a_mode_that_needs_transparency_refuses_an_opaque_mask(mode):
+    with pytest.raises(OptionError, match="has no transparent part"):
+        read_mask(GREY, SOURCE, mode)
+
+
+def test_by_openais_rule_any_transparency_decides():
+    assert (openai_mode(strokes("red")), openai_mode(GREY.convert("RGBA"))) == ("alpha", "white")
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        (saved(Image.new("L", SIZE, 100), "PNG"), "is empty. Make the part"),
+        (saved(Image.new("L", SIZE, 100), "PNG"), "is empty. Paint the part"),
         (saved(GREY.crop((0, 0, 60, 60)), "PNG"), "is 60×60, which is another shape .* 90×60"),
         (saved(GREY.rotate(90, expand=True), "PNG"), "is 60×90.* Turn it"),
         (saved(GREY, "PNG")[:70], "is damaged or cut off"),
@@ -98,7 +153,7 @@ def test_white_strokes_on_a_transparent_layer_stay_and_draw_a_note(caplog):
 def test_a_bad_mask_is_refused_by_name(tmp_path, data, cause):
     (path := tmp_path / "sky.png").write_bytes(data)
     with pytest.raises(OptionError, match=rf"sky\.png {cause}") as caught:
-        read_mask(path, SIZE)
+        read_mask(path, SOURCE)
     assert caught.value.option == "mask"
 
 

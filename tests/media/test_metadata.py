@@ -9,16 +9,17 @@ from PIL import ExifTags, Image, PngImagePlugin
 import emu_gen
 from emu_gen.errors import InputError
 from emu_gen.media.metadata import (
-    Settings,
     attach,
+    digest_of,
     format_for,
     picture_bytes,
     read_settings,
+    reference_key,
     save_picture,
     stored_codes,
 )
 from emu_gen.media.pictures import open_picture
-from emu_gen.media.settings import NewerFormatError
+from emu_gen.media.settings import NewerFormatError, Settings, StoredMask, StoredReference
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment
 from tests.checkpoints import DATA
@@ -36,7 +37,7 @@ SETTINGS = Settings(
     {"name": "BAAI/Emu3.5-Image", "vq": "abc", "dtype": "bfloat16", "quantize": None},
     OWN.grid,
     OWN.codes,
-    (ImageSegment(Grid(1, 2), (7, 8)),),
+    (StoredReference(Grid(1, 2), codes=(7, 8)),),
     index=1,
 )
 PICTURE = Image.frombytes("RGB", (48, 32), bytes(at % 251 for at in range(48 * 32 * 3)))
@@ -82,6 +83,13 @@ def test_a_picture_of_format_version_1_is_still_read():
     assert stored_codes(path, "abc") == OWN
 
 
+def test_a_masked_edit_of_format_version_2_still_knows_its_source():
+    settings = read_settings(DATA / "settings-v2.png")
+    key = reference_key(open_picture(DATA / "settings-v1.png"))
+    assert settings.references == (StoredReference(OWN.grid, digest_of(key)),)
+    assert load(settings.mask.decrypt(key)).getbbox() == (4, 8, 20, 24)
+
+
 @pytest.mark.parametrize(("name", "format"), [("a.jpg", "JPEG"), ("a.webp", "WEBP")])
 def test_a_lossy_file_keeps_the_settings_but_not_its_codes(tmp_path, name, format):
     save_picture(PICTURE, path := tmp_path / name, SETTINGS)
@@ -94,14 +102,14 @@ def test_a_lossy_file_keeps_the_settings_but_not_its_codes(tmp_path, name, forma
 
 @pytest.mark.parametrize(("side", "fits"), [(64, True), (128, False)])
 def test_three_references_fit_a_jpeg_or_a_note_says_so(caplog, side, fits):
-    references = (ImageSegment(Grid(side, side), (131_071,) * side**2),) * 3
+    references = (StoredReference(Grid(side, side), "0" * 64, (131_071,) * side**2),) * 3
     settings = dataclasses.replace(SETTINGS, references=references)
     assert (read_settings(picture_bytes(PICTURE, "jpeg", settings)) is not None) == fits
     assert ("too long for a JPEG" in caplog.text) != fits
 
 
 def test_the_largest_settings_fit_a_png():
-    largest = ImageSegment(Grid(256, 256), (131_071,) * 256**2)
+    largest = StoredReference(Grid(256, 256), codes=(131_071,) * 256**2)
     settings = Settings({}, {}, largest.grid, largest.codes, (largest,) * 3)
     assert read_settings(picture_bytes(PICTURE, "png", settings)) == settings
 
@@ -176,11 +184,27 @@ def test_changed_codes_are_not_trusted(keys):
 
 
 def test_a_newer_format_is_refused_as_that_and_is_still_a_reference(caplog):
-    data = resaved(PICTURE, '{"version": 2}')
-    with pytest.raises(NewerFormatError, match=r"version 2.*Upgrade"):
+    data = resaved(PICTURE, '{"version": 3}')
+    with pytest.raises(NewerFormatError, match=r"version 3.*Upgrade"):
         read_settings(data)
     assert stored_codes(data, "abc") is None
-    assert "version 2" in caplog.text
+    assert "version 3" in caplog.text
+
+
+def test_only_the_key_gives_an_encrypted_mask_back():
+    png, key = picture_bytes(PICTURE, "png"), b"k" * 32
+    settings = dataclasses.replace(SETTINGS, mask=StoredMask.encrypt(png, key))
+    stored = read_settings(picture_bytes(PICTURE, "png", settings)).mask
+    assert stored.decrypt(key) == png != stored.decrypt(b"K" * 32)
+    assert b"IHDR" not in stored.data
+
+
+@pytest.mark.parametrize(
+    ("image", "settings"), [([PICTURE], None), (PICTURE, [SETTINGS])], ids=["images", "settings"]
+)
+def test_saving_a_results_list_in_place_of_its_item_is_refused(tmp_path, image, settings):
+    with pytest.raises(InputError, match=r"must be one .* not list$"):
+        save_picture(image, tmp_path / "a.png", settings)
 
 
 def test_a_new_key_in_the_same_version_is_ignored():
@@ -200,10 +224,12 @@ def test_a_new_key_in_the_same_version_is_ignored():
         changed(codes="AAAA"),
         changed(codes=[1, 2]),
         changed(references=[{}]),
+        changed(references=[{"grid": [1, 1], "digest": 7}]),
+        changed(encrypted_mask="?"),
         changed(request=[]),
         changed(request={"prompt": "x", "Image": "private.png"}),
     ],
-    ids=range(12),
+    ids=range(14),
 )
 def test_damaged_settings_are_named_and_the_picture_still_works(record):
     data = resaved(PICTURE, record)

@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from emu_gen.errors import InputError
-from emu_gen.media.metadata import Settings, read_settings
+from emu_gen.media.metadata import read_settings
 from emu_gen.media.pictures import open_picture
+from emu_gen.media.settings import Settings
 from emu_gen.media.story import StoryFolder
 from emu_gen.media.story_file import read_story, write_story
 from emu_gen.sizes import Grid

@@ -85,8 +85,10 @@ def test_a_reference_is_encoded_once(pipeline, monkeypatch):
 def test_a_chain_of_edits_keeps_its_codes_until_the_picture_is_altered(pipeline, monkeypatch):
     first = pipeline.generate(Request("a fox", **SMALL))
     calls, picture = count_encodes(pipeline, monkeypatch), first.images[0]
-    second = pipeline.generate(Request("edit", images=[picture], max_text_tokens=0))
-    assert second.settings[0].references == (first.segments[-1],)
+    second = pipeline.generate(
+        Request("edit", images=[picture], max_text_tokens=0, embed_references=True)
+    )
+    assert second.settings[0].references[0].codes == first.segments[-1].codes
     assert (second.images[0].size, calls) == ((48, 32), [])
 
     resized = pipeline.generate(Request("edit", images=[picture], area=96 * 64, max_text_tokens=0))

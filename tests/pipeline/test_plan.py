@@ -1,3 +1,4 @@
+import io
 from dataclasses import replace
 
 import pytest
@@ -133,3 +134,24 @@ def test_a_negative_prompt_goes_to_the_unconditional_branch(plan):
     plain, negative = plan().spec([]).prompt, plan(negative_prompt="blur").spec([]).prompt
     assert negative.conditional == plain.conditional
     assert len(negative.unconditional) == len(plain.unconditional) + 4
+
+
+def test_later_references_shrink_to_fit_the_models_positions(plan, tiny):
+    model = {"config": replace(checkpoint_of(tiny).config, max_positions=16_384)}
+    images = [blank(1024, 1024)] * 3
+    made = plan(model=model, images=images)
+    assert [one.grid for one in made.references] == [(64, 64), (60, 60), (60, 60)]
+    assert made.rules.grid == (64, 64) and "shrunk to 960×960 and 960×960" in made.notes[-1]
+    assert plan(model=model, images=images[:2]).references[1].grid == (64, 64)
+    for options in ({"area": 1024 * 1024}, {"size": "2048x2048"}):
+        with pytest.raises(InputError, match="16,384 positions"):
+            plan(model=model, images=images, **options)
+
+
+def test_notes_about_pictures_are_in_the_plan_and_not_in_the_log(plan, caplog):
+    frames = [Image.new("L", (32, 32), level) for level in (255, 0)]
+    frames[0].save(file := io.BytesIO(), "GIF", save_all=True, append_images=frames[1:])
+    notes = plan(images=[blank(9, 9), file.getvalue()], mask=file.getvalue()).notes
+    assert "image 2 has several frames. The first is used." in notes
+    assert "the mask has several frames. The first is used." in notes
+    assert not caplog.records

@@ -25,8 +25,9 @@ BODY = {"prompt": "a", "seed": 1, "image": data_url(file_of(SOURCE))}
 MASK = data_url(file_of(WHITE_BOX))
 
 
-def test_the_transparent_part_changes_as_with_openai(server, pipeline):
-    mask = SOURCE.copy()
+@pytest.mark.parametrize("shown", [SOURCE, Image.new("RGB", SIZE)], ids=["source", "black"])
+def test_the_transparent_part_changes_as_with_openai(server, pipeline, shown):
+    mask = shown.copy()
     mask.putalpha(ImageChops.invert(WHITE_BOX))
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as client:
         reply = client.images.edit(
@@ -102,7 +103,7 @@ def test_the_command_replays_a_masked_edit_on_a_server(server, capsys, tmp_path,
     WHITE_BOX.save("mask.png")
     edit = "edit", "a", "--image", "photo.png", "--mask", "mask.png"
     succeeds(capsys, *edit, "-o", "first.png")
-    succeeds(capsys, "edit", "--from", "first.png", "-o", "again.png")
+    succeeds(capsys, "edit", "--from", "first.png", "--image", "photo.png", "-o", "again.png")
     assert not changed(Image.open("again.png"), Image.open("first.png")).any()
     Image.new("L", SIZE).save("mask.png")
     assert "--mask: mask.png is empty" in refuses(capsys, *edit)

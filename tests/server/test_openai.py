@@ -91,7 +91,8 @@ def test_edits_take_one_picture_or_several(client, pipeline):
 
 def test_a_result_is_edited_from_its_own_codes(client):
     first = base64.b64decode(client.images.generate(prompt="a").data[0].b64_json)
-    edited = base64.b64decode(client.images.edit(prompt="b", image=first).data[0].b64_json)
+    reply = client.images.edit(prompt="b", image=first, extra_body={"embed_references": True})
+    edited = base64.b64decode(reply.data[0].b64_json)
     assert read_settings(edited).references[0].codes == read_settings(first).codes
 
 

@@ -11,7 +11,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from emu_gen.media.metadata import read_settings
+from emu_gen.media.metadata import read_settings, reference_digest
+from emu_gen.media.pictures import open_picture
 from emu_gen.pipeline import previews
 from emu_gen.server import app
 from tests.photos import changed, photo
@@ -86,7 +87,7 @@ def test_generate_then_edit_and_compare_behind_a_key(browser, served, pipeline):
         expect(field(page, "Guidance")).to_have_attribute("placeholder", "3")
         make(page, "brighter")
         edited = read_settings(downloaded(page)[1])
-        assert edited.references[0].codes == read_settings(first).codes
+        assert edited.references[0].digest == reference_digest(open_picture(first))
         press(page, "Compare")
         page.get_by_label("How much of the source is shown").fill("25")
         expect(page.get_by_alt_text("The source")).to_have_css("clip-path", re.compile("75%"))
