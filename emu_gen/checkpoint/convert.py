@@ -11,7 +11,6 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from tqdm import tqdm
 
 from emu_gen.checkpoint import convert_target, layout, merging, vq
 from emu_gen.checkpoint.headers import CONVERTED_INDEX
@@ -23,6 +22,7 @@ from emu_gen.checkpoint.source import Faulty, ModelSource
 from emu_gen.checkpoint.weights import read_tensor
 from emu_gen.errors import EmuError, OptionError
 from emu_gen.io.files import writing
+from emu_gen.io.progress import ProgressBar
 from emu_gen.model.linear import quantize
 from emu_gen.model.lowbit.formats import relative_error
 from emu_gen.stream.tokenizer import VOCABULARY_FILE
@@ -144,8 +144,8 @@ def _write_shards(tensors: Tensors, shard_of: dict[str, str], total: int, folder
     last = {shard: name for name, shard in shard_of.items()}
     held: dict[str, Tensor] = {}
     written = 0
-    with tqdm(
-        desc="Converting", total=total, unit="B", unit_scale=True, leave=False, disable=None
+    with ProgressBar(
+        desc="Converting", total=total, unit="B", unit_scale=True, leave=False
     ) as progress:
         for name, tensor in tensors:
             held[name] = tensor

@@ -14,6 +14,7 @@ from huggingface_hub import constants, errors, utils
 from emu_gen.checkpoint.hub_cache import MAIN, WEIGHT_ENDINGS, RepositoryCache, check_cache_space
 from emu_gen.checkpoint.source import ModelSource, size_text
 from emu_gen.errors import CheckpointError, EmuError
+from emu_gen.io.progress import ProgressBar
 from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 
@@ -106,6 +107,7 @@ class HubSource(ModelSource):
                     revision=self._listing.commit,
                     cache_dir=self._cache.root,
                     token=self._token,
+                    tqdm_class=None if utils.are_progress_bars_disabled() else ProgressBar,
                 )
                 if corrupt := self._cache.discard_corrupt():
                     raise EmuError(

@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Literal
 
 import torch
-from tqdm import tqdm
 
 from emu_gen.checkpoint import layout, merging, vq
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.reader import TensorReader
+from emu_gen.io.progress import ProgressBar
 from emu_gen.model import linear
 from emu_gen.model.lowbit.formats import Parts
 from emu_gen.model.parallel import shard_config
@@ -33,14 +33,14 @@ def load_model(
     reader = TensorReader(checkpoint, placement.rank, placement.ranks, hook, dtype)
     model = Transformer(shard_config(checkpoint.config, placement.ranks))
     sizes = {name: math.prod(recipe.shape) for name, recipe in reader.recipes.items()}
-    with tqdm(
+    with ProgressBar(
         desc="Loading",
         total=sum(sizes.values()),
         unit=" weights",
         unit_scale=True,
         leave=False,
         delay=1,
-        disable=True if placement.rank else None,
+        disable=placement.rank > 0,
     ) as progress:
         for name, parts in reader:
             ready = prepare(name, parts) if prepare else (parts, checkpoint.scheme)

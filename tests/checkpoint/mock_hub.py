@@ -80,6 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(403, {"X-Error-Code": "GatedRepo"})
         content = files[name]
         headers = {"X-Repo-Commit": commit(files)}
+        headers["Content-Disposition"] = f'inline; filename="{name}";'
         digest = hashlib.sha256 if name.endswith(LARGE) else hashlib.sha1
         headers["ETag"] = f'"{digest(content).hexdigest()}"'
         if name.endswith(LARGE) and self.command == "GET" and not path.startswith("/store/"):

@@ -1,4 +1,5 @@
 import hashlib
+import itertools
 import shutil
 import subprocess
 import sys
@@ -7,14 +8,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+import tqdm
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir, utils
 
+from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.load import load_codec, load_model
 from emu_gen.checkpoint.locate import find_vocabulary, find_vq
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.cli.main import main
 from emu_gen.errors import CheckpointError, DoesNotFitError, EmuError, OptionError
 from emu_gen.families.catalog import DEFAULT_VQ, GENERAL_MODEL, IMAGE_MODEL
+from emu_gen.io import progress
 from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from tests.checkpoint.damage import FIRST, INDEX, SECOND, refusal
@@ -256,6 +260,7 @@ def test_the_commands_honour_the_revision_flag(hub, released, capsys, tmp_path):
         assert "some/model at v9" in "".join(capsys.readouterr())
 
 
+@pytest.mark.slow
 def test_from_pretrained_honours_the_hub_arguments(hub, released, tmp_path, caplog):
     from emu_gen import EmuPipeline
 
@@ -330,6 +335,18 @@ def test_cached_files_that_were_cut_off_are_fetched_again(hub, released):
     for name in (FIRST, "config.json"):
         (folder / name).write_bytes(released[name][:100])
     assert holds(inspect(ModelOptions()).fetch(), released, (FIRST, "config.json"))
+
+
+def test_a_log_gets_plain_lines_of_progress(hub, released, tmp_path, monkeypatch, capsys):
+    seconds = itertools.count()  # Every look at the clock is a second later.
+    monkeypatch.setattr(tqdm.std, "time", lambda: next(seconds))
+    monkeypatch.setattr(progress, "LOG_SECONDS", 0)
+    monkeypatch.setattr(utils, "are_progress_bars_disabled", lambda: False)
+    load_model(checkpoint := inspect(ModelOptions()), CPU)
+    convert(checkpoint, tmp_path / "converted", None, CPU.device)
+    logged = capsys.readouterr().err
+    assert "\r" not in logged and "\x1b" not in logged
+    assert {FIRST, "Loading", "Converting"} <= {line.split(":")[0] for line in logged.splitlines()}
 
 
 def test_disk_space_is_checked_before_the_download(hub, released, monkeypatch):

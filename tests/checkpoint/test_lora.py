@@ -177,6 +177,7 @@ def test_convert_merges_as_loading_does(tiny, int8, style, tmp_path, capsys):
     assert "already quantised" in message and not (tmp_path / "again").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["tiny", "int8"])
 def test_two_ranks_give_the_tokens_of_one(request, style, stored):
     options = ModelOptions(model=request.getfixturevalue(stored), lora=style, device="cpu")
