@@ -1,5 +1,7 @@
 """A prompt file and its folder together: what is there, and what is still to be made."""
 
+import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -7,6 +9,7 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from emu_gen.batch import identity
 from emu_gen.batch.folder import BatchFolder, Record
@@ -21,6 +24,7 @@ log = logging.getLogger("emu_gen")
 
 @dataclass(frozen=True)
 class Batch:
+    source: Path | None  # the prompt file
     rows: list[PromptRow]
     folder: BatchFolder
     model: Record
@@ -31,6 +35,7 @@ class Batch:
     @classmethod
     def inspect(
         cls,
+        source: Path | None,
         rows: list[PromptRow],
         folder: BatchFolder,
         model: Record,
@@ -47,14 +52,49 @@ class Batch:
         drawn = secrets.randbelow(2**32) if known is None else known
         if header is not None:
             rows = with_stored_offsets(rows, folder, drawn)
-        batch = cls(rows, folder, model, drawn, seed is not None, limit)
+        batch = cls(source, rows, folder, model, drawn, seed is not None, limit)
         if header is not None:
             batch._check_model(header["model"])
-        for item in batch.items():
-            path = folder.output / item.name
-            if os.path.lexists(path) and folder.record(item.name) is None:
-                raise InputError(f"{path} is not from this batch. Move it, or use another folder.")
+        for page in pages:
+            batch.protect_inputs(page)
+        batch._check_outputs()
         return batch
+
+    def _check_outputs(self) -> None:
+        """Raises if the run would replace or move a file of the user's, or one of its inputs."""
+        folder, unmatched = self.folder, set(self.folder.recorded_names())
+        for item in self.items():
+            if os.path.lexists(path := folder.output / item.name):
+                if item.name not in unmatched and folder.record(item.name) is None:
+                    raise InputError(
+                        f"{path} is not from this batch. Move it, or use another folder."
+                    )
+                if self._is_input(path) and not folder.is_done(item):
+                    self.protect_inputs(path)
+            if companion := folder.layout.companion(item):
+                self.protect_inputs(folder.output / companion[0])
+            unmatched.discard(item.name)
+        for name in unmatched if folder.layout.is_scored else ():
+            self.protect_inputs(folder.output / name)
+
+    def protect_inputs(self, output: Path) -> None:
+        """Raises if `output`, which the run is to change, is an input or a folder that has one."""
+        if self._is_input(output):
+            raise InputError(
+                f"{output} is an output of this batch and is also read by it, so the run would "
+                "overwrite its own input. Use a copy as the input, or choose another folder."
+            )
+
+    def _is_input(self, path: Path) -> bool:
+        return _file_id(path) in self._input_ids
+
+    @functools.cached_property
+    def _input_ids(self) -> set[tuple[int, int]]:
+        """Of the inputs and the folders above them. Unlike paths, these see through links."""
+        paths = {path for row in self.rows for path in row.files}
+        real = {Path(os.path.realpath(path)) for path in (*paths, self.source) if path}
+        above = {folder for path in real for folder in path.parents}
+        return set(filter(None, map(_file_id, real | above)))
 
     def _has_results(self) -> bool:
         return any(os.path.lexists(self.folder.output / n) for n in self.folder.recorded_names())
@@ -90,7 +130,7 @@ class Batch:
         changed = 0
         for item in self.items():
             if item.name in unmatched and os.path.lexists(folder.output / item.name):
-                if (folder.record(item.name) or {}).get("digest") == item.digest:
+                if item.matches(folder.record(item.name) or {}):
                     folder.write_companion(item)  # a row's data can change without its pictures
                 else:
                     changed += 1
@@ -128,3 +168,10 @@ class Batch:
     def count(self) -> Counter[str]:
         """Items by status."""
         return Counter(self.folder.state(item)["status"] for item in self.items())
+
+
+def _file_id(path: Path) -> tuple[int, int] | None:
+    with contextlib.suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None

@@ -63,7 +63,7 @@ def check_rows(
         try:
             demand = size_for(checkpoint, model.placement, [row.request], 1).demand
         except InputError as error:
-            errors.add(row.place, error)
+            errors.add(row.place, error, row.columns)
             continue
         for measure, value in demand._asdict().items():
             if isinstance(amount := getattr(value, "codes", value), int):

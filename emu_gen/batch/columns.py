@@ -12,7 +12,7 @@ from emu_gen.io.option_names import SIDES, normalise
 from emu_gen.request import OPTIONS, Request
 from emu_gen.tables.paths import is_picture
 
-COLUMNS = (*(name for name in OPTIONS if name not in ("images", "logprobs")), "id", "n", *SIDES)
+COLUMNS = (*(name for name in OPTIONS if name != "images"), "id", "n", *SIDES)
 
 _GENEVAL = {"tag", "include", "exclude"}
 _LIKE_A_PROMPT = re.compile("prompt|caption|instruction|description|text", re.IGNORECASE)

@@ -15,16 +15,19 @@ import shutil
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import quote, unquote
 
 from emu_gen.batch.layouts import FAILED, REPLACED, BatchItem, OutputLayout
+from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io import files
 
 VERSION = 1  # raised only where an older release would misread the folder; new keys are ignored
 STATE_FOLDER = ".emu-gen"
 Record = dict[str, Any]
+# What an output stores. Each includes those before it.
+Holds = Literal["pixels", "settings", "references"]
 
 _PROBE = ".probe"  # the name used to test that a folder can be written
 
@@ -33,6 +36,7 @@ _PROBE = ".probe"  # the name used to test that a folder can be written
 class BatchFolder:
     output: Path
     layout: OutputLayout
+    metadata: bool = True  # whether this run stores settings in pictures
 
     @property
     def home(self) -> Path:
@@ -41,6 +45,12 @@ class BatchFolder:
     @property
     def header_file(self) -> Path:
         return self.home / STATE_FOLDER / "batch.json"
+
+    def holds(self, row: PromptRow) -> Holds:
+        """What this run stores in the row's outputs."""
+        if not self.metadata:
+            return "pixels"
+        return "references" if row.references and row.request.embed_references else "settings"
 
     def read_header(self) -> Record | None:
         path = self.header_file
@@ -110,7 +120,7 @@ class BatchFolder:
 
     def recorded_names(self) -> Iterator[str]:
         with (
-            contextlib.suppress(FileNotFoundError),
+            contextlib.suppress(OSError),  # `record` or `check_writable` names the cause.
             os.scandir(self.home / STATE_FOLDER / "items") as it,
         ):
             yield from (unquote(one.name[:-5]) for one in it if one.name.endswith(".json"))
@@ -130,7 +140,7 @@ class BatchFolder:
     def state(self, item: BatchItem) -> Record:
         """The item's record, with a `status` of done, failed or missing."""
         record = self.record(item.name) or {}
-        if record.get("digest") == item.digest:
+        if item.matches(record):
             status = record.get("status")
             if status == "failed" or (status == "done" and self._is_whole(item.name, record)):
                 return record
@@ -185,15 +195,19 @@ class BatchFolder:
         return name
 
     def write_record(self, item: BatchItem, record: Record) -> None:
-        path = self._record_file(item.name)
         head: Record = {"digest": item.digest}
+        if record["status"] == "done":
+            head["holds"] = self.holds(item.row)
         if item.row.id and item.row.request.seed is None:
             head["offset"] = item.row.offset  # see `batch.seeds`
-        self.write(path, [json.dumps(head | record).encode(), b"\n"])
+        self.replace_record(item.name, head | record)
         if record["status"] == "done":
             with contextlib.suppress(OSError):
-                (self.home / FAILED / path.name).unlink()
+                (self.home / FAILED / self._record_file(item.name).name).unlink()
                 (self.home / FAILED).rmdir()
+
+    def replace_record(self, name: str, record: Record) -> None:
+        self.write(self._record_file(name), [json.dumps(record).encode(), b"\n"])
 
     def write_companion(self, item: BatchItem) -> None:
         if companion := self.layout.companion(item):

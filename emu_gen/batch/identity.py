@@ -8,7 +8,7 @@ from typing import Any
 
 from emu_gen.checkpoint.adapter_config import adapter_folder, record_adapter
 from emu_gen.checkpoint.source import ModelSource
-from emu_gen.errors import CheckpointError
+from emu_gen.errors import CheckpointError, InputError
 from emu_gen.families.catalog import known_model
 from emu_gen.io import values
 from emu_gen.options import Lora, ModelOptions
@@ -45,6 +45,19 @@ def difference(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:
         theirs, other = (name_adapters(one) or "none" for one in (stored, ours))
         return f"other adapters: {theirs}. This run would use {other}. Give the same --lora"
     return None
+
+
+def check_loaded(stored: dict[str, Any], options: ModelOptions, digests: list[str]) -> None:
+    """Raises if what has just been loaded is not what the folder records, as when a training run
+    has saved over an adapter since the batch began. `digests` are the loaded adapters'."""
+    now = describe(options)
+    pairs = zip(now.get("lora", []), digests, strict=True)
+    loaded = now | {"lora": [one | {"digest": digest} for one, digest in pairs]}
+    if difference(stored, now) or difference(stored, loaded):
+        raise InputError(
+            "the files of --model or --lora have changed since this run began. Give a copy that "
+            "nothing writes to."
+        )
 
 
 def name_adapters(model: dict[str, Any]) -> str:

@@ -1,9 +1,10 @@
 """Which output files each row gives, in the plain layout and in the benchmarks' layouts."""
 
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from emu_gen.batch.rows import PromptRow, RowOptions
 from emu_gen.defaults import overlay
@@ -40,6 +41,12 @@ class BatchItem:
     def digest(self) -> str:
         seed = str(self.first_seed).encode()
         return hashlib.sha256(self.row.digest + seed).hexdigest()[:32]
+
+    def matches(self, record: Mapping[str, Any]) -> bool:
+        """Whether the record is of this very item, and has a result's score if one is asked for."""
+        lacks_score = record.get("status") == "done" and "logprob" not in record
+        wants_score = self.row.request.logprobs
+        return record.get("digest") == self.digest and not (wants_score and lacks_score)
 
 
 @dataclass(frozen=True)
@@ -101,14 +108,18 @@ class OutputLayout:
             if row.request.task not in SINGLE_IMAGE:
                 errors.add(row.place, f"the {self.name} layout takes the tasks t2i and x2i only")
             if self.name == "dpg" and row.count != BENCHMARK_SAMPLES:
-                errors.add(row.place, "n: a DPG-Bench grid has 4 pictures")
+                _add(errors, row, "n", "a DPG-Bench grid has 4 pictures")
             if self.name == "dpg" and "." in (row.id or ""):
-                errors.add(row.place, "id: the DPG-Bench scorer cuts a name at its first dot")
+                _add(errors, row, "id", "the DPG-Bench scorer cuts a name at its first dot")
         if any(row.id or row.varied for row in rows):
             taken = {MANIFEST, SHEET, REPLACED, FAILED}
             for item in self.items(rows, 0):
                 if (name := item.name.casefold()) in taken:  # some disks ignore case
-                    errors.add(item.row.place, f"id: the name {item.name} is taken. Use another.")
+                    _add(errors, item.row, "id", f"the name {item.name} is taken. Use another.")
                 elif len(item.name.encode()) > _MAX_NAME_BYTES:
                     errors.add(item.row.place, "the id and --vary make too long a file name")
                 taken.add(name)
+
+
+def _add(errors: RowErrors, row: PromptRow, option: str, cause: str) -> None:
+    errors.add(row.place, f"{row.columns.get(option, option)}: {cause}")

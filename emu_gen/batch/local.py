@@ -44,12 +44,11 @@ def run(
     shard: BatchShard,
     options: ModelOptions,
     largest: list[Request],
-    metadata: bool,
     progress: BatchProgress,
 ) -> None:
     requests = first_requests(batch.unfinished(shard), options) + largest
     with Pipeline.load(options, requests) as pipeline, progress.showing():
-        worker, items = BatchWorker(pipeline, batch.folder, metadata), batch.unfinished(shard)
+        worker, items = BatchWorker(pipeline, batch.folder), batch.unfinished(shard)
         try:
             while worker.fill(items):
                 with deferring_interrupts():  # so that no finished picture is lost unsaved

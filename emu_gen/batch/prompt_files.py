@@ -12,6 +12,7 @@ from emu_gen.batch.columns import prompt_advice
 from emu_gen.batch.rows import RowOptions
 from emu_gen.errors import InputError
 from emu_gen.io import files, scripts
+from emu_gen.io.text import decode_text, guess_encodings
 from emu_gen.tables import RawRow, RowErrors, Schema, delimited, documents
 from emu_gen.tables.headers import TableHeader
 from emu_gen.tables.paths import is_picture
@@ -89,7 +90,7 @@ def _read_folder(folder: Path, options: RowOptions, errors: RowErrors) -> Iterat
         return _picture_rows(pictures, options)
     if texts := [path for path in found if path.suffix.lower() == ".txt"]:
         _note_skipped(folder, ".txt files", texts, found)
-        return _text_rows(texts, options, errors)
+        return _text_rows(folder, texts, options, errors)
     remedy = "To edit its pictures, add --prompt TEXT" if pictures else "Give a prompt file"
     raise InputError(f"{folder} has no .txt files. {remedy}.")
 
@@ -102,10 +103,19 @@ def _note_skipped(folder: Path, kind: str, used: list[Path], found: list[Path]) 
         )
 
 
-def _text_rows(paths: list[Path], options: RowOptions, errors: RowErrors) -> Iterator[RawRow]:
+def _text_rows(
+    folder: Path, paths: list[Path], options: RowOptions, errors: RowErrors
+) -> Iterator[RawRow]:
+    contents = {}
     for path in paths:
         try:
-            text = files.read_text(path, encoding=options.encoding)
+            contents[path] = files.read_bytes(path)
+        except InputError as error:
+            errors.add(path.name, error)
+    guessed = {} if options.encoding else guess_encodings(contents, str(folder))
+    for path, data in contents.items():
+        try:
+            text = decode_text(data, str(path), options.encoding or guessed.get(path))
             yield RawRow(path.name, text, name=path.stem)
         except InputError as error:
             errors.add(path.name, error)

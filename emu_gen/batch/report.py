@@ -14,7 +14,7 @@ from emu_gen.batch.layouts import MANIFEST, SHEET
 from emu_gen.batch.rows import NOT_IN_DIGEST
 
 STATUSES = ("done", "failed", "missing")
-_ONLY_FOR_RESUMING = ("digest", "bytes", "offset")
+_ONLY_FOR_RESUMING = ("digest", "bytes", "offset", "holds")
 _TRIES = 3
 
 
@@ -71,6 +71,7 @@ def _entries(batch: Batch) -> Iterator[Record]:
             "prompt": options.pop("prompt"),
             "task": options.pop("task"),
             "seed": item.first_seed,
+            "seeds": [one.seed for one in item.requests] if item.parts > 1 else None,
             "options": {key: value for key, value in options.items() if key not in NOT_IN_DIGEST},
             "references": [Path(str(one)).name for one in row.request.images],
             "mask": row.request.mask and Path(str(row.request.mask)).name,

@@ -5,16 +5,24 @@ import itertools
 import json
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from emu_gen.batch import columns, names, sweeps
 from emu_gen.batch.prompt_files import read_raw_rows
-from emu_gen.batch.rows import MAX_OUTPUTS, NOT_IN_DIGEST, PromptRow, RowOptions, read_count
+from emu_gen.batch.rows import (
+    MAX_OUTPUTS,
+    NOT_IN_DIGEST,
+    PromptRow,
+    RowOptions,
+    read_content,
+    read_count,
+)
 from emu_gen.defaults import overlay, with_defaults
 from emu_gen.errors import InputError, OptionError
-from emu_gen.io import files, values
-from emu_gen.io.option_names import join_sides, normalise
+from emu_gen.io import values
+from emu_gen.io.option_names import SIDES, join_sides, normalise
 from emu_gen.request import Request
 from emu_gen.tables import RawRow, paths
 from emu_gen.tables.rows import Place, RowErrors
@@ -36,10 +44,11 @@ def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list
         raise too_many
     parser, rows, outputs = _RowParser(path, options), [], 0
     for index, raw in enumerate(raws):  # hiding a row changes no other row's name or seed
+        written = {"id": "id"}  # An id can also come from a file's name, and never from a flag.
         try:
-            rows += parser.parse(index + raw.hidden_above, raw, combinations)
+            rows += parser.parse(index + raw.hidden_above, raw, combinations, written)
         except InputError as error:
-            errors.add(raw.place, error)
+            errors.add(raw.place, error, written)
         else:
             if (outputs := outputs + rows[-1].count * len(combinations)) > MAX_OUTPUTS:
                 raise too_many
@@ -55,17 +64,23 @@ class _RowParser:
         # A pipe has no folder.
         self._folder = path.absolute().parent if path and path.is_file() else Path.cwd()
         self._hashes: dict[Path, str] = {}
+        self._namings: dict[object, dict[str, str]] = {}  # Rows with the same columns share one.
         self._next_offset: dict[bytes, int] = {}
         self._meanings: dict[str, tuple[list[str], bool]] = {}  # by column: options, and is data
         self._unknown: dict[str, Any] = {}  # a value from each unknown column
         self._unknown_at: dict[str, list[Place]] = {}
         self._unused_pictures: dict[str, None] = {}  # columns that name pictures, in rows with none
-        self._uses_prompt_flag = self._has_edits = False
+        self._uses_prompt_flag = self._has_edits = self._has_masks = False
 
     def parse(
-        self, index: int, raw: RawRow, combinations: list[sweeps.Combination]
+        self,
+        index: int,
+        raw: RawRow,
+        combinations: list[sweeps.Combination],
+        written: dict[str, str],
     ) -> list[PromptRow]:
-        own, data = self._sort_columns(raw)
+        """Adds to `written` the file's name for each option that the row sets, even if it fails."""
+        own, data = self._sort_columns(raw, written)
         count = values.read_value("n", own.pop("n", self._options.count or 1), read_count)
         name = names.read_id(own.pop("id", raw.name))
         self._uses_prompt_flag |= "prompt" not in own
@@ -74,16 +89,21 @@ class _RowParser:
             remedy = columns.prompt_advice(keys) if keys else "Give one, or remove the row."
             raise InputError(f"there is no prompt. {remedy}")
         own = join_sides(own)
+        if sides := [written[side] for side in SIDES if side in written]:
+            written["size"] = " and ".join(sides)
+        written |= {axis.option: f"--vary {axis.option}" for axis in self._options.axes}
+        named = self._namings.setdefault(tuple(written.items()), written)
         rows: list[PromptRow] = []
         for varied in combinations:
             request = self._request(overlay(own, dict(varied)))
             references = tuple(self._hash(Path(str(one))) for one in request.images)
             mask = None if request.mask is None else self._hash(Path(str(request.mask)))
-            digest = _digest(request, references, mask)
+            digest = _digest(request, references, mask, varied)
             # A row's combinations share its seed, so that only the varied options differ.
             offset = rows[0].offset if rows else self._offset(index, request, digest, count)
             text = _as_json(raw, data, request) if self._options.verbatim else None
-            fields = (offset, count, name, digest, references, data or None, text, varied)
+            hashes = (*references, mask) if mask else references
+            fields = (offset, count, name, digest, hashes, named, data or None, text, varied)
             rows.append(PromptRow(index, raw.place, request, *fields))
         return rows
 
@@ -95,7 +115,9 @@ class _RowParser:
         self._next_offset[digest] = offset + count
         return offset
 
-    def _sort_columns(self, raw: RawRow) -> tuple[dict[str, Any], dict[str, Any]]:
+    def _sort_columns(
+        self, raw: RawRow, written: dict[str, str]
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Splits a row into its options and its data."""
         if isinstance(raw.value, str):
             return {"prompt": raw.value.strip()} if raw.value else {}, {}
@@ -116,7 +138,14 @@ class _RowParser:
             if (is_data or options == ["id"]) and paths.is_picture(value):
                 pictures.append(key)
             for name in options:
+                if value is None or (value == "" and name != "negative_prompt"):
+                    continue
+                if name in own and name != "image":
+                    raise InputError(f"{name} is given twice, under {written[name]} and {key}")
+                earlier = [written[name]] if name in own else []
+                written[name] = key  # An error in this cell names this column alone.
                 self._set(own, name, value)
+                written[name] = " and ".join([*earlier, key])
         if "image" not in own and "image" not in self._options.defaults:
             self._unused_pictures |= dict.fromkeys(pictures)
         try:
@@ -126,12 +155,8 @@ class _RowParser:
         return own, data
 
     def _set(self, own: dict[str, Any], name: str, value: Any) -> None:
-        if value is None or (value == "" and name != "negative_prompt"):
-            return
         if name == "image":
             own["image"] = own.get("image", []) + self._read(name, value, paths.locate_all)
-        elif name in own:
-            raise InputError(f"{name} is given twice")
         elif name == "mask":
             own[name] = self._read(name, value, paths.locate)
         else:
@@ -143,14 +168,16 @@ class _RowParser:
     def _request(self, own: dict[str, Any]) -> Request:
         # In a file of mixed tasks, a flag applies only to the rows whose task accepts it.
         request = Request.from_options(with_defaults(own, self._options.defaults, shape_edits=True))
+        if request.mask_mode and request.mask is None and "mask_mode" not in own:
+            request = replace(request, mask_mode=None)
         self._has_edits |= request.task == "x2i"
+        self._has_masks |= request.mask is not None
         return request
 
     def _hash(self, path: Path) -> str:
         """Of the bytes, so that moving a picture changes nothing and editing it does."""
         if path not in self._hashes:
-            data = files.read_bytes(path, 2048 * files.MIB)
-            self._hashes[path] = hashlib.sha256(data).hexdigest()
+            self._hashes[path] = read_content(path).hash
         return self._hashes[path]
 
     def report_columns(self, errors: RowErrors) -> None:
@@ -175,6 +202,8 @@ class _RowParser:
         for name in _EDIT_ONLY:
             if name in self._options.defaults and not self._has_edits:
                 raise OptionError(name, "applies to edits, and no row has a picture to edit")
+        if "mask_mode" in self._options.defaults and not self._has_masks:
+            log.warning("--mask-mode has no effect, because no row has a mask.")
         if "prompt" in self._options.defaults and not self._uses_prompt_flag:
             log.warning("--prompt has no effect, because every row has a prompt of its own.")
         for key in self._unused_pictures:
@@ -185,10 +214,14 @@ class _RowParser:
             )
 
 
-def _digest(request: Request, references: tuple[str, ...], mask: str | None) -> bytes:
+def _digest(
+    request: Request, references: tuple[str, ...], mask: str | None, varied: sweeps.Combination
+) -> bytes:
     """Part of the stored format: if it changed, every earlier batch would be made again."""
     options = {name: one for name, one in request.options().items() if name not in NOT_IN_DIGEST}
     options["images"] = references
+    if "logprobs" in dict(varied):  # as emu-gen 0.1.0 had it
+        options["logprobs"] = request.logprobs
     if mask:
         options["mask"] = mask
     return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).digest()[:16]

@@ -1,5 +1,6 @@
 """A batch's rows, and the command's options that apply to all of them."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,14 +9,30 @@ from typing import Any
 from emu_gen.batch import names
 from emu_gen.batch.columns import ColumnOptions
 from emu_gen.batch.sweeps import Axis, Combination
-from emu_gen.io import values
+from emu_gen.errors import InputError
+from emu_gen.io import files, values
 from emu_gen.io.declarations import declared
 from emu_gen.request import SEEDS, Request
 from emu_gen.tables.rows import Place
 
-NOT_IN_DIGEST = ("seed", "window")  # each sample has its own seed; the window is a speed setting
+# Each sample has its own seed, the window is a speed setting, and the others change no pixel.
+NOT_IN_DIGEST = ("seed", "window", "logprobs", "embed_references")
 MAX_OUTPUTS = 1_000_000
 read_count = values.whole(1, 10_000)
+
+
+class FileContent(bytes):
+    filename: str  # Notes name a picture by it. It has no folder, since the manifest keeps them.
+
+    @property
+    def hash(self) -> str:
+        return hashlib.sha256(self).hexdigest()
+
+
+def read_content(path: Path) -> FileContent:
+    content = FileContent(files.read_bytes(path, 2048 * files.MIB))
+    content.filename = path.name
+    return content
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +46,8 @@ class PromptRow:
     count: int
     id: str | None
     digest: bytes  # of everything that affects its pictures, except the seed
-    references: tuple[str, ...]  # a hash of each one's bytes
+    hashes: tuple[str, ...]  # one for each of `files`
+    columns: Mapping[str, str]  # for each option that the row sets, its column's name in the file
     data: dict[str, Any] | None  # the columns that are no options
     text: str | None  # the row as one line of JSON, where the layout needs it
     varied: Combination
@@ -44,6 +62,24 @@ class PromptRow:
     def files(self) -> list[Path]:
         """The references and the mask."""
         return [Path(str(one)) for one in (*self.request.images, self.request.mask) if one]
+
+    @property
+    def references(self) -> tuple[str, ...]:
+        """The references' hashes."""
+        return self.hashes[: len(self.request.images)]
+
+    def with_contents(self, request: Request) -> Request:
+        """One of this row's requests, with the bytes of its files in place of their paths.
+
+        They are the bytes that the digest covers, whatever happens to the files from now on.
+        """
+        contents = []
+        for path, expected in zip(self.files, self.hashes, strict=True):
+            contents.append(content := read_content(path))
+            if content.hash != expected:
+                raise InputError(f"{path.name} has changed since this run began")
+        mask = None if request.mask is None else contents.pop()
+        return replace(request, images=tuple(contents), mask=mask)
 
     def seed(self, sample: int, batch_seed: int) -> int:
         own = self.request.seed

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from emu_gen.batch import identity
+from emu_gen.batch import identity, privacy
 from emu_gen.batch.batch import Batch
 from emu_gen.batch.checks import first_requests
 from emu_gen.batch.cluster import connection
@@ -39,7 +39,6 @@ class BatchOptions:
     model: ModelOptions
     seed: int | None = None
     limit: int | None = None
-    metadata: bool = True
     dry_run: bool = False
     shard: BatchShard = ALL_ROWS
     ray: str | None = None  # an address
@@ -66,7 +65,10 @@ def run_batch(options: BatchOptions) -> BatchSummary:
         model = options.model.model or default_model(next(tasks, "t2i"))
         options = replace(options, model=replace(options.model, model=model))
         described = identity.describe(options.model)
-        batch = Batch.inspect(rows, options.folder, described, options.seed, options.limit)
+        batch = Batch.inspect(
+            options.source, rows, options.folder, described, options.seed, options.limit
+        )
+        privacy.check_references(batch)
 
         try:
             if not errors and next(batch.unfinished(options.shard), None) is None:
@@ -100,13 +102,21 @@ def _naming_the_node(shard: BatchShard) -> Iterator[None]:
 def _open(batch: Batch, options: BatchOptions) -> tuple[Batch, BatchProgress]:
     if not options.dry_run:
         batch = batch.open()
+        if not batch.folder.metadata:
+            privacy.remove_settings(batch, options.shard)
     elif options.ray:  # the workers look for the header, to confirm that they see this folder
         batch.folder.create(batch.seed, batch.model)
     else:
         batch.folder.check_writable()
     progress = BatchProgress(batch, sum(1 for _ in batch.unfinished(options.shard)))
-    if progress.total and options.seed is None and not options.dry_run:
+    draws_seed = options.seed is None and any(row.request.seed is None for row in batch.rows)
+    if progress.total and draws_seed and not options.dry_run:
         log.info("Seed %d.", batch.seed)
+    suffix = batch.folder.layout.format
+    if progress.total and suffix != "png" and any(row.request.mask for row in batch.rows):
+        from emu_gen.media.metadata import lossy_mask_note
+
+        log.warning(lossy_mask_note(f"--format {suffix}"))
     return batch, progress
 
 
@@ -119,7 +129,7 @@ def _run_locally(
     largest = local.check(batch, options.shard, model, errors)
     batch, progress = _open(batch, options)
     if progress.total and not options.dry_run:
-        local.run(batch, options.shard, model, largest, options.metadata, progress)
+        local.run(batch, options.shard, model, largest, progress)
     return batch, progress
 
 
@@ -132,7 +142,7 @@ def _run_on_ray(
         from emu_gen.batch.cluster import driver
 
         batch, progress = _open(batch, options)
-        pool = driver.make_pool(batch, source, model, options.metadata, options.workers)
+        pool = driver.make_pool(batch, source, model, options.workers)
         with closing(pool):
             largest = driver.check(pool, batch.selected_rows, min(pool.size, progress.total) or 1)
             if progress.total and not options.dry_run:

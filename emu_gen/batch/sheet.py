@@ -39,7 +39,7 @@ section > p { margin: 0; font-weight: 600; }
 .sweep { display: flex; gap: 1rem; align-items: start; overflow-x: auto; }
 @media (max-width: 40rem) { .sweep { flex-direction: column; gap: 0; } }
 .sweep td .tile, .sweep .sources { width: 11rem; flex: none; }
-.sweep td { padding: 0; }
+.sweep td { padding: 0 0 .375rem; width: 11rem; vertical-align: top; }
 .sweep > div > p { margin: .375rem 0; text-align: center; }
 .sweep table { border-spacing: .25rem; }
 .sweep th { font-weight: 500; padding: .125rem .25rem; max-width: 10.5rem; }
@@ -58,7 +58,7 @@ def render(
     """`pictures` leads from the page to the folder of the results."""
     facts = [f"{counts['done']:,} of {counts.total():,} done"]
     facts += [f"{counts[status]:,} {status}" for status in ("failed", "missing") if counts[status]]
-    facts += [f"model {summary['model']}", f"seed {summary['seed']}"]
+    facts += [f"model {summary['model']}"]
     facts += [f"adapters {name_adapters(summary)}"] if "lora" in summary else []
     switch = '<label><input type="checkbox" id="open"> Only what is not done</label>'
     yield (
@@ -83,7 +83,7 @@ def _figure(entry: Entry, pictures: str) -> str:
         tiles = f'<div class="pair">{_sources(entry)}{tiles}</div>'
     return (
         f'<figure class="{entry["status"]}">{tiles}<figcaption>{_text(entry["prompt"])}'
-        f"{_details(entry, entry['path'], 'seed {seed}'.format_map(entry))}</figcaption></figure>\n"
+        f"{_details(entry, entry['path'], *_own_facts(entry))}</figcaption></figure>\n"
     )
 
 
@@ -102,17 +102,17 @@ def _sweep(entries: list[Entry], pictures: str) -> str:
     table = [f"<tr>{'<td></td>' if has_side else ''}{top}</tr>"]
     for side, line in lines.items():
         cells = "".join(
-            f'<td class="{one["status"]}">{_result(one, pictures)}</td>' for one in line
+            f'<td class="{one["status"]}">{_result(one, pictures)}{_small(_own_facts(one))}</td>'
+            for one in line
         )
         table.append(f"<tr>{_heading('row', side) if has_side else ''}{cells}</tr>")
-    facts = [first.get("id", f"row {first['row']}")]
-    facts += [] if "seed" in first["varied"] else [f"seed {first['seed']}"]
+    name = first.get("id", f"row {first['row']}")
     status = "done" if all(entry["status"] == "done" for entry in entries) else "open"
     prompt = "" if "prompt" in first["varied"] else _text(first["prompt"])
     sources = f"<div>{_text('source')}{_sources(first)}</div>" if "thumbnails" in first else ""
     rows = "\n".join(table)
     return (
-        f'<section class="{status}">{prompt}{_details(first, *facts)}'
+        f'<section class="{status}">{prompt}{_details(first, name)}'
         f'<div class="sweep">{sources}<table>\n{rows}\n</table></div></section>\n'
     )
 
@@ -131,6 +131,23 @@ def _details(entry: Entry, *facts: str) -> str:
         facts += (" of ".join(filter(None, [entry["task"], references])),)
     if "mask" in entry:
         facts += (f"mask {entry['mask']}",)
+    return _small(facts)
+
+
+def _own_facts(entry: Entry) -> list[str]:
+    """The seed and the score of one answer. A DPG-Bench grid has four of each."""
+    facts = [
+        f"seeds {', '.join(map(str, entry['seeds']))}"
+        if "seeds" in entry
+        else f"seed {entry['seed']}"
+    ]
+    if (score := entry.get("logprob")) is not None:
+        scores = score if isinstance(score, list) else [score]
+        facts.append(f"logprob {', '.join(f'{one:,.2f}' for one in scores)}")
+    return facts
+
+
+def _small(facts: Iterable[str]) -> str:
     return f"<small>{escape(' · '.join(facts))}</small>"
 
 
@@ -143,7 +160,10 @@ def _image(address: str, description: str) -> str:
 
 
 def _sources(entry: Entry) -> str:
-    tiles = (f'<div class="tile">{_image(one, "source")}</div>' for one in entry["thumbnails"])
+    tiles = []
+    for address in entry["thumbnails"]:  # A browser shows the description if the file is not there.
+        description = "source, kept outside this folder" if address.startswith("../") else "source"
+        tiles.append(f'<div class="tile">{_image(address, description)}</div>')
     return f'<div class="sources">{"".join(tiles)}</div>'
 
 

@@ -3,20 +3,18 @@
 import contextlib
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from PIL import Image
 
-from emu_gen.batch import thumbnails
+from emu_gen.batch import identity, thumbnails
 from emu_gen.batch.folder import BatchFolder, Record
-from emu_gen.batch.identity import PRECISION
 from emu_gen.batch.layouts import BatchItem
 from emu_gen.errors import EmuError
 from emu_gen.media.metadata import picture_bytes
 from emu_gen.media.story import PAGE, SEGMENTS, StoryFolder
-from emu_gen.messages import as_flag
+from emu_gen.messages import Message, as_flag
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result
 from emu_gen.request import Request
 from emu_gen.tasks import INTERLEAVED
@@ -32,8 +30,11 @@ class _ActiveItem:
 
 
 class BatchWorker:
-    def __init__(self, pipeline: Pipeline, folder: BatchFolder, metadata: bool) -> None:
-        self.pipeline, self._folder, self._metadata = pipeline, folder, metadata
+    def __init__(self, pipeline: Pipeline, folder: BatchFolder) -> None:
+        if header := folder.read_header():
+            digests = [adapter.record["digest"] for adapter in pipeline.checkpoint.adapters]
+            identity.check_loaded(header["model"], pipeline.options, digests)
+        self.pipeline, self._folder = pipeline, folder
         self._active: dict[str, _ActiveItem] = {}
         self._waiting: deque[tuple[str, int, Request]] = deque()
         self._outcomes: list[Outcome] = []
@@ -88,13 +89,15 @@ class BatchWorker:
             self._fail(name, error, [])
 
     def _submit(self, work: _ActiveItem, part: int, request: Request) -> None:
-        self.pipeline.submit(request, (work.item.name, part))
-        thumbnails.write_references(self._folder, work.item.row)
+        item = work.item
+        request = item.row.with_contents(request)
+        if not self._folder.metadata:
+            request = replace(request, embed_references=None)
+        self.pipeline.submit(request, (item.name, part))
+        thumbnails.write_references(self._folder, item.row, request)
         if request.task in INTERLEAVED:
-            self._folder.begin(work.item)
-            references = cast(tuple[Path, ...], request.images)
-            path = self._folder.output / work.item.name
-            work.story = StoryFolder(path, request.prompt, references, request.seed)
+            self._folder.begin(item)
+            work.story = StoryFolder.for_request(self._folder.output / item.name, request)
 
     def _handle(self, work: _ActiveItem, part: int, event: Event) -> None:
         if isinstance(event, Passage | Picture) and work.story:
@@ -102,7 +105,7 @@ class BatchWorker:
         if isinstance(event, Passage) and work.story:
             work.story.add_text(event.kind, event.text)
         elif isinstance(event, Picture) and work.story:
-            work.story.add_picture(event.image, event.settings if self._metadata else None)
+            work.story.add_picture(event.image, event.settings if self._folder.metadata else None)
         elif isinstance(event, Failed):
             self._fail(work.item.name, event.error, event.tokens)
         elif isinstance(event, Done):
@@ -128,7 +131,7 @@ class BatchWorker:
         elif item.parts > 1:  # a grid comes from several requests, so it carries no settings
             data = picture_bytes(_grid([result.images[0] for result in results]), "png")
         else:
-            settings = first.settings[0] if self._metadata else None
+            settings = first.settings[0] if self._folder.metadata else None
             data = picture_bytes(first.images[0], self._folder.layout.format, settings)
             if small := thumbnails.write_result(self._folder, item, first.images[0]):
                 facts["result_thumbnail"] = small
@@ -153,9 +156,13 @@ def _facts(results: list[Result]) -> Record:
     if first.images:
         model = first.settings[0].model
         facts["size"] = list(first.images[0].size)
-        facts["precision"] = {key: model[key] for key in PRECISION if model.get(key)}
+        facts["precision"] = {key: model[key] for key in identity.PRECISION if model.get(key)}
         facts |= {"lora": model["lora"]} if "lora" in model else {}
-    return facts | {"text": first.text, "notes": first.notes}
+    if first.logprobs is not None:
+        scores = [sum(one.logprobs or ()) for one in results]
+        facts["logprob"] = scores if len(scores) > 1 else scores[0]
+    notes = [Message(note).render(as_flag) for note in first.notes]
+    return facts | {"text": first.text, "notes": notes}
 
 
 def _grid(pictures: list[Image.Image]) -> Image.Image:

@@ -56,9 +56,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--encoding", metavar="NAME", help="of the prompt file, such as cp1252 (default: detected)"
     )
-    parser.add_argument("--metadata", **switch, help="store settings in pictures (default: yes)")
+    parser.add_argument(
+        "--metadata",
+        **switch,
+        help="store settings in pictures (default: yes); --no-metadata also removes those of "
+        "earlier runs, and every copy of a reference",
+    )
     parser.add_argument("--dry-run", **switch, help="check the rows, the model and the folder only")
-    arguments.add_request_arguments(parser, without=("logprobs",))
+    arguments.add_request_arguments(parser)
     arguments.add_model_arguments(parser)
     group = parser.add_argument_group("several processes")
     group.add_argument(
@@ -133,12 +138,11 @@ def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
     ranks = model.tensor_parallel or 1
     options = BatchOptions(
         source,
-        BatchFolder(output, layout),
+        BatchFolder(output, layout, arguments.read(given, "metadata", values.switch, True)),
         rows,
         model,
         seed=arguments.read(given, "seed", values.whole(0, SEEDS - 1)),
         limit=arguments.read(given, "limit", values.whole(1)),
-        metadata=arguments.read(given, "metadata", values.switch, True),
         dry_run=arguments.read(given, "dry_run", values.switch, False),
         shard=read_shard(given["shard"], ranks) if "shard" in given else ALL_ROWS,
         ray=arguments.read(given, "ray", values.text),

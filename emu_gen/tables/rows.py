@@ -1,12 +1,12 @@
 """What a reader is told about a table's columns, and the rows and errors that it gives back."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from emu_gen.errors import InputError, OptionError
-from emu_gen.messages import as_flag
+from emu_gen.errors import InputError
+from emu_gen.messages import Option, as_flag
 
 Place: TypeAlias = int | str  # a line of a file, or a file in a folder
 
@@ -42,12 +42,20 @@ class RowErrors:
     def __bool__(self) -> bool:
         return bool(self.places)
 
-    def add(self, place: Place, cause: str | InputError) -> None:
-        if isinstance(cause, OptionError):  # in a file it is a column, not a flag
-            cause = f"{cause.option}: {cause.cause.render(as_flag)}"
-        elif isinstance(cause, InputError):
-            cause = cause.message.render(as_flag)
-        self.places.setdefault(cause, []).append(place)
+    def add(
+        self, place: Place, cause: str | InputError, columns: Mapping[str, str] | None = None
+    ) -> None:
+        """`columns` has the file's name for each option that the row sets. An error calls those
+        options by these names, and the others by their flags."""
+
+        def spell(option: Option) -> str:
+            column = (columns or {}).get("image" if option.name == "images" else option.name)
+            if column is None:
+                return as_flag(option)
+            return column if option.value is None else f"{column} = {option.value}"
+
+        text = cause.message.render(spell) if isinstance(cause, InputError) else cause
+        self.places.setdefault(text, []).append(place)
 
     def merge(self, other: "RowErrors") -> None:
         for cause, places in other.places.items():

@@ -168,3 +168,13 @@ def test_pictures_in_a_config_are_relative_to_it(batch):
     write("set/c.yaml", "file: rows.txt\nimage: a.png\narea: 1024\n")
     batch("--config", "set/c.yaml", "-o", "out")
     assert manifest("out")["items"][0]["references"] == ["a.png"]
+
+
+@pytest.mark.parametrize(
+    ("sweep", "seeds"), [("guidance=0,3", [7, 7, 8, 8]), ("seed=20,30", [20, 30, 21, 31])]
+)
+def test_the_sheet_gives_each_picture_its_own_seed_and_shows_no_other(batch, sweep, seeds):
+    batch("--prompt", "a", "-o", "out", "--seed", 7, "--vary", sweep, "-n", 2)
+    cells = re.findall(r'<img src="(.*?)".*?<small>seed (\d+)</small>', page())
+    assert [seed_of(f"out/{name}") for name, _ in cells] == [int(one) for _, one in cells] == seeds
+    assert len(re.findall(r"seed \d", page())) == 4

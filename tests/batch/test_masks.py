@@ -88,3 +88,30 @@ def test_a_bad_mask_is_refused_before_loading(batch, forbid_loading, row, words)
     write_picture("square.png", "white")
     rows = write_rows({"prompt": "a", "image": "a.png"} | row)
     assert words in batch(rows, "-o", "out", status=2, size=None).err
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+def test_a_lossy_format_is_said_to_change_the_pixels_outside_the_mask(batch, suffix):
+    write_photo("a.png")
+    write_mask("m.png", 10)
+    rows = write_rows({"prompt": "a", "image": "a.png", "mask": "m.png", "area": 1024})
+    said = batch(rows, "-o", "out", "--format", suffix, "--dry-run", size=None).err
+    assert said.count(f"--format {suffix} is lossy") == (suffix != "png")
+    assert "lossy" not in batch(write_prompts(1), "-o", "out", "--format", suffix, "--dry-run").err
+
+
+def test_an_ambiguous_mask_is_settled_by_a_flag_or_a_column(batch):
+    photo = write_photo("a.png")
+    strokes = Image.new("RGBA", SIZE)
+    strokes.paste("red", (0, 0, 10, SIZE[1]))
+    strokes.save("m.png")
+    rows = "prompt,image,mask,Mask mode\na,a.png,m.png,\nb,a.png,m.png,alpha\nc,a.png,,\n"
+    command = (write("rows.csv", rows), "-o", "out", "--area", 1024)
+    error = batch(*command, status=2, size=None).err
+    assert "rows.csv, line 2: mask: " in error
+    assert "--mask-mode" in error
+    batch(*command, "--mask-mode", "painted", size=None)
+    assert changed_columns("out/00000.png", photo) == list(range(10))
+    assert changed_columns("out/00001.png", photo) == list(range(10, SIZE[0]))
+    modes = [item["options"].get("mask_mode") for item in manifest("out")["items"]]
+    assert modes == ["painted", "alpha", None]

@@ -303,6 +303,14 @@ def test_an_id_may_hold_the_joiners_of_persian():
     assert read(write_rows({"prompt": "a", "id": "می\u200cروم"}))[0].id == "می\u200cروم"
 
 
+def test_a_folder_of_short_prompts_gets_one_guess_of_their_encoding(caplog):
+    prompts = ["a naïve fox", "£5", "un café à Paris", "une forêt en été", "a crème brûlée"]
+    for number, prompt in enumerate(prompts):
+        write(f"set/{number}.txt", prompt.encode("cp1252"))
+    assert [row.request.prompt for row in read("set")] == prompts
+    assert caplog.text.count("not UTF-8") == 1
+
+
 def write_workbook(**sheets):
     book = openpyxl.Workbook()  # its first sheet stays empty
     for title, rows in sheets.items():
@@ -337,3 +345,59 @@ def test_a_workbook_is_read_as_its_table(caplog):
 def test_what_a_workbook_has_lost_is_refused(rows, words):
     with pytest.raises(InputError, match=words):
         read(write_workbook(rows=rows))
+
+
+def write_sheet(rows, merged=(), hidden=()):
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    for one in hidden:
+        sizes = book.active.row_dimensions if type(one) is int else book.active.column_dimensions
+        sizes[one].hidden = True
+    book.save("p.xlsx")
+    return "p.xlsx"
+
+
+SHAPES = [["prompt", "aspect"], ["a", "2:1"], ["b"], ["c"], ["d"]]
+
+
+@pytest.mark.parametrize(
+    ("merged", "hidden", "expected"),
+    [
+        (["B2:B4"], [], [(0, "a", 2), (1, "b", 2), (2, "c", 2), (3, "d", None)]),
+        (["B2:B9"], [], [(0, "a", 2), (1, "b", 2), (2, "c", 2), (3, "d", 2)]),
+        (["A2:A3"], [], [(0, "a", 2), (1, "c", None), (2, "d", None)]),  # one tall row
+        ([], [3, 4], [(0, "a", 2), (3, "d", None)]),
+        (["B2:B4"], [2], [(1, "b", 2), (2, "c", 2), (3, "d", None)]),
+    ],
+)
+def test_a_workbook_is_read_as_it_looks(caplog, merged, hidden, expected):
+    rows = read(write_sheet(SHAPES, merged, hidden))
+    assert [(row.index, row.request.prompt, row.request.aspect) for row in rows] == expected
+    assert (f"hidden rows are left out: {len(hidden)}," in caplog.text) == bool(hidden)
+
+
+def test_a_merged_prompt_serves_each_of_its_rows_under_a_merged_title():
+    table = [["My pictures"], ["prompt", "seed"], ["a", 1], [None, 2]]
+    rows = read(write_sheet(table, ["A1:B1", "A3:A4"]))
+    assert [(row.request.prompt, row.request.seed) for row in rows] == [("a", 1), ("a", 2)]
+
+
+def test_a_hidden_column_of_notes_and_a_hidden_broken_formula_are_left_out():
+    table = [["prompt", "notes"], ["a", "mine"], ["#REF!"]]
+    assert [row.data for row in read(write_sheet(table, hidden=["B", 3]))] == [None]
+
+
+@pytest.mark.parametrize(
+    ("merged", "hidden", "words"),
+    [
+        (["A3:B3"], [], "line 3: one cell is merged across prompt and aspect"),
+        ([], ["B"], "the column 'aspect' is hidden"),
+        ([], [2, 3, 4, 5], "holds no prompts"),
+    ],
+)
+def test_a_workbook_that_can_mean_two_things_is_refused(merged, hidden, words):
+    with pytest.raises(InputError, match=words):
+        read(write_sheet(SHAPES, merged, hidden))

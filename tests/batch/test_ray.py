@@ -171,7 +171,7 @@ def test_an_address_where_nothing_answers_is_refused_at_once(batch, monkeypatch)
 def test_a_worker_confirms_the_folder_and_every_reference():
     folder = BatchFolder(Path("out"), OutputLayout())
     inputs = [write_picture("fox.png"), Path("gone.png")]
-    actor = BatchActor(folder, Path("rows.txt"), inputs, ModelOptions(), True, {})
+    actor = BatchActor(folder, Path("rows.txt"), inputs, ModelOptions(), {})
     with pytest.raises(InputError, match="shared disk"):
         actor.check([])
     folder.create(0, {"name": "demo", "weights": None})

@@ -180,3 +180,46 @@ def test_the_examples_are_sound(batch, path):
     layout = "geneval" if "geneval" in path.name else "plain"
     run = batch(shutil.copy(path, "."), "-o", "out", "--layout", layout, "--dry-run")
     assert run.report["rows"] >= 2
+
+
+def test_logprobs_put_each_answers_score_in_the_manifest(batch, tiny):
+    def scores(folder):
+        return [item.get("logprob") for item in manifest(folder)["items"]]
+
+    command = ("--prompt", "a", "--seed", 1)
+    batch(*command, "-o", "out")
+    assert batch(*command, "-o", "out", "--logprobs", "-n", 2).report["made"] == 2
+    pipeline, request = (
+        Pipeline.load(str(tiny)),
+        Request("a", seed=1, size="32x32", max_text_tokens=0, logprobs=True),
+    )
+    lone = [sum(pipeline.generate(request.variant(one)).logprobs) for one in range(4)]
+    assert scores("out") == pytest.approx(lone[:2], abs=1e-3)
+    assert f"logprob {scores('out')[1]:.2f}" in Path("out/index.html").read_text("utf-8")
+    assert batch(*command, "-o", "out", "-n", 2).report["made"] == 0
+    batch(*command, "-o", "varied", "--vary", "logprobs=true,false")
+    assert scores("varied") == [pytest.approx(lone[0], abs=1e-3), None]
+    batch(
+        write("rows.csv", "prompt,logprobs\na,yes\n"), "-o", "grid", "--seed", 1, "--layout", "dpg"
+    )
+    assert scores("grid.batch") == [pytest.approx(lone, abs=1e-3)]
+    assert "seeds 1, 2, 3, 4" in Path("grid.batch/index.html").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "words"),
+    [
+        ("prompt,CFG Scale\na,high", (), "line 2: CFG Scale: must be"),
+        ("prompt,Strength\na,high", ("--column", "guidance=Strength"), "line 2: Strength: must be"),
+        ("prompt,Width,Height\na,x,16", (), "line 2: Width: must be"),
+        ("prompt,W,H\na,9000,16", ("--column", "width=W,height=H"), "line 2: W and H: this gives"),
+        ("prompt,Task,Reference\na,t2i,rows.csv", (), "line 2: Reference: t2i takes no"),
+        ("prompt,Name\na,x/y", ("--column", "id=Name"), "line 2: Name: names the row's files"),
+        ("prompt,ID\na,x\nb,x", (), "line 3: ID: the name x.png is taken"),
+        ("prompt,cfg,Guidance\na,1,2", (), "guidance is given twice, under cfg and Guidance"),
+        ("prompt\na", ("--size", "9000x16"), "line 2: --size: this gives"),
+        ("prompt,Size\na,16x16", ("--vary", "size=9000x16"), "line 2: --vary size: this gives"),
+    ],
+)
+def test_an_error_names_a_column_as_the_file_does(batch, rows, options, words):
+    assert words in batch(write("rows.csv", rows), "-o", "out", *options, status=2).err

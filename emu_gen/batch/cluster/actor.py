@@ -41,13 +41,12 @@ class BatchActor:
         source: Path | str,
         inputs: list[Path],
         options: ModelOptions,
-        metadata: bool,
         environment: dict[str, str],
     ) -> None:
         """`inputs` are all the references and masks. `environment` has the driver's variables for
         the hub, and the node's own win over them."""
         os.environ.update(environment | dict(os.environ))
-        self.folder, self.options, self.metadata = folder, options, metadata
+        self.folder, self.options = folder, options
         self._source, self._inputs = source, inputs
         self._items: deque[BatchItem] = deque()
 
@@ -87,7 +86,7 @@ class BatchActor:
         from emu_gen.pipeline import Pipeline
 
         pipeline = Pipeline.load(self.options, requests)
-        self._worker = BatchWorker(pipeline, self.folder, self.metadata)
+        self._worker = BatchWorker(pipeline, self.folder)
         return pipeline.batch_size
 
     def advance(self, items: list[BatchItem]) -> list[tuple[str, str | None]]:

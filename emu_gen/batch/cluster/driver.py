@@ -30,14 +30,14 @@ _GRACE_SECONDS = 3  # to wait for the other workers after an error
 
 
 def make_pool(
-    batch: Batch, source: Path | str, options: ModelOptions, metadata: bool, workers: int | None
+    batch: Batch, source: Path | str, options: ModelOptions, workers: int | None
 ) -> WorkerPool:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     resources = plan_workers(nodes, options, workers)
     options = replace(options, device="cuda" if resources.gpus else "cpu")
     folder = replace(batch.folder, output=batch.folder.output.absolute())
     inputs = ray.put(sorted({path for row in batch.selected_rows for path in row.files}))
-    return WorkerPool(resources, folder, source, inputs, options, metadata, hub_environment())
+    return WorkerPool(resources, folder, source, inputs, options, hub_environment())
 
 
 def check(pool: WorkerPool, rows: list[PromptRow], count: int) -> list[Request]:
