@@ -154,6 +154,7 @@ def test_any_transformer_of_the_right_shape_can_be_a_shard(group, tiny):
 
 def test_a_cache_that_one_rank_cannot_grow_fails_one_job(group, tiny):
     engine = engine_on(group, tiny, (KERNEL, GRAPHS), [steps.use_plain_kernel])
+    engine.runner.resize(512)  # The trials leave a cache that would never have to grow.
     group.ask(steps.limit_cache, 1, 600)
     fits = engine.submit(make_spec(tiny, grid=(2, 2)))
     too_long = engine.submit(make_spec(tiny, "long " * 100, (2, 2)))
