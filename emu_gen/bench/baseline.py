@@ -14,6 +14,7 @@ from emu_gen.bench.model import CODES, GUIDANCE
 from emu_gen.checkpoint import layout
 from emu_gen.engine.methods.diagonal import rows_of
 from emu_gen.errors import InputError
+from emu_gen.model.attention import without_cudnn
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.transformer import Transformer
 from emu_gen.sizes import Grid
@@ -79,10 +80,11 @@ class RasterBaseline:
     @torch.inference_mode()
     def seconds(self, cached: Sequence[int], tokens: int) -> float:
         """To sample `tokens` after prompts of these two lengths. Forced ones cost a pass too."""
-        caches = [self.logits([0] * length)[1] for length in cached]
-        token, began = self._next(0, caches), time.perf_counter()
-        for _ in range(tokens):
-            token = self._next(token, caches)
+        with without_cudnn(self._device):  # Its planning for each length would flatter us.
+            caches = [self.logits([0] * length)[1] for length in cached]
+            token, began = self._next(0, caches), time.perf_counter()
+            for _ in range(tokens):
+                token = self._next(token, caches)
         return time.perf_counter() - began
 
     def _next(self, token: int, caches: list[Any]) -> int:
@@ -117,9 +119,10 @@ class DiagonalBaseline:
     def seconds(self, cached: Sequence[int], grid: Grid) -> float:
         """To sample a picture after prompts of these two lengths."""
         diagonals = self.diagonals([[0] * length for length in cached], grid, CODES.top_k)
-        next(diagonals)  # with the prefill
-        began = time.perf_counter()
-        list(diagonals)
+        with without_cudnn(self._device):
+            next(diagonals)  # with the prefill
+            began = time.perf_counter()
+            list(diagonals)
         return time.perf_counter() - began
 
     @torch.inference_mode()
