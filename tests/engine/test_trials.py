@@ -39,9 +39,9 @@ def name_of(precision):
     return "-".join(str(value).removeprefix("torch.") for value in precision.values())
 
 
-def each(faults, quick=None):
-    """Parametrises `fault`. With `quick`, all but that many are slow tests."""
-    slow = list(faults)[quick:] if quick is not None else []
+def each(faults, quick):
+    """Parametrises `fault`. All but the first `quick` are slow tests."""
+    slow = list(faults)[quick:]
     cases = [pytest.param(faults[n], id=n, marks=[pytest.mark.slow] * (n in slow)) for n in faults]
     return pytest.mark.parametrize("fault", cases)
 
@@ -139,7 +139,7 @@ def compile_as(monkeypatch, change):
     monkeypatch.setattr(compiled, "Compiled", stand_in)
 
 
-@each(LAYER_FAULTS)
+@each(LAYER_FAULTS, quick=2)
 @pytest.mark.parametrize("weights", ["noise", "trained"])
 def test_a_broken_compiled_layer_is_refused(tiny, monkeypatch, weights, fault):
     name, *change = fault
@@ -155,7 +155,9 @@ def test_a_compiled_layer_that_keeps_the_first_layers_weights_is_refused(tiny, m
     assert_refused(make_runner(tiny, [COMPILED], **LOOSEST))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS, ids=name_of)
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
 def test_a_layer_that_keeps_more_bits_passes(monkeypatch, precision):
     """As fused code does, it rounds only where a value goes to memory: around the products."""
 
@@ -220,7 +222,7 @@ GRAPH_FAULTS = {
 }
 
 
-@each(GRAPH_FAULTS)
+@each(GRAPH_FAULTS, quick=2)
 def test_a_broken_graph_is_refused(tiny, plain_kernel, monkeypatch, fault):
     captured = []
 
@@ -234,6 +236,7 @@ def test_a_broken_graph_is_refused(tiny, plain_kernel, monkeypatch, fault):
     assert runner.forward.graphs is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", PRECISIONS, ids=name_of)
 def test_sound_graphs_pass(tiny_flash, plain_kernel, precision):
     assert_passed(make_runner(tiny_flash, [KERNEL, GRAPHS], **precision), KERNEL, GRAPHS)
@@ -254,7 +257,7 @@ SAMPLING_FAULTS = {
 }
 
 
-@each(SAMPLING_FAULTS)
+@each(SAMPLING_FAULTS, quick=2)
 def test_a_broken_sampling_kernel_is_refused(monkeypatch, fault):
     plant(monkeypatch, sampling_kernel, "_best_of_block", *fault)
     monkeypatch.setattr("emu_gen.engine.sampling.BLOCK", 256)  # The demo has few codes.
@@ -265,6 +268,7 @@ def test_a_broken_sampling_kernel_is_refused(monkeypatch, fault):
     assert fast_paths.sampling_kernels(runner.checks) == fast_paths.PLAIN
 
 
+@pytest.mark.slow
 def test_the_sound_sampling_kernel_passes(small):
     with interpreted():
         runner = make_runner(small, [SAMPLING])
@@ -290,7 +294,7 @@ needs_cpu_kernels = pytest.mark.skipif(not instruction_set(), reason="needs x86 
 
 
 @needs_cpu_kernels
-@each(CPU_FAULTS)
+@each(CPU_FAULTS, quick=2)
 def test_a_broken_cpu_kernel_is_refused(tiny, monkeypatch, fault):
     owner = pytest.importorskip(f"emu_gen.model.cpu.{fault[0]}")
     if fault[0] == "attention":  # Its kernel is emitted by a class, and has to be compiled again.

@@ -34,6 +34,7 @@ TRITON_FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", TRITON_FAULTS.values(), ids=TRITON_FAULTS)
 def test_a_broken_triton_product_is_refused(monkeypatch, fault):
     plant(monkeypatch, kernel, *fault[1:])
@@ -41,6 +42,7 @@ def test_a_broken_triton_product_is_refused(monkeypatch, fault):
         assert not passes(TRITON, fault[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_the_sound_triton_product_passes(scheme, dtype):
