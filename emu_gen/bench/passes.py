@@ -9,8 +9,8 @@ from emu_gen.bench.measure import seconds
 from emu_gen.bench.model import CODES, GUIDANCE, BenchModel
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.graphs import USES_BEFORE_CAPTURE
-from emu_gen.engine.methods.diagonal import Where
 from emu_gen.engine.methods.window import WINDOWS
+from emu_gen.engine.read_out import Neighbours
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.sampling import noise_key
 from emu_gen.engine.work import Draw, Feed, Work
@@ -61,7 +61,9 @@ class PassTimer:
     def one_pass(self, width: int, batch: int = 1, cached: int | None = None) -> float:
         """Seconds for a window, or a diagonal, of so many codes."""
         feeds = self.feeds(2 * batch, width, cached or self.context)
-        reads = [(n, n, Where.INSIDE) if self.model.is_diagonal else (n,) for n in range(-width, 0)]
+        reads = [
+            (n, n, Neighbours.BOTH) if self.model.is_diagonal else (n,) for n in range(-width, 0)
+        ]
         keys = [noise_key(0, position) for position in range(width)]
         draw = Draw(reads, keys, Allowed(self._codes), CODES, GUIDANCE)
         works = [Work(feeds[first : first + 2], draw) for first in range(0, len(feeds), 2)]
