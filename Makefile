@@ -1,7 +1,9 @@
 # Each target sets up what it needs in .venv. PYTHON chooses the interpreter, TORCH the build.
 BIN := .venv/bin
+TESTS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+CUDA_TESTS := -m pytest -o faulthandler_timeout=3600 $(wildcard tests/cuda/test_*.py)
 
-.PHONY: demo install test test-cuda lint
+.PHONY: demo install test test-slow test-cuda lint
 
 demo: .venv/has-core
 	$(BIN)/emu-gen generate "a red triangle left of a blue circle" --model demo --seed 1
@@ -9,12 +11,18 @@ demo: .venv/has-core
 install: .venv/has-all
 
 test: .venv/has-dev
-	scripts/setup.sh browser
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+	$(TESTS) -m "not slow"
 
-# The CUDA path at full size, on a card or on a stand-in for one. FULL=1 runs every case.
-test-cuda: .venv-cuda/has-cuda
-	OMP_NUM_THREADS=1 .venv-cuda/bin/python -m pytest tests/cuda/test_cards.py tests/cuda/test_training.py
+test-slow: .venv/has-dev
+	scripts/setup.sh browser
+	scripts/setup.sh nginx
+	$(TESTS) -m slow
+
+# The CUDA path at full size, on a card or on a stand-in for one. The newest torch is the one that
+# users get, and the oldest that is supported takes fewer cases. FULL=1 runs every case on both.
+test-cuda: .venv-cuda-newest/has-cuda .venv-cuda/has-cuda
+	OMP_NUM_THREADS=1 .venv-cuda-newest/bin/python $(CUDA_TESTS)
+	OMP_NUM_THREADS=1 .venv-cuda/bin/python $(CUDA_TESTS) $(if $(FULL),,-k "u0-4b-8GB or test_graphs")
 
 lint: .venv/has-dev node_modules
 	$(BIN)/ruff check .
@@ -34,4 +42,8 @@ node_modules: package-lock.json
 
 .venv-cuda/has-cuda: pyproject.toml
 	scripts/setup.sh cuda
+	touch $@
+
+.venv-cuda-newest/has-cuda: pyproject.toml
+	scripts/setup.sh cuda-newest
 	touch $@

@@ -1,10 +1,10 @@
 #!/bin/sh
-# Sets up .venv with the package and one of its extras ("core" for none), or finds a browser
-# or nginx.
-# "cuda" sets up .venv-cuda for `make test-cuda` instead, and "page" the web page's checkers.
+# Sets up .venv with the package and one of its extras ("core" for none), or finds a browser or
+# nginx. "cuda" and "cuda-newest" set up the environments of `make test-cuda` instead, and "page"
+# the web page's checkers.
 set -eu
 cd "$(dirname "$0")/.."
-if [ "$1" = cuda ]; then venv=.venv-cuda; else venv=.venv; fi
+case "$1" in cuda*) venv=.venv-$1 ;; *) venv=.venv ;; esac
 pip="$venv/bin/python -m pip install --quiet --disable-pip-version-check"
 
 is_debian_root() {
@@ -45,10 +45,10 @@ if [ ! -x $venv/bin/pip ]; then
     "$python" -m venv $venv
 fi
 
-if [ "$1" = cuda ]; then
+if [ $venv != .venv ]; then
     echo "Installing torch's CUDA build, which takes 5 GB and a few minutes." >&2
-    # The stand-in for the driver is written for this version, which is also the oldest supported.
-    exec $pip "torch==2.11.0" "numpy<2.4" "pytest>=9" hypothesis -e ".[diffusers,serve,train]"
+    if [ "$1" = cuda ]; then torch="torch==2.11.0"; else torch=torch; fi  # 2.11 is the oldest
+    exec $pip --upgrade "$torch" "numpy<2.4" "pytest>=9" hypothesis -e ".[diffusers,serve,train]"
 fi
 
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
