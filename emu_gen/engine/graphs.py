@@ -112,6 +112,7 @@ class Graphs:
     def _own_stream(self, device: torch.device) -> torch.cuda.Stream:
         if self._stream is None:
             spare = _spare_streams[device]
-            self._stream = spare.pop() if spare else torch.cuda.Stream(device)
+            # Each priority has its own 32. Other code in the process captures on the usual ones.
+            self._stream = spare.pop() if spare else torch.cuda.Stream(device, priority=-1)
             weakref.finalize(self, spare.append, self._stream)
         return self._stream

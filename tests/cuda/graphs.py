@@ -65,12 +65,23 @@ def many_models_come_and_go():
     assert allocated[-1] == allocated[0], allocated
 
 
+def other_code_captures_on_every_stream():
+    model = Model()
+    model.run(2)
+    for _ in range(40):
+        with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=torch.cuda.Stream()):
+            model.weight + 1
+    torch.cuda.empty_cache()
+    model.run(2)
+
+
 STEPS = {
     step.__name__: step
     for step in (
         out_of_memory_in_a_capture,
         a_second_model_grows_its_cache,
         many_models_come_and_go,
+        other_code_captures_on_every_stream,
     )
 }
 
