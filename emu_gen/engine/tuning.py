@@ -11,7 +11,6 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, replace
 from importlib import metadata
-from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -65,8 +64,8 @@ def measured_cost(runner: "Runner") -> PassCost:
         seconds = [float(stored[str(window)]) for window in WINDOWS]
         if not all(0 < one < torch.inf for one in seconds):
             raise ValueError("a time is not positive")
-        # Noise must not make a wider pass look cheaper.
-        return tuple(zip(WINDOWS, accumulate(seconds, max), strict=True))
+        # A disturbance only ever adds time, and no pass needs longer than a wider one.
+        return tuple((window, min(seconds[index:])) for index, window in enumerate(WINDOWS))
 
     def measure() -> dict[int, float]:
         return dict(zip(WINDOWS, race.time_passes(runner), strict=True))

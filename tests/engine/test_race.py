@@ -192,5 +192,5 @@ def test_a_stored_file_is_read_or_else_made_again_with_a_note(
     [path] = tmp_path.glob("tuning/*.json")
     path.write_text(text)
     cost = tuning.measured_cost(runner)
-    assert [cost(2), cost(64)] == ([2, 7] if is_read else [1, 64])
+    assert [cost(1), cost(64)] == ([1.9, 7] if is_read else [1, 64])
     assert (f"{path} cannot be used" in caplog.text) != is_read
