@@ -62,11 +62,12 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     from emu_gen.cli.session import Session
 
     given = arguments.gather(args) | stdio.piped_options(args)
-    server, own = _server(given), set(given)
+    server, own, made_with = _server(given), given, None
     if (source := given.get("from")) is not None:
         if not isinstance(source, bytes):
             source = arguments.read(given, "from", values.named_path)
-        given = overlay(stored_options(source, given, loads_model=server is None), given)
+        stored, made_with = stored_options(source, own, loads_model=server is None)
+        given = overlay(stored, own)
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')
     first = Request.from_options(overlay(arguments.request_options(given), {"task": task}))
@@ -78,7 +79,7 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     options = arguments.model_options(given)
     as_json = arguments.read(given, "json", values.switch, False)
     places = destinations(requests, given, args.config)
-    with _pipeline(server, given, options, requests, replayed=given.keys() - own) as pipeline:
+    with _pipeline(server, own, options, requests, made_with) as pipeline:
         if first.seed is None:
             log.info("Seed %d.", seeded.seed)
         out = sys.stderr if as_json else sys.stdout
@@ -102,8 +103,9 @@ def _pipeline(
     given: Mapping[str, Any],
     options: ModelOptions,
     requests: Sequence[Request],
-    replayed: Collection[str],
+    made_with: dict[str, Any] | None,
 ) -> Iterator["Pipeline | RemotePipeline"]:
+    """`given` are the user's own options. `made_with` is the model of a replayed picture."""
     if server is None:
         if "api_key" in given:
             raise OptionError("api_key", "is the key of a server. Give --server too.")
@@ -116,5 +118,7 @@ def _pipeline(
 
     key = arguments.read(given, "api_key", values.text, os.environ.get(KEY_VARIABLE))
     with closing(RemotePipeline(server, key)) as remote:
-        remote.check(options, replayed)
+        remote.check(arguments.model_options(given))
+        if made_with is not None:
+            remote.prepare_replay(made_with, given)
         yield remote

@@ -11,7 +11,7 @@ from emu_gen.errors import InputError
 from emu_gen.families.catalog import DEMO, DEMOS, known_model
 from emu_gen.media.metadata import is_unaltered, read_settings
 from emu_gen.media.pictures import LARGE_PICTURE, name_of, read_file
-from emu_gen.media.settings import Settings, StoredMask, describe_adapters
+from emu_gen.media.settings import PRECISION_OPTIONS, Settings, StoredMask, describe_adapters
 from emu_gen.pipeline.references import read_reference
 from emu_gen.request import OPTIONS, Encoded, Request
 
@@ -23,8 +23,11 @@ _STORED = set(OPTIONS) - {"image", "images", "mask", "embed_references"}
 
 def stored_options(
     source: Path | bytes, given: Mapping[str, Any], loads_model: bool
-) -> dict[str, Any]:
-    """The options in a picture. `given` are the user's own, which will override them."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options in a picture, and its `Settings.model`.
+
+    `given` are the user's own options, which will override the picture's.
+    """
     path = "standard input" if isinstance(source, bytes) else str(source)
     data = source if isinstance(source, bytes) else read_file(source)
     settings = read_settings(data, path)
@@ -33,7 +36,7 @@ def stored_options(
     if unknown := [name for name in settings.request if name not in _STORED]:
         raise InputError(f"{path} uses {', '.join(unknown)}, which this release does not know")
     model, options = settings.model, dict(settings.request)
-    options |= {name: model[name] for name in ("dtype", "quantize", "kv_cache") if model.get(name)}
+    options |= {name: model[name] for name in PRECISION_OPTIONS if model.get(name)}
     key = None
     if "image" in given:
         key = _compare_references(path, settings, given["image"])
@@ -56,13 +59,14 @@ def stored_options(
             )
         log.info("%s was made with the model %s.", path, name[:200])
     if adapters := describe_adapters(model):
-        if loads_model and "lora" not in given and "model" not in given:
+        if "lora" in given or "model" in given:
+            log.info("%s was made with the adapters %s.", path, adapters)
+        elif loads_model:  # A server's adapters are compared with them.
             raise InputError(
                 f"{path} was made with the adapters {adapters}. A picture may not choose what is "
                 "downloaded or opened. Give them with --lora, or give --model to do without."
             )
-        log.info("%s was made with the adapters %s.", path, adapters)
-    return options
+    return options, model
 
 
 def _is_ours(name: str) -> bool:

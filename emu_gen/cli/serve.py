@@ -50,7 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="FILE", help="options in YAML; flags win over it")
     arguments.add_model_arguments(parser)
-    arguments.add_request_arguments(parser, ("image", "task", "seed", "keep_size", "logprobs"))
+    callers_own = ("image", "task", "seed", "keep_size", "mask_mode", "logprobs")
+    arguments.add_request_arguments(parser, callers_own)
 
 
 def run(args: argparse.Namespace) -> int:

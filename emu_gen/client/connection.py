@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import httpx2
 
-from emu_gen.client.messages import read_error
+from emu_gen.client.messages import read_error, to_fields
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io.files import MIB
 from emu_gen.io.urls import KEY_VARIABLE, is_on_this_machine
+from emu_gen.request import Request
 
 log = logging.getLogger("emu_gen")
 
@@ -71,12 +72,12 @@ class ServerConnection:
             ) from None
 
     def answers(
-        self, fields: dict[str, Any], max_bytes: int
+        self, request: Request, extra: dict[str, Any], max_bytes: int
     ) -> Generator[dict[str, Any], None, None]:
         """The events of one request to `/v1/answers`. Closing the generator cancels it."""
-        if len(body := json.dumps(fields).encode()) > max_bytes:
+        if len(body := json.dumps(to_fields(request) | extra).encode()) > max_bytes:
             raise OptionError(
-                "image",
+                "images",
                 f"the pictures make a request of {len(body) / MIB:.0f} MiB, and a server's "
                 f"limit is {max_bytes // MIB} MiB. Scale them down, or save them as JPEG.",
             )
@@ -85,11 +86,11 @@ class ServerConnection:
             while True:
                 with self._http.stream("POST", url, content=body, headers=headers) as response:
                     if response.status_code == 200:
-                        yield from self._events(response)
+                        yield from self._events(response, request)
                         return
                     response.read()
                 if response.status_code != 429:
-                    raise self._refusal(response)
+                    raise self._refusal(response, request)
                 self._wait(response.headers.get("Retry-After", ""))
         except httpx2.HTTPError as error:
             raise self.lost(_cause(error)) from None
@@ -97,14 +98,16 @@ class ServerConnection:
     def lost(self, cause: str) -> EmuError:
         return EmuError(f"the connection to {self.url} was lost ({cause})")
 
-    def _events(self, response: httpx2.Response) -> Generator[dict[str, Any], None, None]:
+    def _events(
+        self, response: httpx2.Response, request: Request
+    ) -> Generator[dict[str, Any], None, None]:
         # Not httpx2's EventSource, which hides the comments that mark time in a queue.
         for line in response.iter_lines():
             self._on_wait()
             if line.startswith("data: "):
                 event = json.loads(line.removeprefix("data: "))
                 if event["type"] == "error":
-                    raise read_error(event["error"])
+                    raise read_error(event["error"], request)
                 yield event
 
     def _wait(self, retry_after: str) -> None:
@@ -114,14 +117,14 @@ class ServerConnection:
             self._on_wait()
             time.sleep(_RETRY_TICK)
 
-    def _refusal(self, response: httpx2.Response) -> EmuError:
+    def _refusal(self, response: httpx2.Response, request: Request | None = None) -> EmuError:
         if response.status_code == 401:
             problem = "refused the API key" if self._key else "needs an API key"
             return KeyRefusedError(
                 f"the server at {self.url} {problem}. Set {KEY_VARIABLE} to its key."
             )
         try:
-            return read_error(response.json()["error"])
+            return read_error(response.json()["error"], request)
         except (ValueError, TypeError, LookupError):  # such as a proxy's error page
             return EmuError(f"{self.url} answered {response.status_code} {response.reason_phrase}")
 

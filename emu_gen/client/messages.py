@@ -12,8 +12,9 @@ from PIL import Image
 
 from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
 from emu_gen.io import files
+from emu_gen.media.masks import UNNAMED, MaskError
 from emu_gen.media.metadata import read_settings
-from emu_gen.media.pictures import open_picture, opened
+from emu_gen.media.pictures import PictureError, name_of, open_picture, opened
 from emu_gen.media.settings import Settings
 from emu_gen.messages import Message, Option
 from emu_gen.pipeline.events import Diagonals, Done, Event, Passage, Picture, Result, Rows, Text
@@ -28,14 +29,16 @@ _MAX_FILE = 2048 * files.MIB
 
 def to_fields(request: Request) -> dict[str, Any]:
     mask = {} if request.mask is None else {"mask": _picture_field(request.mask)}
-    return request.options() | {"image": [_picture_field(one) for one in request.images]} | mask
+    pictures = {"image": [_picture_field(one) for one in request.images]} | mask
+    # Whatever the server's default, only the user may put their references into a result.
+    return {"embed_references": False} | request.options() | pictures
 
 
 def _picture_field(picture: Reference) -> str | dict[str, Any]:
     """A file travels as it is, so that the server reads exactly what a local run would."""
     if isinstance(picture, Encoded):
         pixels = {} if picture.picture is None else {"picture": _picture_field(picture.picture)}
-        return {"grid": picture.grid, "codes": picture.codes, "vq": picture.vq} | pixels
+        return {name: getattr(picture, name) for name in ("grid", "codes", "vq", "digest")} | pixels
     if isinstance(picture, Image.Image):
         picture.save(out := io.BytesIO(), "PNG", compress_level=1)
         data = out.getvalue()
@@ -44,9 +47,15 @@ def _picture_field(picture: Reference) -> str | dict[str, Any]:
     return f"data:;base64,{base64.b64encode(data).decode()}"
 
 
-def read_error(error: dict[str, Any]) -> EmuError:
+def read_error(error: dict[str, Any], request: Request | None = None) -> EmuError:
     """The error that the same fault would raise without a server."""
     message = _message(error["parts"])
+    if request is not None and (picture := error["picture"]):  # The server knows no file's name.
+        index, fault = picture["index"], _message(picture["fault"])
+        if error["option"] == "mask" and request.mask is not None:
+            return MaskError(name_of(request.mask, UNNAMED), fault)
+        if index is not None and not isinstance(reference := request.images[index], Encoded):
+            return PictureError(name_of(reference, f"image {index + 1}"), fault, index)
     if error["type"] == "server_error":
         kind = OutOfMemoryError if error["code"] == "out_of_memory" else EmuError
         return kind("on the server: ", message)

@@ -7,14 +7,15 @@ from typing import Any
 from PIL.Image import Image
 
 from emu_gen.client.connection import ServerConnection
-from emu_gen.client.messages import RemoteAnswer, to_fields
+from emu_gen.client.messages import RemoteAnswer
 from emu_gen.errors import InputError, OptionError
 from emu_gen.families.catalog import known_model
 from emu_gen.io import values
-from emu_gen.media.pictures import name_of
-from emu_gen.options import OPTIONS, ModelOptions
+from emu_gen.media.settings import PRECISION_OPTIONS, adapters_in, describe_adapters
+from emu_gen.messages import Message, Option, Part
+from emu_gen.options import OPTIONS, Lora, ModelOptions
 from emu_gen.pipeline.events import Done, Event, Result
-from emu_gen.request import Encoded, Request
+from emu_gen.request import Request
 
 
 class RemotePipeline:
@@ -38,6 +39,7 @@ class RemotePipeline:
             raise
         self.name: str = self._model.id
         self.batch_size = min(self._model.options["batch_size"], self._model.limits["n"])
+        self._uses_server_defaults = True
         self.passes = 0
         self.seconds = {"load": 0.0, "prefill": 0.0, "sample": 0.0, "decode": 0.0}
         self._answers: dict[Hashable, RemoteAnswer] = {}  # the unfinished ones
@@ -46,25 +48,68 @@ class RemotePipeline:
         self._sent: list[RemoteAnswer] = []
         self._results: list[Result] = []
 
-    def check(self, options: ModelOptions, replayed: Collection[str] = ()) -> None:
-        """Refuses each model option that the server is not known to run with.
-
-        `replayed` names those that come from a picture, which the user cannot leave out.
-        """
-        actual = self._model.options | {"model": self.name}
+    def check(self, options: ModelOptions) -> None:
+        """Refuses each model option that the server is not known to run with."""
         remedy = "Leave the option out, or give it to `emu-gen serve`."
         for name in OPTIONS:
             if (wanted := getattr(options, name)) is None:
                 continue
-            if name not in actual:
+            if name not in ("model", "lora", *self._model.options):
                 raise OptionError(name, f"a server fixes this when it starts. {remedy}")
-            if not _matches(name, wanted, actual[name]):
-                found = str(actual[name]).lower() if name != "model" else self.name
-                if name in replayed:
-                    remedy = (
-                        f"To replay the picture anyway, add --{name.replace('_', '-')} {found}."
-                    )
-                raise OptionError(name, f"the server runs with {found}, not {wanted}. {remedy}")
+            self._require(name, wanted, remedy)
+
+    def prepare_replay(self, made_with: dict[str, Any], given: Collection[str]) -> None:
+        """Refuses unless the server runs the model as a picture's `Settings.model` describes it.
+
+        `given` names the options that the user chose in place of the picture's.
+        """
+        self._uses_server_defaults = False  # A picture lists every option that was set.
+        anyway = "To replay the picture anyway, add "
+        stored = {name: made_with.get(name) for name in PRECISION_OPTIONS}
+        for name, wanted in ({"model": str(made_with.get("name"))} | stored).items():
+            if name not in given:
+                self._require(name, wanted, anyway, Option(name, self._shown(name)), ".")
+        # As without a server, naming the model does without the picture's adapters.
+        any_model = Option("model", self.name)
+        if "model" not in given and made_with.get("vq") != self._model.vq:
+            cause = "the server has another VQ network than the picture was made with. "
+            raise InputError(cause, anyway, any_model, ".")
+        theirs, ours = adapters_in(made_with), self._model.adapters
+        if "lora" in given or ("model" in given and not ours) or _digests(theirs) == _digests(ours):
+            return
+        options = [Option("lora", str(one)) for one in self._adapters()] or [any_model]
+        raise OptionError(
+            "lora",
+            f"the server runs with {describe_adapters({'lora': ours}) or 'no adapter'}, and the "
+            f"picture was made with {describe_adapters(made_with) or 'none'}. {anyway}",
+            Message.joined(" ", options),
+            ".",
+        )
+
+    def _adapters(self) -> list[Lora]:
+        return [Lora(one["name"], one["scale"]) for one in self._model.adapters]
+
+    def _shown(self, option: str) -> str:
+        """The server's value, as the option would be written."""
+        if option == "lora":
+            return ", ".join(map(str, self._adapters())) or "no adapter"
+        return self.name if option == "model" else str(self._model.options[option]).lower()
+
+    def _require(self, option: str, wanted: Any, *remedy: Part) -> None:
+        if option == "model":
+            matches = _is_called(wanted, self.name)
+        elif option == "lora":
+            matches = len(wanted) == len(self._adapters()) and all(
+                any(one.scale == scale and _is_called(one.source, name) for one in wanted)
+                for name, scale in self._adapters()
+            )
+            wanted = ", ".join(map(str, wanted))
+        else:
+            actual = self._model.options[option]
+            matches = wanted in (actual, actual.partition(":")[0] if option == "device" else actual)
+        if not matches:
+            found, asked = self._shown(option), "none" if wanted is None else str(wanted)[:200]
+            raise OptionError(option, f"the server runs with {found}, not {asked}. ", *remedy)
 
     @property
     def active(self) -> int:
@@ -80,11 +125,7 @@ class RemotePipeline:
             return []
         if self._events is None:
             self._events = self._send()
-        try:
-            message = next(self._events, None)
-        except InputError as error:
-            raise _with_file_names(error, self._sent[0].request) from None
-        if message is None:
+        if (message := next(self._events, None)) is None:
             raise self._connection.lost("the reply is cut off")
         answer = self._sent[message["answer"]]
         if answer.key not in self._answers or (event := answer.read(message)) is None:
@@ -102,9 +143,8 @@ class RemotePipeline:
                 break
             self._sent.append(other)
         extra = {"n": len(self._sent), "tokens": True, "previews": self._previews}
-        return self._connection.answers(
-            to_fields(first.request) | extra, self._model.limits["body_bytes"]
-        )
+        extra["server_defaults"] = self._uses_server_defaults
+        return self._connection.answers(first.request, extra, self._model.limits["body_bytes"])
 
     def tokens(self, key: Hashable) -> list[int]:
         """Up to the last row or the last text that has arrived."""
@@ -135,19 +175,13 @@ class RemotePipeline:
         self._connection.close()
 
 
-def _matches(option: str, wanted: Any, actual: Any) -> bool:
-    if option == "model":  # The server names a folder by its last part alone.
-        folder = os.path.basename(os.path.abspath(values.path(wanted)))  # noqa: PTH100, PTH119
-        hub_id = known.hub_id if (known := known_model(wanted)) else wanted
-        return hub_id.lower() == actual.lower() or folder == actual
-    return wanted == actual or (option == "device" and wanted == actual.partition(":")[0])
+def _is_called(source: str, name: str) -> bool:
+    """`source` is a hub id or a folder. The server names a folder by its last part alone."""
+    folder = os.path.basename(os.path.abspath(values.path(source)))  # noqa: PTH100, PTH119
+    hub_id = known.hub_id if (known := known_model(source)) else source
+    return hub_id.lower() == name.lower() or folder == name
 
 
-def _with_file_names(error: InputError, request: Request) -> InputError:
-    """The server knows a reference only as "image 1", and no file name for the mask."""
-    if isinstance(error, OptionError) and error.option == "mask" and request.mask is not None:
-        return OptionError("mask", str(error.cause).replace("the mask", name_of(request.mask), 1))
-    for number, reference in enumerate(request.images, 1):
-        if not isinstance(reference, Encoded) and str(error).startswith(label := f"image {number}"):
-            return InputError(name_of(reference) + str(error).removeprefix(label))
-    return error
+def _digests(adapters: list[dict[str, Any]]) -> list[str]:
+    """A renamed copy of an adapter has the same digest."""
+    return sorted(f"{one.get('digest')} {one.get('scale')}" for one in adapters)

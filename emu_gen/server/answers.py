@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from emu_gen.pipeline import Done, Passage, Picture, Progress, Rows, Text
 from emu_gen.pipeline.previews import at_full_size
 from emu_gen.server import schemas
+from emu_gen.server.errors import notes_of
 from emu_gen.server.images import ApiCall, likelihoods
 from emu_gen.server.inspection import settings_of
 from emu_gen.server.replies import KEEP_ALIVE, encoded
@@ -70,13 +71,15 @@ async def _event(update: Update, number: int, call: ApiCall) -> schemas.AnswerEv
                 "b64_json": await encoded(at_full_size(update.image, at), options),
             }
         case Picture(index=index, image=image):
+            notes: list[str] = []
             return {
                 "type": "answer.image.done",
                 "answer": number,
                 "index": index,
                 "size": f"{image.width}x{image.height}",
                 "output_format": options.output_format,
-                "b64_json": await encoded(image, options, update.settings),
+                "b64_json": await encoded(image, options, update.settings, notes.append),
+                **notes_of(notes),
             }
     assert isinstance(update, Done)
     result = update.result

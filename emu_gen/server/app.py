@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from emu_gen.media.masks import openai_mode
+from emu_gen.media.metadata import lossy_mask_note
 from emu_gen.pipeline import Plan
 from emu_gen.server import answers, images, schemas
 from emu_gen.server.access import AccessPolicy
@@ -166,4 +167,6 @@ class PostHandlers:
             raise bad_field("mask", "goes to /v1/images/edits", "unknown_parameter")
         if task == "x2i" and not body.references:
             raise bad_field("image", "is required", "missing_required_parameter")
+        if body.mask is not None and options.output_format != "png":
+            options.notes.append(lossy_mask_note(f"The format {options.output_format}"))
         return options

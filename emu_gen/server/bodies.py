@@ -112,7 +112,7 @@ def _reference(name: str, given: Any) -> bytes | Encoded:
     if len(found.codes) != (grid := Grid(*found.grid)).codes:
         raise bad_field(name, cause)
     picture = None if found.picture is None else _picture(name, found.picture)
-    return Encoded(grid, found.codes, found.vq, picture)
+    return Encoded(grid, found.codes, found.vq, picture, found.digest)
 
 
 async def _from_form(request: Request) -> RequestBody:

@@ -12,6 +12,8 @@ from emu_gen.errors import (
     PromptError,
     TooLongError,
 )
+from emu_gen.media.masks import MaskError
+from emu_gen.media.pictures import PictureError
 from emu_gen.messages import Message, Option, Part, as_flag
 from emu_gen.request import OPTIONS
 
@@ -57,10 +59,11 @@ class ApiError(EmuError):
         *,
         param: str | None = None,
         option: str | None = None,
+        picture: "schemas.PictureFault | None" = None,
         headers: dict[str, str] | None = None,
     ) -> None:
         super().__init__(message)
-        self.status, self.code, self.headers = status, code, headers or {}
+        self.status, self.code, self.picture, self.headers = status, code, picture, headers or {}
         self.param, self.option = param or option, "images" if option == "image" else option
 
     def body(self) -> "schemas.ErrorReply":
@@ -74,6 +77,7 @@ class ApiError(EmuError):
                 "code": self.code,
                 "option": self.option,
                 "parts": parts_of(self.message),
+                "picture": self.picture,
             }
         }
 
@@ -86,6 +90,12 @@ def as_api_error(error: BaseException) -> ApiError:
     match error:
         case ApiError():
             return error
+        case PictureError(index=index, fault=fault):
+            picture: schemas.PictureFault = {"index": index, "fault": parts_of(fault)}
+            return ApiError(400, "invalid_image", error.message, param="image", picture=picture)
+        case MaskError(cause=cause, fault=fault):
+            picture = {"index": None, "fault": parts_of(fault)}
+            return ApiError(400, "invalid_value", cause, option="mask", picture=picture)
         case OptionError(option=option, cause=cause):
             return ApiError(400, "invalid_value", cause, param=_FIELDS.get(option), option=option)
         case TooLongError():

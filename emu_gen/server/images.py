@@ -60,7 +60,7 @@ def _format_of(image: Image, options: ApiOptions) -> schemas.ImageFormat:
 
 
 async def _picture(result: Result, options: ApiOptions) -> schemas.ImageResult:
-    data = await encoded(result.images[0], options, result.settings[0])
+    data = await encoded(result.images[0], options, result.settings[0], options.notes.append)
     assert result.request.seed is not None
     about: schemas.ImageResult = {"seed": result.request.seed, "text": result.text}
     if options.response_format == "url" and not options.stream:

@@ -4,29 +4,41 @@ import base64
 from typing import Any, cast
 
 from emu_gen.errors import InputError
-from emu_gen.media.metadata import picture_bytes, read_settings
+from emu_gen.media.metadata import picture_bytes, read_settings, reference_digest
+from emu_gen.media.pictures import LARGE_PICTURE, PictureError, ignore, open_picture
 from emu_gen.media.settings import PRECISION_OPTIONS, Settings, adapters_in
+from emu_gen.messages import Message
 from emu_gen.server import schemas
 from emu_gen.server.errors import notes_of
-from emu_gen.server.planning import capture_notes, read_upload
+from emu_gen.server.planning import MAX_KEPT, pixels_in
 
 PREVIEW_SIDE = 1536
 
 
 def inspect_picture(data: bytes) -> schemas.Inspection:
     """The preview lets a browser show formats that it cannot decode, such as HEIC and TIFF."""
-    with capture_notes() as notes:
-        picture = read_upload(data, "the picture")
-        size = f"{picture.width}x{picture.height}"  # after shrinking, if it is huge
-        picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
-        try:
-            found = read_settings(data)
-        except InputError as error:
-            found = None
-            notes.append(error.message)
-    settings = None if found is None else _stored(found)
-    preview = base64.b64encode(picture_bytes(picture, "jpeg", quality=90)).decode()
-    return {"size": size, "b64_json": preview, "settings": settings, **notes_of(notes)}
+    notes: list[Message] = []
+    try:
+        found = read_settings(data)
+    except PictureError:
+        raise
+    except InputError as error:
+        found = None
+        notes.append(error.message)
+    # An edit that keeps its size reads even a large source whole, which gives another digest.
+    is_shrunk = LARGE_PICTURE < pixels_in(data) <= MAX_KEPT
+    whole = reference_digest(open_picture(data, note=ignore)) if is_shrunk else None
+    picture = open_picture(data, LARGE_PICTURE, note=notes.append)
+    size, digest = f"{picture.width}x{picture.height}", reference_digest(picture)
+    picture.thumbnail((PREVIEW_SIDE, PREVIEW_SIDE))
+    return {
+        "size": size,
+        "digest": digest,
+        "full_size_digest": whole,
+        "b64_json": base64.b64encode(picture_bytes(picture, "jpeg", quality=90)).decode(),
+        "settings": None if found is None else _stored(found),
+        **notes_of(notes),
+    }
 
 
 def _stored(found: Settings) -> schemas.StoredSettings:
@@ -34,6 +46,7 @@ def _stored(found: Settings) -> schemas.StoredSettings:
         **settings_of(found.request, found.model),
         "model": found.model.get("name"),
         "references": len(found.references),
+        "reference_digests": [reference.digest for reference in found.references],
         "mask": found.mask is not None,
     }
 

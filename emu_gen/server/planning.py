@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -13,17 +12,15 @@ from PIL import Image
 
 from emu_gen.defaults import overlay
 from emu_gen.errors import DoesNotFitError, InputError, OptionError
-from emu_gen.media.pictures import open_picture, opened
+from emu_gen.media.pictures import LARGE_PICTURE, opened
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import Pipeline, Plan
 from emu_gen.request import Encoded, Request
-from emu_gen.server.errors import ApiError, bad_field
+from emu_gen.server.errors import bad_field
 from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
 
-# A larger reference is shrunk as it is read. No sampled picture has more pixels than this.
-LARGE_PICTURE = 4096 * 4096
 # An edit that keeps its size needs its source whole, and is blended on the engine's thread.
 MAX_KEPT = 51_000_000
 
@@ -84,7 +81,7 @@ class RequestPlanner:
         """
 
         def unless_large() -> list[T]:
-            return [] if any(_pixels(file) > LARGE_PICTURE for file in files) else [work()]
+            return [] if any(pixels_in(file) > LARGE_PICTURE for file in files) else [work()]
 
         if done := await self.read(unless_large):
             return done[0]
@@ -101,17 +98,10 @@ class RequestPlanner:
         return [replace(first, request=first.request.variant(index)) for index in range(count)]
 
     def _plan(self, request: Request) -> Plan:
-        with capture_notes() as notes:
-            pictures = [
-                read_upload(data, f"image {n}", shrink=n > 1 or not keeps_size(request))
-                if isinstance(data, bytes)
-                else data
-                for n, data in enumerate(request.images, 1)
-            ]
-            plan = self.pipeline.plan(replace(request, images=tuple(pictures)))
+        plan = self.pipeline.plan(request, LARGE_PICTURE)
         # The plan holds its own copies, so the uploads can be freed while it waits.
-        emptied = replace(plan.request, images=(b"",) * len(pictures), mask=None)
-        return replace(plan, request=emptied, notes=notes + plan.notes)
+        emptied = replace(plan.request, images=(b"",) * len(request.images), mask=None)
+        return replace(plan, request=emptied)
 
 
 def keeps_size(request: Request) -> bool:
@@ -120,7 +110,7 @@ def keeps_size(request: Request) -> bool:
 
 def kept_pixels(request: Request) -> int:
     """The pixels of an edit that keeps its size, read from the header. Raises above the limit."""
-    source, mask = (_pixels(_file_of(one)) for one in (request.images[0], request.mask))
+    source, mask = (pixels_in(_file_of(one)) for one in (request.images[0], request.mask))
     for name, subject, pixels in (("image", "the first reference", source), ("mask", "it", mask)):
         if pixels > MAX_KEPT:
             raise bad_field(
@@ -136,34 +126,8 @@ def _file_of(picture: object) -> bytes | None:
     return file if isinstance(file, bytes) else None
 
 
-def _pixels(data: bytes | None) -> int:
-    # Reading the picture reports the same notes and faults, so they are dropped here.
-    with capture_notes(), suppress(InputError), opened(data or b"") as image:
+def pixels_in(data: bytes | None) -> int:
+    # Reading the picture reports the same faults, so they are dropped here.
+    with suppress(InputError), opened(data or b"") as image:
         return image.width * image.height
     return 0
-
-
-def read_upload(data: bytes, name: str, shrink: bool = True) -> Image.Image:
-    try:
-        return open_picture(data, LARGE_PICTURE if shrink else None)
-    except InputError as error:
-        message = str(error).replace("the picture", name, 1)
-        raise ApiError(400, "invalid_image", message, param="image") from None
-
-
-@contextmanager
-def capture_notes() -> Iterator[list[str]]:
-    """Collects the notes that this thread logs, such as that a GIF's first frame is used."""
-    notes: list[str] = []
-    thread = threading.get_ident()
-
-    def keep(record: logging.LogRecord) -> bool:
-        if record.thread == thread:
-            notes.append(record.getMessage())
-        return record.thread != thread  # They go to the caller and not to the server's log.
-
-    log.addFilter(keep)
-    try:
-        yield notes
-    finally:
-        log.removeFilter(keep)

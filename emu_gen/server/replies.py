@@ -12,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from emu_gen.media.metadata import Settings, picture_bytes
+from emu_gen.media.pictures import TakesNotes, ignore
 from emu_gen.server.fields import ApiOptions
 
 KEEP_ALIVE = 15  # seconds between comments on an idle stream, which proxies would otherwise close
@@ -31,11 +32,13 @@ def json_reply(body: Any, status: int = 200, headers: Mapping[str, str] | None =
     return Response(json.dumps(body), status, headers, "application/json")
 
 
-async def encoded(image: Image, options: ApiOptions, settings: Settings | None = None) -> str:
+async def encoded(
+    image: Image, options: ApiOptions, settings: Settings | None = None, note: TakesNotes = ignore
+) -> str:
     def encode() -> str:
         compression, kept = options.output_compression, settings if options.metadata else None
         quality = {} if compression is None else {"quality": compression}
-        data = picture_bytes(image, options.output_format, kept, **quality)
+        data = picture_bytes(image, options.output_format, kept, note=note, **quality)
         return base64.b64encode(data).decode()
 
     return await asyncio.to_thread(encode)

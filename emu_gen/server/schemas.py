@@ -19,6 +19,13 @@ class OptionReference(TypedDict):
 Parts: TypeAlias = list[str | OptionReference]
 
 
+class PictureFault(TypedDict):
+    """What is wrong with a reference, counted from 0, or with the mask. It follows their name."""
+
+    index: int | None
+    fault: Parts
+
+
 class Error(TypedDict):
     """`message` is `parts` in the API's spelling, after the name of `option` if there is one."""
 
@@ -28,6 +35,7 @@ class Error(TypedDict):
     code: str
     option: str | None
     parts: Parts
+    picture: PictureFault | None
 
 
 class ErrorReply(TypedDict):
@@ -160,7 +168,7 @@ class AnswerPartial(Extent):
     b64_json: Base64
 
 
-class AnswerImage(Answer):
+class AnswerImage(Answer, Notes):
     type: Literal["answer.image.done"]
     index: int
     size: str
@@ -186,11 +194,16 @@ AnswerEvent: TypeAlias = (
 class StoredSettings(Settings):
     model: str | None
     references: int
+    reference_digests: list[str | None]
     mask: bool
 
 
 class Inspection(Notes):
+    """A huge picture is shrunk as it is read. `size` and `digest` are those of the result."""
+
     size: str
+    digest: str
+    full_size_digest: str | None
     b64_json: Annotated[Base64, Field(description="a JPEG preview")]
     settings: StoredSettings | None
 

@@ -1,6 +1,7 @@
 """`generate`, `edit` and `ask` with `--server` behave as they do alone."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -11,14 +12,17 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
+from safetensors.torch import save_file
 
-from emu_gen import InputError, ModelOptions, Pipeline
+from emu_gen import InputError, ModelOptions, Pipeline, Request
 from emu_gen.cli.main import main
 from emu_gen.client import RemotePipeline
 from emu_gen.io import progress
 from emu_gen.io.urls import server_url
 from emu_gen.media.metadata import read_settings
+from emu_gen.messages import as_flag
 from emu_gen.server.access import AccessPolicy
 from tests.cli.commands import refuses, reports, succeeds
 from tests.server import servers
@@ -98,6 +102,7 @@ def test_the_files_and_the_report_are_the_same(compare, server, tiny, command):
     compare(server, tiny, command)
 
 
+@pytest.mark.slow
 def test_a_diagonal_model_gives_the_same_too(compare, tiny_flash):
     edit = "edit", "redder", *PHOTO, "--seed", 5, "--logprobs", "-o", "a.png"
     with running(Pipeline.load(ModelOptions(model=str(tiny_flash), device="cpu"))) as server:
@@ -115,10 +120,25 @@ def test_a_short_name_matches_the_servers_hub_id(server):
 
 def test_an_edit_is_replayed_without_its_reference(capsys, server, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
-    succeeds(capsys, "edit", "a", "--image", "photo.jpg", "--area", 1024, *QUICK, "-o", "a.png")
-    printed = succeeds(capsys, "generate", "--from", "a.png", "-o", "b.png")
+    edit = "edit", "a", "--image", "photo.jpg", "--area", 1024, *QUICK
+    succeeds(capsys, *edit, "--embed-references", "-o", "a.png")
+    printed = succeeds(capsys, "generate", "--from", "a.png", "--embed-references", "-o", "b.png")
     assert (tmp_path / "b.png").read_bytes() == (tmp_path / "a.png").read_bytes()
     assert printed.out == "b.png\n" and "rows/s" in printed.err and server.url in printed.err
+
+
+def test_a_served_edit_holds_no_reference_and_its_replay_asks_for_one(capsys, pipeline, tmp_path):
+    Image.effect_noise((60, 40), 50).save("other.png")
+    with running(pipeline, defaults={"embed_references": True}) as server:
+        edit = "edit", "--server", server.url, "--area", 1024, *QUICK
+        succeeds(capsys, *edit, "a", "--image", "photo.jpg", "-o", "a.png")
+        [reference] = read_settings("a.png").references
+        assert reference.digest and not reference.codes
+        replay = *edit, "--from", "a.png", "-o", "b.png"
+        assert "Give it with --image" in refuses(capsys, *replay)
+        assert "not reference 1" in succeeds(capsys, *replay, "--image", "other.png").err
+        assert "not reference 1" not in succeeds(capsys, *replay, "--image", "photo.jpg").err
+    assert (tmp_path / "b.png").read_bytes() == (tmp_path / "a.png").read_bytes()
 
 
 def test_a_replay_that_the_server_cannot_match_says_what_to_add(capsys, server, tiny):
@@ -213,6 +233,7 @@ def test_a_failure_on_the_server_keeps_the_tokens(capsys, server, tmp_path, monk
     assert "on the server: the VQ network" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_the_server_and_no_torch_is_loaded(server, tmp_path):
     script = (
         "import sys; from emu_gen.cli.main import main\n"
@@ -229,3 +250,73 @@ def test_ctrl_c_stops_the_server_and_no_torch_is_loaded(server, tmp_path):
     assert process.communicate()[1].endswith("interrupted\n") and process.returncode == 130
     assert json.loads((tmp_path / "t.json").read_text())
     wait_until(lambda: server.metric("emu_gen_answers_total", outcome="cancelled") == 1)
+
+
+@pytest.fixture(scope="module")
+def adapted(tiny, tmp_path_factory):
+    """A pipeline with the adapter `ink` at half strength."""
+    (folder := tmp_path_factory.mktemp("adapters") / "ink").mkdir()
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": ["up_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    sizes = json.loads((tiny / "config.json").read_text())
+    shapes = {"A": (1, sizes["hidden_size"]), "B": (sizes["intermediate_size"], 1)}
+    key = "base_model.model.model.layers.0.mlp.up_proj.lora_{}.weight"
+    weights = {key.format(half): torch.ones(shape) for half, shape in shapes.items()}
+    save_file(weights, folder / "adapter_model.safetensors")
+    return Pipeline.load(ModelOptions(model=str(tiny), device="cpu", lora=f"{folder}:0.5"))
+
+
+def test_a_replay_needs_the_pictures_adapters(capsys, server, adapted, tiny, tmp_path):
+    succeeds(capsys, "generate", "a", *QUICK, "-o", "plain.png")
+    with running(adapted) as inked:
+        [listed] = inked.call("/v1/models").json["data"][0]["adapters"]
+        there = "generate", "--server", inked.url
+        succeeds(capsys, *there, "a", *QUICK, "-o", "ink.png")
+        assert read_settings("ink.png").model["lora"] == [listed] and listed["name"] == "ink"
+        succeeds(capsys, *there, "--from", "ink.png", "-o", "again.png")
+        assert (tmp_path / "again.png").read_bytes() == (tmp_path / "ink.png").read_bytes()
+        for model in ((), ("--model", tiny)):
+            refusal = refuses(capsys, *there, "--from", "plain.png", *model)
+            assert "made with none. To replay the picture anyway, add --lora ink:0.5." in refusal
+        succeeds(capsys, *there, "--from", "plain.png", "--lora", "ink:0.5")
+        assert "with ink:0.5, not ink:1.0" in refuses(capsys, *there, "a", "--lora", "ink")
+    refusal = refuses(capsys, "generate", "--from", "ink.png")
+    assert "runs with no adapter" in refusal and f"add --model {tiny.name}." in refusal
+    succeeds(capsys, "generate", "--from", "ink.png", "--model", tiny.name)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda model: model.options.update(quantize="int8"), "with int8, not none"),
+        (lambda model: model.options.update(kv_cache="int8"), "add --kv-cache int8"),
+        (lambda model: model.adapters[0].update(digest="retrained"), "ink:0.5 \\(retrained"),
+        (lambda model: model.adapters[0].update(scale=1.0), "runs with ink:1.0"),
+        (lambda model: model._replace(vq="other"), "another VQ network"),
+    ],
+    ids=["quantize", "kv-cache", "weights", "scale", "vq"],
+)
+def test_a_replay_is_refused_wherever_the_server_differs(adapted, change, words):
+    with running(adapted) as server, closing(RemotePipeline(server.url)) as remote:
+        remote.prepare_replay(adapted.record, ())
+        remote._model = change(remote._model) or remote._model
+        with pytest.raises(InputError) as caught:
+            remote.prepare_replay(adapted.record, ())
+    assert re.search(words, caught.value.message.render(as_flag))
+
+
+def test_the_servers_defaults_stay_out_of_a_replay(capsys, pipeline, server, tmp_path):
+    succeeds(capsys, "generate", "a", *QUICK, "-o", "a.png")
+    with running(pipeline, defaults={"negative_prompt": "blurry"}) as other:
+        succeeds(capsys, "generate", "--from", "a.png", "--server", other.url, "-o", "b.png")
+    assert (tmp_path / "b.png").read_bytes() == (tmp_path / "a.png").read_bytes()
+
+
+def test_errors_and_notes_are_spelled_for_their_reader(capsys, server):
+    assert "smaller --size or --area," in refuses(capsys, "generate", "a", "--size", "4096x4096")
+    with closing(RemotePipeline(server.url)) as remote:
+        remote.submit(Request("a", size="4096x4096"), 0)
+        with pytest.raises(InputError, match="smaller size or area,"):
+            remote.step()
+    edit = "edit", "a", "--image", "photo.jpg", "--area", 1024, "--keep-size", "--aspect", "2:1"
+    assert "so --aspect has no effect" in succeeds(capsys, *edit, *QUICK[2:]).err

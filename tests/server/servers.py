@@ -84,7 +84,7 @@ class HttpCall:
     @property
     def error(self):
         error = self.json["error"]
-        assert set(error) == {"message", "type", "param", "code", "option", "parts"}
+        assert set(error) == {"message", "type", "param", "code", "option", "parts", "picture"}
         return error
 
     @property

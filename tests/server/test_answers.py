@@ -116,7 +116,7 @@ def test_the_listed_limits_are_the_ones_in_force(served):
         ("user", lambda count: "a" * count, "text_characters"),
         ("size", lambda side: f"{(side + 15) // 16 * 16}x16", "side_pixels"),
     ]:
-        ask = {"size": "16x16", "max_images": 1} | body
+        ask = {"size": "16x16", "area": 1024, "max_images": 1} | body
         assert served.call(ANSWER, ask | {field: make(limits[limit])}).status == 200
         assert served.call(ANSWER, ask | {field: make(limits[limit] + 1)}).error["param"] == field
 

@@ -175,6 +175,7 @@ def test_a_second_signal_stops_at_once(server):
     assert call.finish().error["code"] == "shutting_down"
 
 
+@pytest.mark.slow
 def test_sigterm_finishes_what_was_accepted(tiny, tmp_path):
     with ServerProcess(tiny, tmp_path / "log", "--no-page", "--batch-size", "1") as server:
         assert server.call("/").status == 404

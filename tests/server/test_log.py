@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from emu_gen import ModelOptions, Pipeline
+from emu_gen.media import metadata
 from tests.server.servers import (
     ANSWER,
     EDIT,
@@ -69,3 +70,12 @@ def test_notes_go_to_the_caller_alone(lines):
     assert f"does not know {SECRET}" in notes and "several frames" in notes
     [line] = lines()[before:]
     assert line.startswith(reply.headers["X-Request-Id"]) and SECRET not in line
+
+
+def test_the_caller_hears_that_settings_did_not_fit_a_jpeg(server, lines, monkeypatch):
+    monkeypatch.setattr(metadata, "_MAX_JPEG_EXIF", 100)
+    body = BODY | {"output_format": "jpeg"}
+    done = server.call(ANSWER, body | {"task": "t2i"}).events[-2]
+    for reply in (done, server.call(GENERATE, body).json):
+        assert "too long for a JPEG" in reply["notes"][0]
+    assert "JPEG" not in "".join(lines())

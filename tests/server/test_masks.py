@@ -1,17 +1,21 @@
 """`mask` and `keep_size` over HTTP, and what they may take of the server's memory."""
 
+import base64
+
 import numpy as np
 import openai
 import pytest
 from PIL import Image, ImageChops
 
-from emu_gen.server import planning, uploads
+from emu_gen.media.metadata import read_settings
+from emu_gen.server import inspection, planning, uploads
 from tests.cli.commands import refuses, succeeds
 from tests.photos import box_mask, changed, photo
 from tests.server.servers import (
     ANSWER,
     EDIT,
     GENERATE,
+    INSPECT,
     data_url,
     file_of,
     library_result,
@@ -107,3 +111,45 @@ def test_the_command_replays_a_masked_edit_on_a_server(server, capsys, tmp_path,
     assert not changed(Image.open("again.png"), Image.open("first.png")).any()
     Image.new("L", SIZE).save("mask.png")
     assert "--mask: mask.png is empty" in refuses(capsys, *edit)
+
+
+def test_strokes_on_a_clear_layer_need_a_mode_but_on_openais_route(server, capsys, tmp_path):
+    strokes = Image.new("RGBA", SIZE, "red")
+    strokes.putalpha(WHITE_BOX)
+    body, painted = BODY | {"mask": data_url(file_of(strokes))}, np.asarray(WHITE_BOX) > 0
+
+    def changes(**more):
+        return changed(picture(server.call(EDIT, body | more).json["data"][0]["b64_json"]), SOURCE)
+
+    for found, wanted in ((changes(), ~painted), (changes(mask_mode="painted"), painted)):
+        assert found[wanted].mean() > 0.9 and not found[~wanted].any()
+    error = server.call(ANSWER, body | {"task": "x2i"}).error
+    assert error["param"] == "mask" and 'mask_mode: "painted"' in error["message"]
+
+    SOURCE.save(source := tmp_path / "photo.png")
+    strokes.save(mask := tmp_path / "the mask.png")
+    edit = "edit", "a", "--server", server.url, "--image", source, "--mask", mask
+    refusal = refuses(capsys, *edit, "-o", tmp_path / "out.png")
+    assert f"--mask: {mask} has transparency" in refusal and "--mask-mode painted" in refusal
+    succeeds(capsys, *edit, "--mask-mode", "painted", "-o", tmp_path / "out.png")
+    found = changed(Image.open(tmp_path / "out.png"), SOURCE)
+    assert found[painted].any() and not found[~painted].any()
+
+
+def test_a_masked_edit_in_a_lossy_format_has_a_note(server):
+    for format, is_noted in (("png", False), ("webp", True)):
+        notes = server.call(EDIT, BODY | {"mask": MASK, "output_format": format}).json["notes"]
+        assert any("is lossy" in note for note in notes) == is_noted
+
+
+@pytest.mark.parametrize("format", ["png", "jpeg"])
+def test_a_served_edit_holds_only_digests_which_inspect_can_match(server, monkeypatch, format):
+    for module in (planning, inspection):
+        monkeypatch.setattr(module, "LARGE_PICTURE", 100 * 100)
+    source = server.call(INSPECT, {"image": BODY["image"]}).json
+    for fields, digest in (({}, "digest"), ({"mask": MASK}, "full_size_digest")):
+        [made] = server.call(EDIT, BODY | fields | {"output_format": format}).json["data"]
+        stored = read_settings(data := base64.b64decode(made["b64_json"]))
+        assert not stored.references[0].codes and (stored.mask is None or stored.mask.is_encrypted)
+        settings = server.call(INSPECT, {"image": data_url(data)}).json["settings"]
+        assert settings["reference_digests"] == [source[digest]]

@@ -99,7 +99,7 @@ def test_a_result_is_edited_from_its_own_codes(client):
 def test_the_caller_hears_what_was_dropped(client):
     gif = file_of(RED, "GIF", save_all=True, append_images=[Image.new("RGB", RED.size)])
     notes = client.images.edit(prompt="a", image=gif).notes
-    assert "the picture has several frames. The first is used." in notes
+    assert "image 1 has several frames. The first is used." in notes
     assert not any("--" in note for note in notes)
 
 

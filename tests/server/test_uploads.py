@@ -8,6 +8,7 @@ import time
 import pytest
 from PIL import Image
 
+from emu_gen.pipeline import references
 from emu_gen.server import planning, replies, uploads
 from tests.server.servers import ANSWER, EDIT, GENERATE, INSPECT, data_url, file_of, wait_until
 
@@ -63,10 +64,10 @@ def test_uploads_share_a_budget_that_small_requests_need_not_wait_for(server, mo
 
 def test_huge_pictures_are_shrunk_and_let_small_ones_go_first(server, monkeypatch):
     monkeypatch.setattr(planning, "LARGE_PICTURE", 100 * 100)
-    read, order, go_on = planning.open_picture, [], threading.Event()
+    read, order, go_on = references.open_picture, [], threading.Event()
 
-    def slow(*arguments):
-        order.append((picture := read(*arguments)).size)
+    def slow(*arguments, **options):
+        order.append((picture := read(*arguments, **options)).size)
         go_on.wait()
         return picture
 
@@ -77,7 +78,7 @@ def test_huge_pictures_are_shrunk_and_let_small_ones_go_first(server, monkeypatc
         wait_until(lambda: server.metric("emu_gen_upload_bytes") > held and order)
         return call
 
-    monkeypatch.setattr(planning, "open_picture", slow)
+    monkeypatch.setattr(references, "open_picture", slow)
     calls = [send(side) for side in (400, 400, 20)]
     go_on.set()
     assert [call.finish().status for call in calls] == [200] * 3
