@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from PIL.Image import Image
 
 from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.checkpoint.settings import ANY_WORD
 from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.spec import JobSpec, Lengths, count_branches
 from emu_gen.errors import OptionError, TooLongError
@@ -232,7 +233,7 @@ def plain_words(text: str) -> list[str]:
 
 def _remarks(request: Request, checkpoint: Checkpoint) -> list[str]:
     notes = []
-    if known := checkpoint.settings.words:
+    if (known := checkpoint.settings.words) and ANY_WORD not in known:
         given = plain_words(f"{request.prompt} {request.negative_prompt or ''}")
         if unknown := [word for word in dict.fromkeys(given) if word not in known]:
             notes.append(

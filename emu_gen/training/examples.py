@@ -63,12 +63,7 @@ class PictureFile(NamedTuple):
 
     def open(self, content: bytes | None = None) -> Image:
         """`content` is what `read` gave, where the picture must be of those very bytes."""
-        if self.place is None and content is None:
-            return open_picture(self.path)
-        try:
-            return open_picture(content or self.read())
-        except InputError as error:
-            raise InputError(f"{self}: ", error.message) from None
+        return open_picture(self.read() if content is None else content, name=str(self))
 
     def __str__(self) -> str:
         return str(self.path) + ("" if self.place is None else f", picture {self.place + 1}")

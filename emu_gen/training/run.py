@@ -75,7 +75,7 @@ def train(
     kept, held = batches.split(len(examples), h.held_out, h.seed)
     tokens = _tokens_a_pass(dataset.longest, h.batch_size, processes.size)
     if h.samples:
-        processes.on_first(lambda: samples.check_folder(folder))
+        processes.on_first(lambda: samples.check_folder(folder, h.samples, examples))
     with state.opened(identity):
         if not (was_finished := state.is_finished):
             processes.together(lambda: memory.check_fits(spec, tokens, processes))

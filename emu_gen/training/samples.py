@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from emu_gen.errors import EmuError, InputError
-from emu_gen.io.files import check_writable, write_whole
+from emu_gen.io.files import check_writable, refuse_overwriting, write_whole
 from emu_gen.media.metadata import save_picture
 from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
@@ -32,7 +32,7 @@ def paths_for(output: Path, count: int) -> list[Path]:
     return [folder_for(output) / f"{index + 1}.png" for index in range(count)]
 
 
-def check_folder(output: Path) -> None:
+def check_folder(output: Path, count: int, examples: Sequence[Example]) -> None:
     """Samples replace those of an earlier run, and never a file of the user's."""
     check_writable((folder := folder_for(output)) / SAMPLES_MARK)
     if not os.path.lexists(folder / SAMPLES_MARK) and any(folder.glob("*")):
@@ -40,6 +40,7 @@ def check_folder(output: Path) -> None:
             f"the samples would go to {folder}, which holds other files. Give -o another name, or "
             "give --samples 0."
         )
+    refuse_overwriting(paths_for(output, count), (p.path for one in examples for p in one.pictures))
 
 
 def make_samples(

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from emu_gen.media.metadata import save_picture
 from emu_gen.media.story import StoryFolder
 from emu_gen.media.story_file import write_story
 from emu_gen.model.placement import place
-from emu_gen.stream.parser import TextSegment, parse
+from emu_gen.stream.parser import ImageSegment, TextSegment, parse
 from emu_gen.training.batches import batch_for_step
 from emu_gen.training.data import find_examples
 from emu_gen.training.dataset import Dataset
@@ -339,8 +340,9 @@ def test_another_encoder_does_not_get_the_cached_codes(pictures, tiny, tmp_path,
 def test_an_example_is_the_sequence_that_sampling_went_through(pictures, tiny, tmp_path):
     request = Request("make it red", images=[pictures / "1.png"], area=48 * 48, max_text_tokens=0)
     with Pipeline.load(ModelOptions(model=tiny, device="cpu")) as pipeline:
-        result = pipeline.generate(request)
-        prompt = pipeline.plan(request).spec(result.settings[0].references).prompt
+        result = pipeline.generate(replace(request, embed_references=True))
+        references = [ImageSegment(one.grid, one.codes) for one in result.settings[0].references]
+        prompt = pipeline.plan(request).spec(references).prompt
         ending = (
             pipeline.checkpoint.vocabulary.answer_end,
             pipeline.checkpoint.vocabulary.sequence_end,

@@ -183,12 +183,17 @@ def test_the_adapters_folder_holds_nothing_of_the_data(pictures, tmp_path, capsy
     held = b"".join(path.read_bytes() for path in out.rglob("*") if path.is_file()).lower()
     assert b"zebulon" not in held and b"holiday" not in held
     assert found(data) == before
+    asking = ["generate", "a zebulon", "--model", "demo", "--size", "32x32", "-o", data / "a.png"]
+    assert "does not know" not in succeeds(capsys, *asking, "--lora", out).err
 
 
 def test_samples_replace_no_file_of_the_users(pictures, tiny, tmp_path, capsys):
     data = pictures.rename(tmp_path / "style-samples")
-    message = refuses(capsys, *command(data, tiny, tmp_path / "style", "--samples", 1))
-    assert "--samples 0" in message and not (tmp_path / "style").exists()
+    training = command(data, tiny, tmp_path / "style", "--samples", 1)
+    assert "--samples 0" in refuses(capsys, *training)
+    (data / ".emu-gen-samples").touch()
+    assert "1.png is an input" in refuses(capsys, *training)
+    assert not (tmp_path / "style").exists()
 
 
 @pytest.mark.slow
