@@ -107,7 +107,9 @@ class RemoteModel:
         except KeyRefusedError as error:
             if is_trusted:
                 raise
-            raise InputError(f"{error} Also set {SERVER_VARIABLE} to this address.") from None
+            raise InputError(
+                error.message, f" Also set {SERVER_VARIABLE} to this address."
+            ) from None
         with closing(pipeline):
             yield pipeline
 

@@ -120,14 +120,14 @@ def make_plan(
     origins = tuple(one.origin for one in read)
     plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt, canvas, origins)
     if request.area is None:
-        plan = _shrink_to_fit(plan, pictures)
+        plan = _shrink_to_fit(plan, pictures, vq)
         usual = [references.usual_grid(one, area, stride) for one in pictures]
         plan = replace(plan, area_replays=usual == [one.grid for one in plan.references])
     _check_length(plan.lengths, checkpoint.config.max_positions)
     return plan
 
 
-def _shrink_to_fit(plan: Plan, pictures: Sequence[Image | Encoded]) -> Plan:
+def _shrink_to_fit(plan: Plan, pictures: Sequence[Image | Encoded], vq: str | None) -> Plan:
     """Shrinks the references after the first, if the model has too few positions for them.
 
     The steps are coarse, so that a slightly different prompt gives the same grids.
@@ -141,7 +141,7 @@ def _shrink_to_fit(plan: Plan, pictures: Sequence[Image | Encoded]) -> Plan:
         area, sized = plan.request.area * eighths // 8, [*plan.references]
         for index, picture in enumerate(pictures[1:], 1):
             if references.usual_grid(picture, area, stride).codes < sized[index].grid.codes:
-                sized[index] = references.prepare(picture, area, stride, None, False, ignore)
+                sized[index] = references.prepare(picture, area, stride, vq, False, ignore)
         shrunk = replace(plan, references=sized)
         if max(plan.lengths.prompts) - max(shrunk.lengths.prompts) >= excess + _ROOM_FOR_TEXT:
             sizes = " and ".join(_size(one.grid, stride) for one in sized[1:])

@@ -225,3 +225,10 @@ def test_the_example_workflows(comfy):
 def test_the_registrys_version_is_the_packages():
     metadata = tomllib.loads((FOLDER / "pyproject.toml").read_text())
     assert metadata["project"]["version"] == emu_gen.__version__
+
+
+def test_the_install_command_upgrades_transformers_too(monkeypatch):
+    """Version 4 cannot be imported beside our huggingface_hub, and ComfyUI imports it."""
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
+    with pytest.raises(ImportError, match=r'pip install .* "transformers>=5"'), installed(FOLDER):
+        pass

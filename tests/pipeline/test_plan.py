@@ -7,7 +7,10 @@ from PIL import Image
 from emu_gen import InputError, Request
 from emu_gen.checkpoint.settings import ModelSettings
 from emu_gen.families.emu35 import by_name
+from emu_gen.media.metadata import attach
+from emu_gen.media.settings import Settings
 from emu_gen.pipeline.plan import make_plan
+from emu_gen.pipeline.references import Unencoded
 from emu_gen.request import Encoded
 from emu_gen.sizes import Grid
 from tests.engines import checkpoint_of
@@ -146,6 +149,15 @@ def test_later_references_shrink_to_fit_the_models_positions(plan, tiny):
     for options in ({"area": 1024 * 1024}, {"size": "2048x2048"}):
         with pytest.raises(InputError, match="16,384 positions"):
             plan(model=model, images=images, **options)
+
+
+def test_a_shrunk_reference_gives_no_codes_of_another_vq_network(tiny):
+    own = Grid(60, 60)  # which is the grid that it is shrunk to
+    attach(picture := blank(64, 64), Settings({}, {"vq": "other"}, own, (0,) * own.codes))
+    checkpoint = checkpoint_of(tiny)
+    checkpoint = replace(checkpoint, config=replace(checkpoint.config, max_positions=16_384))
+    last = make_plan(Request("a", images=[picture] * 3), checkpoint, "ours").references[-1]
+    assert isinstance(last, Unencoded) and last.grid == own
 
 
 def test_notes_about_pictures_are_in_the_plan_and_not_in_the_log(plan, caplog):
