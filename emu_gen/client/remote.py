@@ -1,5 +1,6 @@
 """`RemotePipeline`: the methods of `Pipeline` that a front end needs, served over HTTP."""
 
+import logging
 import os
 from collections.abc import Callable, Collection, Generator, Hashable
 from typing import Any
@@ -16,6 +17,8 @@ from emu_gen.messages import Message, Option, Part
 from emu_gen.options import OPTIONS, Lora, ModelOptions
 from emu_gen.pipeline.events import Done, Event, Result
 from emu_gen.request import Request
+
+log = logging.getLogger("emu_gen")
 
 
 class RemotePipeline:
@@ -57,6 +60,8 @@ class RemotePipeline:
             if name not in ("model", "lora", *self._model.options):
                 raise OptionError(name, f"a server fixes this when it starts. {remedy}")
             self._require(name, wanted, remedy)
+        if options.model and not options.lora and self._model.adapters:
+            log.warning("The server runs that model with the adapters %s.", self._shown("lora"))
 
     def prepare_replay(self, made_with: dict[str, Any], given: Collection[str]) -> None:
         """Refuses unless the server runs the model as a picture's `Settings.model` describes it.

@@ -279,6 +279,7 @@ def test_a_replay_needs_the_pictures_adapters(capsys, server, adapted, tiny, tmp
             refusal = refuses(capsys, *there, "--from", "plain.png", *model)
             assert "made with none. To replay the picture anyway, add --lora ink:0.5." in refusal
         succeeds(capsys, *there, "--from", "plain.png", "--lora", "ink:0.5")
+        assert "adapters ink:0.5" in succeeds(capsys, *there, "a", *QUICK, "--model", tiny).err
         assert "with ink:0.5, not ink:1.0" in refuses(capsys, *there, "a", "--lora", "ink")
     refusal = refuses(capsys, "generate", "--from", "ink.png")
     assert "runs with no adapter" in refusal and f"add --model {tiny.name}." in refusal
