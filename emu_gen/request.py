@@ -94,7 +94,7 @@ class Request:
     size: tuple[int, int] | None = option(
         values.size,
         "WxH",
-        "the output in pixels, width first (default: from --aspect and --area)",
+        "the output in pixels, width first (default: from the aspect and the area)",
         pictures_only=True,
         lookalikes="width height w h resolution",
     )
@@ -158,8 +158,8 @@ class Request:
         aliases="image_temperature",
         lookalikes="temp",
     )
-    text_top_k: int | None = option(values.whole(1), "N", "as --top-k, for text (default: 1024)")
-    text_top_p: float | None = option(_share, "X", "as --top-p, for text (default: 0.9)")
+    text_top_k: int | None = option(values.whole(1), "N", "top-k for text (default: 1024)")
+    text_top_p: float | None = option(_share, "X", "top-p for text (default: 0.9)")
     text_temperature: float | None = option(values.real(0, 100), "X", "for text (default: 1)")
     max_text_tokens: int | None = option(
         values.whole(0),

@@ -7,11 +7,9 @@ from pydantic import Field, TypeAdapter, create_model
 
 from emu_gen import __version__
 from emu_gen.io.declarations import declared
-from emu_gen.messages import Message
 from emu_gen.request import MAX_REFERENCES, Request
 from emu_gen.server import schemas
 from emu_gen.server.bodies import MAX_TEXT, Codes
-from emu_gen.server.errors import as_field
 from emu_gen.server.fields import HINTS, ApiFields, route_fields
 
 _JSON, _FORM, _EVENTS = "application/json", "multipart/form-data", "text/event-stream"
@@ -116,5 +114,5 @@ def _field(name: str) -> Any:
     if own := ApiFields.model_fields.get(name):
         return own.annotation, own
     kind: Any = next(one.type for one in dataclasses.fields(Request) if one.name == name)
-    description = Message(declared(Request)[name].help).render(as_field)
+    description = declared(Request)[name].help
     return kind | str if name in ("size", "area") else kind, Field(None, description=description)

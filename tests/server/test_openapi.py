@@ -33,6 +33,7 @@ def validate(value, content, document):
 
 def test_it_is_an_openapi_document(document):
     assert OpenAPI.model_validate(document).security == [{"apiKey": []}]
+    assert "--" not in str(document)  # A caller has no flags.
 
 
 @pytest.mark.parametrize(
