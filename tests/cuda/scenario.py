@@ -25,6 +25,7 @@ from tests.cuda import null_gpu, probes
 from tests.cuda.cards import CARDS, CASES
 from tests.cuda.probes import GIB
 from tests.cuda.server_load import serve_mixed_load
+from vq_decoder import compiling
 
 PICTURE = Request("A red fox asleep in the snow", size=(1024, 1024), seed=0)
 
@@ -153,6 +154,7 @@ if __name__ == "__main__":
     if null_gpu.is_active():
         cudnn = null_gpu.replace_cudnn()
         null_gpu.skip_reading_weights()
+        compiling._AUTOTUNE.clear()  # Inductor's own would take long, to choose by made-up times
     probes.end_text_after(32)
     probes.cap_memory(CARDS[case.gigabytes])
     report = run(case, folder, path.parent)
