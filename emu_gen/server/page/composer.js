@@ -1,12 +1,13 @@
 /** The form: it shows the fields that the task takes, and remembers what is typed. */
 
-import { Failure } from "./api.js";
-import { byId, element, reveal } from "./dom.js";
+import { refusal } from "./api.js";
+import { byId, element, reveal, showLines } from "./dom.js";
 import { clearFieldErrors } from "./field-errors.js";
-import { addFiles, allowMask, finishedReferences, setReferences } from "./references.js";
+import { model, watchModel } from "./model.js";
+import { addFiles, hasReferences, setReferences, showReferencesFor } from "./references.js";
 import { loadFields, saveFields } from "./storage.js";
 
-/** @import { Draft, Inspection, Model } from "./types.js" */
+/** @import { Model } from "./types.js" */
 
 /** @type {Record<string, string | undefined>} */
 const HINTS = {
@@ -20,6 +21,8 @@ const HINTS = {
 const form = byId("composer", HTMLFormElement);
 const prompt = byId("prompt", HTMLTextAreaElement);
 const shape = byId("aspect", HTMLSelectElement);
+const otherShape = byId("other-shape", HTMLOptionElement);
+const warning = byId("warning", HTMLElement);
 const more = byId("more", HTMLDetailsElement);
 const tabs = /** @type {HTMLInputElement[]} */ ([...form.querySelectorAll("[name=task]")]);
 const controls = /** @type {HTMLInputElement[]} */ ([
@@ -28,8 +31,9 @@ const controls = /** @type {HTMLInputElement[]} */ ([
 const moreControls = controls.filter((control) => more.contains(control));
 const plainPlaceholders = new Map(controls.map((control) => [control, control.placeholder]));
 
-/** @type {Model | undefined} */
-let model;
+/** @type {Map<string, string>} A shape that suits one task would distort another's result. */
+const shapesByTask = new Map();
+let shownModel = "";
 
 function task() {
   return tabs.find((tab) => tab.checked)?.value ?? "t2i";
@@ -52,12 +56,15 @@ function valuesOf(chosen) {
 /** @param {Record<string, string | undefined>} fields */
 function setFields(fields) {
   for (const tab of tabs) tab.checked ||= tab.value === fields.task && !tab.disabled;
+  otherShape.value = otherShape.text = "";
+  if (![...shape.options].some(({ value }) => value === (fields.aspect ?? ""))) {
+    otherShape.value = otherShape.text = fields.aspect ?? "";
+  }
+  otherShape.hidden = !otherShape.value;
   for (const control of controls) {
-    if (control.type === "checkbox") control.checked = Boolean(fields[control.name]);
+    if (control.type === "checkbox") control.checked = fields[control.name] === "true";
     else control.value = fields[control.name] ?? "";
   }
-  if (fields.size && !fields.aspect) shape.value = "size";
-  if (shape.selectedIndex < 0) shape.value = "";
   showTask();
   edited();
 }
@@ -68,6 +75,7 @@ function edited() {
   const badge = byId("changed", HTMLElement);
   badge.hidden = changed.length === 0;
   badge.textContent = `${changed.length} changed`;
+  shapesByTask.set(task(), shape.value);
   saveFields(valuesOf(controls));
 }
 
@@ -83,7 +91,8 @@ function showTask() {
   }
   prompt.placeholder = HINTS[task()] ?? "";
   byId("examples", HTMLElement).replaceChildren(...examples.map(exampleItem));
-  allowMask(task() === "x2i");
+  byId("usual-shape", HTMLElement).textContent = task() === "x2i" ? "As reference" : "Default";
+  showReferencesFor(task());
 }
 
 /**
@@ -91,10 +100,23 @@ function showTask() {
  * @param {string} name
  * @param {unknown} value
  */
-function textOf(name, value) {
+export function textOf(name, value) {
   const side = Math.sqrt(Number(value));
   if (name === "area" && Number.isInteger(side)) return `${side}x${side}`;
   return Array.isArray(value) ? value.join("x") : String(value);
+}
+
+/**
+ * The form's value for a shape, which the API reports as width / height.
+ * @param {unknown} aspect
+ */
+export function shapeFor(aspect) {
+  if (typeof aspect !== "number") return String(aspect);
+  const named = [...shape.options].find(({ value }) => {
+    const [width = 0, height = 0] = value.split(":").map(Number);
+    return width / height === aspect;
+  });
+  return named?.value ?? `${aspect}:1`;
 }
 
 /** @param {string} text */
@@ -106,18 +128,24 @@ function exampleItem(text) {
   return element("li", {}, element("button", { type: "button", title: text, onclick }, text));
 }
 
-/** @param {string} name */
-function chooseTask(name) {
-  setFields({ ...valuesOf(controls), task: name });
+/**
+ * @param {string} name
+ * @param {string} [aspect]
+ */
+function chooseTask(name, aspect = shapesByTask.get(name)) {
+  setFields({ ...valuesOf(controls), task: name, aspect });
 }
 
 /** @param {Model} loaded */
-export function setModel(loaded) {
-  if (JSON.stringify(loaded) === JSON.stringify(model)) return;
-  model = loaded;
+function showModel(loaded) {
+  if (JSON.stringify(loaded) === shownModel) return;
+  shownModel = JSON.stringify(loaded);
   for (const tab of tabs) {
     tab.disabled = !loaded.tasks[tab.value];
     tab.parentElement?.toggleAttribute("hidden", tab.disabled);
+  }
+  for (const count of byId("n", HTMLSelectElement).options) {
+    count.disabled = Number(count.value) > loaded.limits.n;
   }
   chooseTask(offers(task()) ? task() : (tabs.find((tab) => !tab.disabled)?.value ?? "t2i"));
 }
@@ -125,7 +153,7 @@ export function setModel(loaded) {
 /** @param {File[]} files */
 export function addReferences(files) {
   if (task() === "t2i") {
-    if (!offers("x2i")) throw new Failure("page", "This model takes no references.");
+    if (!offers("x2i")) throw refusal("This model takes no references.");
     chooseTask("x2i");
   }
   clearFieldErrors();
@@ -139,67 +167,50 @@ export function addReferences(files) {
  */
 export function editPicture(file) {
   setReferences([]);
-  chooseTask("x2i");
+  chooseTask("x2i", "");
+  showLines(warning, []);
   addReferences([file]);
   prompt.focus({ preventScroll: true });
   prompt.select();
 }
 
-/** @param {Draft} draft */
-export function reuse({ fields, references }) {
-  if (!offers(fields.task)) {
-    throw new Failure("page", "These settings are for a task that is not offered here.");
-  }
+/**
+ * Replaces what the form holds by the fields of a request.
+ * @param {Record<string, string>} fields
+ * @param {string} text A warning, which stays until Start is pressed. It may be empty.
+ */
+export function fillForm(fields, text) {
+  if (!offers(fields.task))
+    throw refusal("These settings are for a task that is not offered here.");
   clearFieldErrors();
-  setFields(fields);
-  if (fields.task !== "t2i") setReferences(references);
+  setFields(fields.size ? { ...fields, aspect: "size" } : fields);
+  showLines(warning, [text]);
   prompt.focus({ preventScroll: true });
   reveal(form, "start");
 }
 
-/**
- * The form's fields for the settings in a picture. Those that are the defaults here stay empty.
- * @param {Record<string, unknown>} request
- * @param {Inspection["size"]} size
- */
-export function fieldsFor(request, size) {
-  const defaults = model?.tasks[String(request.task)]?.defaults ?? {};
-  const differing = Object.entries(request).filter(
-    ([name, value]) => value != null && String(value) !== String(defaults[name]),
-  );
-  const fields = Object.fromEntries(differing.map(([name, value]) => [name, textOf(name, value)]));
-  if (fields.aspect && fields.aspect !== "auto") {
-    const named = [...shape.options].find(({ value }) => {
-      const [width = 0, height = 0] = value.split(":").map(Number);
-      return width / height === request.aspect;
-    });
-    Object.assign(fields, named ? { aspect: named.value } : { aspect: "", size });
-  }
-  return fields;
-}
-
-/** Waits for references that are being read. Resolves to undefined if one of them is refused. */
-export async function finishedDraft() {
+/** The fields of the request that the form holds. Raises if something is missing. */
+export function checkedFields() {
   clearFieldErrors();
   const shown = controls.filter((control) => !control.closest("[hidden]"));
   /** @type {Record<string, string>} */
-  const fields = valuesOf(shown.filter((one) => !(one.name === "aspect" && one.value === "size")));
-  const references = fields.task === "t2i" ? [] : await finishedReferences();
-  if (!references) return undefined;
-  if (fields.task === "x2i" && !references.length) {
-    throw new Failure("page", "Add the picture that you want to edit.", "image");
+  const fields = valuesOf(shown);
+  if (fields.task === "x2i" && !hasReferences()) {
+    throw refusal("Add the picture that you want to edit.", "image");
   }
-  if (!fields.prompt) throw new Failure("page", "Write a prompt first.", "prompt");
-  if (shape.value === "size" && fields.task !== "ask" && !fields.size) {
-    throw new Failure("page", "Write the size in pixels, such as 1024x768.", "size");
+  if (!fields.prompt) throw refusal("Write a prompt first.", "prompt");
+  if (fields.aspect === "size") {
+    if (!fields.size) throw refusal("Write the size in pixels, such as 1024x768.", "size");
+    delete fields.aspect;
   }
-  return { fields, references };
+  showLines(warning, []);
+  return fields;
 }
 
 form.oninput = (event) => {
   clearFieldErrors();
-  if (tabs.some((tab) => tab === event.target)) showTask();
-  edited();
+  if (tabs.some((tab) => tab === event.target)) chooseTask(task());
+  else edited();
 };
 form.onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {
@@ -212,3 +223,4 @@ byId("reset-settings", HTMLButtonElement).onclick = () => {
   setFields(valuesOf(controls.filter((control) => !moreControls.includes(control))));
 };
 setFields(loadFields());
+watchModel(showModel);

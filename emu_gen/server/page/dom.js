@@ -1,5 +1,7 @@
 /** Small helpers for elements. Text always goes in as text, and never as markup. */
 
+import { openDialog } from "./dialogs.js";
+
 /**
  * @template {HTMLElement} T
  * @param {string} id
@@ -25,13 +27,13 @@ export function element(tag, properties = {}, ...children) {
   return made;
 }
 
-/** @param {string} name A symbol of icons.svg. */
+/** @param {string} name A symbol of index.html, without its prefix. */
 function icon(name) {
   const namespace = "http://www.w3.org/2000/svg";
   const svg = document.createElementNS(namespace, "svg");
   svg.setAttribute("aria-hidden", "true");
   const use = svg.appendChild(document.createElementNS(namespace, "use"));
-  use.setAttribute("href", `page/icons.svg#${name}`);
+  use.setAttribute("href", `#icon-${name}`);
   return svg;
 }
 
@@ -45,6 +47,16 @@ export function button(iconName, label, onclick) {
   const properties = { title: label, ariaLabel: label, onclick };
   const text = element("span", {}, label);
   return element("button", { type: "button", ...properties }, icon(iconName), text);
+}
+
+/**
+ * Fills a list with the lines that are not empty. Screen readers announce it only if it changes.
+ * @param {HTMLElement} list
+ * @param {string[]} lines
+ */
+export function showLines(list, lines) {
+  if (list.textContent === lines.join("")) return;
+  list.replaceChildren(...lines.filter(Boolean).map((line) => element("li", {}, line)));
 }
 
 /** @type {WeakMap<Blob, string>} */
@@ -75,6 +87,9 @@ let toastTimer = 0;
  */
 export function toast(text, undo) {
   const box = byId("toast", HTMLElement);
+  // A dialog covers all that is not inside it.
+  const parent = openDialog() ?? document.body;
+  if (box.parentNode !== parent) parent.append(box);
   const close = () => box.replaceChildren();
   box.replaceChildren(element("span", {}, text));
   if (undo) box.append(element("button", { onclick: () => [close(), undo()] }, "Undo"));

@@ -20,7 +20,9 @@ export function showFieldError(control, text) {
   const message = element("p", { className: "error", role: "alert" }, text);
   message.id = `error-${form.querySelectorAll(".error").length}`;
   const isPrompt = control.id === "prompt"; // The examples follow it in its field.
-  (isPrompt ? control : (control.closest(".row") ?? control.closest(".field")))?.after(message);
+  let last = isPrompt ? control : (control.closest(".row") ?? control.closest(".field"));
+  while (last?.nextElementSibling?.matches(".error")) last = last.nextElementSibling;
+  last?.after(message);
   control.setAttribute("aria-invalid", "true");
   control.setAttribute("aria-describedby", message.id);
   control.closest("details")?.setAttribute("open", "");

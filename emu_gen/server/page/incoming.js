@@ -1,5 +1,6 @@
 /** The ways in which pictures come in: the file pickers, dropping and pasting. */
 
+import { openDialog } from "./dialogs.js";
 import { byId } from "./dom.js";
 
 /** @typedef {(files: File[]) => unknown} Receiver */
@@ -31,7 +32,7 @@ export function receivePictures(asReferences, asSettings) {
     const files = [...(event.clipboardData?.files ?? [])];
     // Text that is copied from an office program comes with a picture of itself.
     const isText = event.clipboardData?.types.includes("text/rtf");
-    if (!files.length || isText || document.querySelector("dialog[open]")) return;
+    if (!files.length || isText || openDialog()) return;
     event.preventDefault();
     asReferences(files);
   });

@@ -1,56 +1,42 @@
 /** Connects the parts of the page. */
 
-import { Failure, fetchModel, inspect } from "./api.js";
-import { addReferences, fieldsFor, finishedDraft, reuse, setModel } from "./composer.js";
+import { Failure } from "./api.js";
+import { addReferences, checkedFields } from "./composer.js";
 import { byId, toast } from "./dom.js";
 import { showFieldError } from "./field-errors.js";
 import { openGallery } from "./gallery.js";
 import { receivePictures } from "./incoming.js";
-import { restoreReferences } from "./references.js";
+import { connect, refreshModel } from "./model.js";
+import { askForReferences, finishedReferences, restoreReferences } from "./references.js";
 import { run } from "./run.js";
-import { setRunning, setStatus, showFailure } from "./stage.js";
-import { controlFor, counted, explain } from "./wording.js";
-
-const RETRY_MS = 3000;
+import { reuseFile } from "./settings.js";
+import { beginRequest, endRequest, setStatus, showFailure } from "./stage.js";
+import { controlFor, explain } from "./wording.js";
 
 let running = false;
-let retryTimer = 0;
-let modelName = "";
 
-/** Asks which model is loaded, since a restart can change it. Goes on asking until it is told. */
-async function connect() {
-  const model = await fetchModel().catch(() => undefined);
-  const label = byId("model", HTMLElement);
-  label.dataset.state = model ? "online" : "offline";
-  if (label.textContent !== (model?.id ?? "Offline")) label.textContent = model?.id ?? "Offline";
-  clearTimeout(retryTimer);
-  if (model) {
-    modelName = model.id;
-    setModel(model);
-  } else {
-    retryTimer = setTimeout(connect, RETRY_MS);
-  }
-}
-
-async function start() {
-  if (running) return;
+/** @param {Record<string, string>} fields */
+async function start(fields) {
   const controller = new AbortController();
   const { signal } = controller;
-  const stopped = new Promise((resolve) => signal.addEventListener("abort", resolve));
+  /** @type {Promise<never>} */
+  const stopped = new Promise((_, reject) => signal.addEventListener("abort", reject));
   running = true;
-  setRunning(() => controller.abort());
-  setStatus("Sending…");
+  beginRequest(fields.prompt ?? "", () => controller.abort());
   try {
-    const draft = await Promise.race([finishedDraft(), stopped.then(() => undefined)]);
-    if (draft) await run(draft, signal);
-    else setStatus(signal.aborted ? "Stopped." : "");
+    const reading = fields.task === "t2i" ? [] : finishedReferences();
+    // Asking for the model first finds a dead connection sooner than an upload could.
+    const ready = Promise.all([reading, refreshModel()]);
+    const [references, { limits }] = await Promise.race([ready, stopped]);
+    askForReferences(undefined);
+    await run({ fields, references }, signal, limits.heartbeat_seconds);
   } catch (error) {
-    setStatus(signal.aborted ? "Stopped." : "");
+    setStatus(signal.aborted ? "Stopped." : "Failed.");
     if (!signal.aborted) report(error);
+    connect();
   } finally {
     running = false;
-    setRunning(undefined);
-    connect();
+    endRequest();
   }
 }
 
@@ -61,34 +47,17 @@ function report(error) {
   else showFailure(explain(error));
 }
 
-/** @param {File} file */
-async function reuseSettingsOf(file) {
-  const { settings, size, notes } = await inspect(file);
-  if (!settings) {
-    throw new Failure(
-      "page",
-      [`${file.name} holds no settings that can be used.`, ...notes].join(" "),
-    );
-  }
-  reuse({ fields: fieldsFor(settings.request, size), references: [] });
-  const lines = [`The settings of ${file.name} are loaded.`];
-  if (settings.references) {
-    const mask = settings.mask ? ", and paint its mask" : "";
-    lines.push(`Add its ${counted(settings.references, "reference")} again${mask}.`);
-  }
-  if (settings.model && settings.model !== modelName) {
-    lines.push(`It was made with ${settings.model}, so the result will differ.`);
-  }
-  toast(lines.join(" "));
-}
-
 byId("composer", HTMLFormElement).onsubmit = (event) => {
   event.preventDefault();
-  start();
+  try {
+    if (!running) start(checkedFields());
+  } catch (error) {
+    report(error);
+  }
 };
 receivePictures(
   async (files) => addReferences(files),
-  ([file]) => file && reuseSettingsOf(file),
+  ([file]) => file && reuseFile(file),
 );
 addEventListener("unhandledrejection", (event) => {
   if (event.reason instanceof Failure) event.preventDefault();

@@ -1,5 +1,7 @@
 /** The dialog in which a mask is painted, by mouse, finger, pen or keyboard. */
 
+import { refusal } from "./api.js";
+import { showDialog } from "./dialogs.js";
 import { byId, urlOf } from "./dom.js";
 import { canvasFile, contextOf } from "./pictures.js";
 
@@ -36,7 +38,9 @@ let position = { x: 0, y: 0 };
 export async function paintMask(reference) {
   const source = byId("mask-source", HTMLImageElement);
   source.src = urlOf(reference.preview);
-  await source.decode();
+  await source.decode().catch(() => {
+    throw refusal(`The browser cannot show ${reference.name} until the server has read it.`);
+  });
   const scale = Math.ceil(MIN_SIDE / Math.max(source.naturalWidth, source.naturalHeight));
   canvas.width = source.naturalWidth * scale;
   canvas.height = source.naturalHeight * scale;
@@ -48,13 +52,20 @@ export async function paintMask(reference) {
   paintTool.checked = true;
   cursor.hidden = true;
   redraw();
-  dialog.returnValue = "";
-  dialog.showModal();
-  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-  if (dialog.returnValue !== "done") return reference.mask;
+  showDialog(dialog);
+  // From here on nothing waits, so the mask is in the form before Start can be pressed.
+  const isKept = await new Promise((resolve) => {
+    byId("mask-cancel", HTMLButtonElement).onclick = () => resolve(false);
+    // Escape and Back keep the strokes too.
+    const keep = () => resolve(true);
+    byId("mask-done", HTMLButtonElement).onclick = dialog.oncancel = keep;
+    dialog.onclose = () => dialog.open || keep();
+  });
+  dialog.close();
+  if (!isKept || !strokes.length) return reference.mask;
   const { data } = context.getImageData(0, 0, canvas.width, canvas.height);
   const isPainted = data.some((level, at) => at % 4 === 3 && level >= 128);
-  return isPainted ? canvasFile(canvas) : undefined;
+  return isPainted ? canvasFile(canvas, "png") : undefined;
 }
 
 function longSide() {
@@ -158,5 +169,3 @@ byId("mask-clear", HTMLButtonElement).onclick = () => {
   strokes.push({ erases: true, width: 4 * longSide(), points: [{ x: 0, y: 0 }] });
   redraw();
 };
-byId("mask-cancel", HTMLButtonElement).onclick = () => dialog.close();
-byId("mask-done", HTMLButtonElement).onclick = () => dialog.close("done");

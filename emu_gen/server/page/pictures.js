@@ -21,14 +21,14 @@ export function contextOf(canvas) {
 }
 
 /**
+ * Unlike `toBlob`, which waits until the browser is idle, this gives the file at once.
  * @param {HTMLCanvasElement} canvas
- * @param {string} [type]
- * @returns {Promise<Blob>}
+ * @param {"png" | "jpeg"} format
  */
-export function canvasFile(canvas, type = "image/png") {
-  return new Promise((resolve, reject) => {
-    canvas.toBlob((blob) => (blob ? resolve(blob) : reject(new Error("Out of memory."))), type);
-  });
+export function canvasFile(canvas, format) {
+  const [, base64] = canvas.toDataURL(`image/${format}`).split(",");
+  if (!base64) throw new Error("Out of memory.");
+  return fileOf(base64, format);
 }
 
 /**
@@ -48,19 +48,37 @@ export async function thumbnailOf(file) {
   const context = contextOf(canvas);
   context.imageSmoothingQuality = "high";
   context.drawImage(picture, 0, 0, canvas.width, canvas.height);
-  return canvasFile(canvas, "image/jpeg");
+  return canvasFile(canvas, "jpeg");
 }
 
 /**
- * The mask as the API takes it: transparent where it is painted, and opaque elsewhere.
+ * The mask in the one form that cannot be misread: white where it is painted, and black elsewhere.
  * @param {Blob} painted
  */
 export async function maskForApi(painted) {
   const picture = await createImageBitmap(painted);
   const canvas = blankCanvas(picture.width, picture.height);
   const context = contextOf(canvas);
-  context.fillRect(0, 0, canvas.width, canvas.height);
-  context.globalCompositeOperation = "destination-out";
   context.drawImage(picture, 0, 0);
-  return canvasFile(canvas);
+  Object.assign(context, { globalCompositeOperation: "source-in", fillStyle: "white" });
+  context.fillRect(0, 0, canvas.width, canvas.height);
+  Object.assign(context, { globalCompositeOperation: "destination-over", fillStyle: "black" });
+  context.fillRect(0, 0, canvas.width, canvas.height);
+  return canvasFile(canvas, "png");
+}
+
+/**
+ * A PNG of ours without the chunk that holds its settings as JSON.
+ * @param {Blob} file
+ */
+export async function withoutSettings(file) {
+  const bytes = await file.arrayBuffer();
+  // After the signature, each chunk has its length, its type, its data and a checksum.
+  for (let at = 8, end = 0; at < file.size; at = end) {
+    end = at + 12 + new DataView(bytes).getUint32(at);
+    if (new TextDecoder().decode(bytes.slice(at + 8, at + 16)) === "emu-gen\0") {
+      return new Blob([file.slice(0, at), file.slice(end)], { type: file.type });
+    }
+  }
+  return file;
 }

@@ -1,22 +1,31 @@
 /** The references of the form: adding, ordering and removing them, and the first one's mask. */
 
-import { Failure, inspect } from "./api.js";
-import { button, byId, element, toast, urlOf } from "./dom.js";
+import { Failure, inspect, refusal } from "./api.js";
+import { button, byId, element, showLines, toast, urlOf } from "./dom.js";
 import { showFieldError } from "./field-errors.js";
 import { paintMask } from "./mask-editor.js";
+import { checkUpload, connectLater, model, watchModel } from "./model.js";
 import { fileOf } from "./pictures.js";
 import { loadReferences, saveReferences } from "./storage.js";
-import { explain, sentence } from "./wording.js";
+import { counted, explain, sentence } from "./wording.js";
 
 /** @import { Reference } from "./types.js" */
 
 /**
- * A place in the list. It has no reference while the server is reading the file.
- * @typedef {{name: string, reference?: Reference, reading?: Promise<boolean>, abort?: () => void}} Slot
+ * A place in the list. It has no reference until the first try at reading its file.
+ * @typedef {{name: string, reference?: Reference, reading?: AbortController}} Slot
  */
 
-const MAX_REFERENCES = 3;
-const MAX_BYTES = 64 * 2 ** 20;
+/**
+ * A picture whose settings are in the form, and what it knows of its references.
+ * @typedef {{name: string, digests: (string | null)[], mask?: boolean}} Original
+ */
+
+// These failures say nothing about the file.
+const UNREACHED = [
+  ...["connection_lost", "invalid_api_key", "timeout"],
+  ...["queue_full", "uploads_full", "shutting_down"],
+];
 
 const field = byId("references", HTMLElement);
 const list = byId("reference-list", HTMLElement);
@@ -25,28 +34,50 @@ const maskButtons = byId("mask-buttons", HTMLElement);
 
 /** @type {Slot[]} */
 let slots = [];
+/** @type {Reference[]} As they were before the present change. */
+let previous = [];
 /** @type {Slot | undefined} */
 let dragged;
-let masksApply = false;
+/** @type {Original | undefined} */
+let original;
+let task = "";
+let refusals = 0;
+// Files are read in their order, so that one which is refused leaves its place to the next.
+let reads = Promise.resolve();
+
+function limit() {
+  return model?.limits.references ?? Number.POSITIVE_INFINITY;
+}
 
 function ready() {
   return slots.flatMap((slot) => slot.reference ?? []);
 }
 
-/** Waits for the files that are being read. Resolves to undefined if one of them is refused. */
+export function hasReferences() {
+  return slots.length > 0;
+}
+
+/** Waits for the files that are being read, and raises if one of them is left out. */
 export async function finishedReferences() {
-  while (slots.some((slot) => !slot.reference)) {
-    const read = await Promise.all(slots.map((slot) => slot.reference ?? slot.reading));
-    if (read.includes(false)) return undefined;
-  }
+  const before = refusals;
+  while (slots.some((slot) => slot.reading)) await reads;
+  if (refusals > before) throw refusal("A reference is left out. Check the rest, and start again.");
   return ready();
 }
 
 /** @param {Reference[]} references */
 export function setReferences(references) {
-  for (const slot of slots) slot.abort?.();
+  for (const slot of slots) slot.reading?.abort();
   slots = references.map((reference) => ({ name: reference.name, reference }));
+  original = undefined;
+  readUnchecked();
   changed();
+}
+
+/** @param {Original | undefined} picture */
+export function askForReferences(picture) {
+  original = picture?.digests.length ? picture : undefined;
+  render();
 }
 
 export async function restoreReferences() {
@@ -54,58 +85,85 @@ export async function restoreReferences() {
   if (!slots.length) setReferences(kept);
 }
 
-/** @param {boolean} allowed */
-export function allowMask(allowed) {
-  masksApply = allowed;
+/** @param {string} name */
+export function showReferencesFor(name) {
+  task = name;
   render();
 }
 
 /** @param {File[]} files */
 export function addFiles(files) {
   for (const file of files) {
-    if (slots.length >= MAX_REFERENCES) {
-      showFieldError(field, `${file.name} is left out: the limit is ${MAX_REFERENCES} references.`);
-    } else {
-      const controller = new AbortController();
-      /** @type {Slot} */
-      const slot = { name: file.name, abort: () => controller.abort() };
-      slots.push(slot);
-      slot.reading = read(slot, file, controller.signal);
-    }
+    const slot = { name: file.name };
+    slots.push(slot);
+    readInTurn(slot, file);
   }
   render();
+}
+
+function readUnchecked() {
+  for (const slot of slots) {
+    const { reference, reading } = slot;
+    if (reference && !reference.digests && !reading) readInTurn(slot, reference.file);
+  }
 }
 
 /**
  * @param {Slot} slot
- * @param {File} given
+ * @param {Blob} file
+ */
+function readInTurn(slot, file) {
+  slot.reading = new AbortController();
+  const { signal } = slot.reading;
+  reads = reads.then(async () => {
+    try {
+      await read(slot, file, signal);
+    } catch (error) {
+      if (signal.aborted) return;
+      slots = slots.filter((other) => other !== slot);
+      refusals += 1;
+      showFieldError(field, `${slot.name} is left out. ${explain(error)}`);
+    }
+    slot.reading = undefined;
+    changed();
+  });
+}
+
+/**
+ * @param {Slot} slot
+ * @param {Blob} given
  * @param {AbortSignal} signal
- * @returns {Promise<boolean>} False if the file is refused.
  */
 async function read(slot, given, signal) {
-  try {
-    if (given.size > MAX_BYTES) throw new Failure("request_too_large");
-    // A copy, so that it does not matter if the file on disk changes.
-    const bytes = await given.arrayBuffer().catch(() => {
-      throw new Failure("page", "It is not a file that the browser can read.");
-    });
-    const file = new Blob([bytes], { type: given.type });
-    const found = await inspect(file, signal);
-    slot.reference = { name: slot.name, file, preview: fileOf(found.b64_json, "jpeg") };
-    if (found.notes.length) toast(`${slot.name}: ${found.notes.map(sentence).join(" ")}`);
-    return true;
-  } catch (error) {
-    slots = slots.filter((other) => other !== slot);
-    if (!signal.aborted) showFieldError(field, `${slot.name} is left out. ${explain(error)}`);
-    return signal.aborted;
-  } finally {
-    changed();
+  if (slots.indexOf(slot) >= limit()) {
+    throw refusal(`The limit is ${counted(limit(), "reference")}.`);
   }
+  checkUpload(given.size);
+  // A copy, so that it does not matter if the file on disk changes.
+  const bytes = await given.arrayBuffer().catch(() => {
+    throw refusal("It is not a file that the browser can read.");
+  });
+  const file = new Blob([bytes], { type: given.type });
+  const found = await inspect(file, signal).catch((error) => {
+    if (!(error instanceof Failure && UNREACHED.includes(error.code))) throw error;
+    connectLater();
+    return undefined;
+  });
+  const preview = found ? fileOf(found.b64_json, "jpeg") : (slot.reference?.preview ?? file);
+  const digests = found && [found.digest, found.full_size_digest];
+  slot.reference = { ...slot.reference, name: slot.name, file, preview, digests };
+  if (found?.note_parts.length) toast(`${slot.name}: ${found.note_parts.map(sentence).join(" ")}`);
 }
 
 function changed() {
+  const [before, now] = [previous, ready()];
+  const isMasked = new Set(now.map(({ name, mask }) => mask && name));
+  if (before.some(({ name, mask }) => mask && !isMasked.has(name))) {
+    toast("The mask is removed.", () => setReferences(before));
+  }
+  previous = now;
   render();
-  saveReferences(ready()).catch(() => {}); // The form still works, and only a reload empties it.
+  saveReferences(now).catch(() => {}); // The form still works, and only a reload empties it.
 }
 
 /**
@@ -120,7 +178,7 @@ function move(slot, place) {
 
 /** @param {Slot} slot */
 function remove(slot) {
-  slot.abort?.();
+  slot.reading?.abort();
   slots = slots.filter((other) => other !== slot);
   changed();
   addButton.focus();
@@ -148,7 +206,7 @@ function tile(slot, index) {
   if (reference) {
     item.append(element("img", { src: urlOf(reference.preview), alt: name, draggable: false }));
   }
-  if (reference?.mask && index === 0 && masksApply) {
+  if (reference?.mask && task === "x2i") {
     const src = urlOf(reference.mask);
     item.append(element("img", { src, alt: "Its mask", className: "mask", draggable: false }));
   }
@@ -171,12 +229,47 @@ function tile(slot, index) {
   return item;
 }
 
+/**
+ * Says which references the picture needs, and whether those in the list are the right ones.
+ * @param {Original} picture
+ */
+function comparisonWith({ name, digests, mask }) {
+  const lines = Array.from({ length: Math.max(digests.length, slots.length) }, (_, index) => {
+    const [number, own] = [index + 1, slots[index]?.reference?.digests];
+    if (!slots[index]) return `Add the picture that was reference ${number} of ${name}.`;
+    if (index >= digests.length) return `${name} had no reference ${number}.`;
+    if (!own) return "";
+    if (!digests[index]) return `${name} is too old to tell whether reference ${number} is right.`;
+    if (own.includes(digests[index])) return `Reference ${number} is the one that ${name} had.`;
+    const place = digests.findIndex((digest) => digest && own.includes(digest)) + 1;
+    if (place) return `Reference ${number} was reference ${place} of ${name}. Move it there.`;
+    return `Reference ${number} is not the one that ${name} had, so the result will differ.`;
+  });
+  const lacksMask = mask && !slots[0]?.reference?.mask;
+  return [...lines, lacksMask ? `${name} had a mask. Paint it again.` : ""];
+}
+
+function notes() {
+  const lines = slots.flatMap(({ name, reference, reading }, index) => [
+    reference?.mask && index > 0 && task === "x2i"
+      ? `The mask of reference ${index + 1} is not used. Only that of the first is.`
+      : "",
+    reference && !reference.digests && !reading
+      ? `${name} is kept, but the server has not checked it yet.`
+      : "",
+  ]);
+  if (task === "ask" && !slots.length) lines.push("With no reference, the model sees no picture.");
+  return [...lines, ...(original ? comparisonWith(original) : [])];
+}
+
 function render() {
-  list.replaceChildren(...slots.map(tile));
-  addButton.hidden = slots.length >= MAX_REFERENCES;
+  // The files beyond the limit wait for a place, unseen.
+  list.replaceChildren(...slots.slice(0, limit()).map(tile));
+  addButton.hidden = slots.length >= limit();
+  showLines(byId("reference-notes", HTMLElement), notes());
   const [first] = slots;
   const reference = first?.reference;
-  maskButtons.hidden = !(reference && masksApply);
+  maskButtons.hidden = !(reference && task === "x2i");
   if (!first || !reference) return;
   const paint = async () => setMask(first, await paintMask(reference));
   maskButtons.replaceChildren(
@@ -186,3 +279,5 @@ function render() {
       : []),
   );
 }
+
+watchModel(readUnchecked);

@@ -1,12 +1,13 @@
 /** One request, from sending it to its last event. */
 
-import { Failure, requestAnswers } from "./api.js";
+import { bytesOf, Failure, requestAnswers } from "./api.js";
 import { keep } from "./gallery.js";
+import { checkUpload } from "./model.js";
 import { fileOf, maskForApi } from "./pictures.js";
 import { addNote, setStatus, showFailure, showWorks } from "./stage.js";
 import { newId } from "./storage.js";
-import { duration, sentence } from "./wording.js";
-import { isSinglePicture, WorkView } from "./work-view.js";
+import { duration, isSinglePicture, sentence } from "./wording.js";
+import { WorkView } from "./work-view.js";
 
 /** @import { AnswerEvent, Draft, PicturePart, TextPart, Work } from "./types.js" */
 
@@ -21,13 +22,14 @@ async function bodyOf({ fields, references }) {
   for (const { file } of references) body.append("image[]", file);
   const mask = fields.task === "x2i" && references[0]?.mask;
   if (mask) body.append("mask", await maskForApi(mask));
+  checkUpload(bytesOf(body));
   return body;
 }
 
 /** Follows one answer's events, and keeps its view and the gallery up to date. */
 class Answer {
-  /** @type {"waiting" | "reading" | "writing" | "drawing" | "done"} */
-  phase = "waiting";
+  /** @type {"starting" | "waiting" | "reading" | "writing" | "drawing" | "done"} */
+  phase = "starting";
   progress = 0;
   /** @type {number | undefined} */
   secondsLeft;
@@ -35,6 +37,7 @@ class Answer {
   #began = { time: 0, progress: 0 };
   /** @type {TextPart | undefined} */
   #unfinishedText;
+  #isKept = false;
 
   /** @param {Work} work */
   constructor(work) {
@@ -46,12 +49,22 @@ class Answer {
   /** @param {AnswerEvent} event */
   async take(event) {
     const { work, view } = this;
+    for (const note of event.note_parts ?? []) addNote(sentence(note));
     switch (event.type) {
+      case "answer.queued":
+        this.phase = "waiting";
+        break;
       case "answer.started":
         this.phase = "reading";
         work.model = event.model;
         work.draft = { ...work.draft, fields: { ...work.draft.fields, seed: event.seed, n: "" } };
-        for (const note of event.notes) addNote(sentence(note));
+        work.settings = {
+          request: event.request,
+          model: event.model,
+          adapters: event.adapters,
+          options: event.options,
+          references: work.draft.references.length,
+        };
         break;
       case "answer.text.delta":
         this.phase = "writing";
@@ -118,8 +131,13 @@ class Answer {
     this.secondsLeft = speed > 0 ? (1 - progress) / speed : undefined;
   }
 
-  #store() {
-    return keep(this.work).catch(() => showFailure(NOT_KEPT));
+  async #store() {
+    try {
+      await keep(this.work, this.#isKept);
+      this.#isKept = true;
+    } catch {
+      showFailure(NOT_KEPT);
+    }
   }
 }
 
@@ -139,8 +157,10 @@ function showProgress(answers) {
     setStatus(text, progress, known ? Math.max(...estimates) : undefined);
   } else if (any("writing")) {
     setStatus("Writing…");
+  } else if (any("reading")) {
+    setStatus("Reading the prompt…");
   } else {
-    setStatus(any("reading") ? "Reading the prompt…" : "Waiting for its turn…");
+    setStatus(any("waiting") ? "Waiting for its turn…" : "Starting…");
   }
 }
 
@@ -148,18 +168,16 @@ function showProgress(answers) {
  * Raises if the request is refused, fails or is stopped. What was finished by then is kept.
  * @param {Draft} draft
  * @param {AbortSignal} signal
+ * @param {number} heartbeat As for `requestAnswers`.
  */
-export async function run(draft, signal) {
+export async function run(draft, signal, heartbeat) {
   const created = Date.now();
-  const events = await requestAnswers(await bodyOf(draft), signal);
+  const events = await requestAnswers(await bodyOf(draft), signal, heartbeat);
   const answers = Array.from({ length: Number(draft.fields.n ?? 1) }, (_, number) => {
     const id = newId(created - number); // The first answer comes first in the gallery.
     return new Answer({ id, created, model: "", draft, parts: [], ended: "unfinished" });
   });
-  showWorks(
-    draft.fields.prompt ?? "",
-    answers.map(({ view }) => view.root),
-  );
+  showWorks(answers.map(({ view }) => view.root));
   showProgress(answers);
   try {
     for await (const event of events) {

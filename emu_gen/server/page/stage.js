@@ -12,27 +12,42 @@ const works = byId("works", HTMLElement);
 const stopButton = byId("stop", HTMLButtonElement);
 const startButton = byId("start", HTMLButtonElement);
 
-/**
- * @param {(() => void) | undefined} stop What Stop does, or undefined if nothing is running.
- */
-export function setRunning(stop) {
-  if (!stop && document.activeElement === stopButton) startButton.focus({ preventScroll: true });
+/** @param {(() => void) | undefined} stop What Stop does, or undefined if nothing is running. */
+function setRunning(stop) {
   stopButton.onclick = stop ?? null;
   stopButton.hidden = !stop;
   bar.hidden = !stop;
   // Not `disabled`, which would take the keyboard's focus away.
   startButton.ariaDisabled = String(Boolean(stop));
   startButton.textContent = stop ? "Working…" : "Start";
-  if (stop) failure.hidden = true;
 }
 
 /**
- * @param {string} text Screen readers announce it, so it changes seldom. Empty hides the line.
+ * Clears the last request away, so that no status or failure can seem to be about it.
+ * @param {string} title
+ * @param {() => void} stop
+ */
+export function beginRequest(title, stop) {
+  Object.assign(byId("stage-title", HTMLElement), { textContent: title, title });
+  byId("status-bar", HTMLElement).hidden = false;
+  failure.hidden = true;
+  notes.replaceChildren();
+  works.replaceChildren();
+  setRunning(stop);
+  setStatus("Sending…");
+}
+
+export function endRequest() {
+  if (document.activeElement === stopButton) startButton.focus({ preventScroll: true });
+  setRunning(undefined);
+}
+
+/**
+ * @param {string} text Screen readers announce it, so it changes seldom.
  * @param {number} [progress] From 0 to 1, if it is known.
  * @param {number} [secondsLeft]
  */
 export function setStatus(text, progress, secondsLeft) {
-  byId("status-bar", HTMLElement).hidden = !text && !works.children.length;
   if (status.textContent !== text) status.textContent = text;
   if (progress === undefined) bar.removeAttribute("value");
   else bar.value = progress;
@@ -43,14 +58,10 @@ export function setStatus(text, progress, secondsLeft) {
 }
 
 /**
- * Replaces the last request's results, and brings the panel into view.
- * @param {string} title
+ * Shows the answers of the request, and brings the panel into view.
  * @param {HTMLElement[]} views
  */
-export function showWorks(title, views) {
-  Object.assign(byId("stage-title", HTMLElement), { textContent: title, title });
-  notes.replaceChildren();
-  notes.hidden = true;
+export function showWorks(views) {
   works.replaceChildren(...views);
   const { top } = stage.getBoundingClientRect();
   if (top < 0 || top > innerHeight / 4) reveal(stage, "start");
@@ -60,7 +71,6 @@ export function showWorks(title, views) {
 export function addNote(text) {
   if ([...notes.children].some((note) => note.textContent === text)) return;
   notes.append(element("li", {}, text));
-  notes.hidden = false;
 }
 
 /** @param {string} text */

@@ -41,15 +41,15 @@ function open() {
  * @template T
  * @param {"works" | "references"} name
  * @param {IDBTransactionMode} mode
- * @param {(store: IDBObjectStore) => IDBRequest<T>} use
+ * @param {(store: IDBObjectStore) => T} use
  * @returns {Promise<T>}
  */
 async function transact(name, mode, use) {
   database ??= open();
   const transaction = (await database).transaction(name, mode);
-  const request = use(transaction.objectStore(name));
+  const requests = use(transaction.objectStore(name));
   return new Promise((resolve, reject) => {
-    transaction.oncomplete = () => resolve(request.result);
+    transaction.oncomplete = () => resolve(requests);
     transaction.onabort = () => reject(transaction.error);
   });
 }
@@ -58,27 +58,52 @@ async function transact(name, mode, use) {
 const otherTabs = new BroadcastChannel("emu-gen.works");
 
 /** @returns {Promise<Work[]>} */
-export function loadWorks() {
-  return transact("works", "readonly", (store) => store.getAll());
+export async function loadWorks() {
+  return (await transact("works", "readonly", (store) => store.getAll())).result;
 }
 
-/** @param {Work} work */
-export async function saveWork(work) {
-  await transact("works", "readwrite", (store) => store.put(work));
-  otherTabs.postMessage(work.id);
-}
+/** @typedef {(changes: Map<string, Work | undefined>) => void} Watcher */
+/** @type {Watcher | undefined} */
+let watcher;
 
-/** @param {string} id */
-export async function deleteWork(id) {
-  await transact("works", "readwrite", (store) => store.delete(id));
-  otherTabs.postMessage(id);
-}
-
-/** @param {(id: string, work: Work | undefined) => void} changed */
-export function watchOtherTabs(changed) {
-  otherTabs.onmessage = async ({ data: id }) => {
-    changed(id, await transact("works", "readonly", (store) => store.get(id)));
+/** @param {Watcher} changed It is told of every change, in this tab or in another. */
+export function watchWorks(changed) {
+  watcher = changed;
+  otherTabs.onmessage = async (/** @type {MessageEvent<string[]>} */ { data: ids }) => {
+    const reads = await transact("works", "readonly", (store) => ids.map((id) => store.get(id)));
+    changed(new Map(ids.map((id, index) => [id, reads[index]?.result])));
   };
+}
+
+/** @param {[string, Work | undefined][]} changes */
+function announce(changes) {
+  watcher?.(new Map(changes));
+  otherTabs.postMessage(changes.map(([id]) => id));
+}
+
+/** @param {Work[]} works */
+export async function saveWorks(works) {
+  await transact("works", "readwrite", (store) => works.map((work) => store.put(work)));
+  announce(works.map((work) => [work.id, work]));
+}
+
+/**
+ * Does nothing if the work has been deleted.
+ * @param {Work} work
+ */
+export async function updateWork(work) {
+  const stored = await transact("works", "readwrite", (store) => {
+    const count = store.count(work.id);
+    count.onsuccess = () => count.result && store.put(work);
+    return count;
+  });
+  if (stored.result) announce([[work.id, work]]);
+}
+
+/** @param {string[]} ids */
+export async function deleteWorks(ids) {
+  await transact("works", "readwrite", (store) => ids.map((id) => store.delete(id)));
+  announce(ids.map((id) => [id, undefined]));
 }
 
 /**
@@ -118,7 +143,7 @@ export async function loadReferences() {
   const kept = await transact("references", "readonly", (store) => store.get(tabId()));
   const old = IDBKeyRange.upperBound(newId(Date.now() - TAB_LIFETIME_MS));
   await transact("references", "readwrite", (store) => store.delete(old));
-  return kept ?? [];
+  return kept.result ?? [];
 }
 
 /** @param {Reference[]} references */

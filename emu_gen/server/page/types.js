@@ -5,6 +5,7 @@
  * @property {string} name
  * @property {Blob} file The bytes as they were given, so that a result keeps its own codes.
  * @property {Blob} preview The picture as the server reads it, in a format that browsers show.
+ * @property {(string | null)[]} [digests] They are missing until the server has read the file.
  * @property {Blob} [mask] Opaque where it is painted. It applies while the reference is first.
  */
 
@@ -28,6 +29,7 @@
  * @property {(TextPart | PicturePart)[]} parts
  * @property {string} ended The API's reason, or "unfinished".
  * @property {Blob} [thumbnail]
+ * @property {Settings} [settings] Release 0.1 did not keep them.
  */
 
 /**
@@ -36,23 +38,36 @@
  * @property {string[]} examples
  */
 
-/** @typedef {{id: string, tasks: Record<string, Task | undefined>}} Model */
+/** @typedef {{name: string, scale: number, digest: string}} Adapter */
 
 /**
- * The settings that a picture carries.
+ * @typedef {object} Model
+ * @property {string} id
+ * @property {Record<string, Task | undefined>} tasks
+ * @property {Record<string, unknown>} options
+ * @property {Adapter[]} adapters
+ * @property {{n: number, references: number, body_bytes: number, heartbeat_seconds: number}} limits
+ */
+
+/** @typedef {(string | {option: string, value?: unknown})[]} Message */
+
+/**
+ * How a result was made.
  * @typedef {object} Settings
- * @property {Record<string, unknown>} request
+ * @property {Record<string, unknown>} request With the defaults filled in.
  * @property {?string} model
+ * @property {Adapter[]} adapters
+ * @property {Record<string, unknown>} options The model's.
  * @property {number} references
- * @property {boolean} mask
  */
 
 /**
  * @typedef {object} Inspection
- * @property {string} size
  * @property {string} b64_json
- * @property {?Settings} settings
- * @property {string[]} notes
+ * @property {string} digest
+ * @property {?string} full_size_digest A huge picture has this one where it is not shrunk.
+ * @property {?(Settings & {reference_digests: (string | null)[], mask: boolean})} settings
+ * @property {Message[]} note_parts
  */
 
 /**
@@ -64,8 +79,10 @@
  */
 
 /**
- * @typedef {{answer: number} & (
- *   | {type: "answer.started", seed: string, model: string, notes: string[]}
+ * @typedef {{answer: number, note_parts?: Message[]} & (
+ *   | {type: "answer.queued"}
+ *   | {type: "answer.started", seed: string, model: string}
+ *     & Pick<Settings, "request" | "adapters" | "options">
  *   | {type: "answer.text.delta" | "answer.text.done", kind: TextPart["kind"], text: string}
  *   | {type: "answer.image.rows" | "answer.image.diagonals", progress: number} & Extent
  *   | {type: "answer.image.partial", output_format: string, b64_json: string}

@@ -2,6 +2,8 @@
 
 import { Failure } from "./api.js";
 
+/** @import { Message, Work } from "./types.js" */
+
 /** @type {Record<string, string | undefined>} */
 const FAILURES = {
   connection_lost:
@@ -10,6 +12,9 @@ const FAILURES = {
   queue_full: "The server is busy with other requests. Try again in a moment.",
   uploads_full: "The server is busy with other uploads. Try again in a moment.",
   request_too_large: "That is more than the server takes at once. Use smaller pictures.",
+  context_length_exceeded:
+    "That is more than the model has room for. Use a smaller “Size” or “Area”, a shorter " +
+    "prompt or fewer references.",
   timeout: "The upload took too long. Try again, or use smaller pictures.",
   shutting_down: "The server is shutting down. Try again when it is back.",
   engine_failed: "The model failed, and the server has stopped. Its log has the cause.",
@@ -17,11 +22,11 @@ const FAILURES = {
 };
 
 /** @type {Record<string, string | undefined>} */
-export const ENDINGS = {
+const ENDINGS = {
   max_images: "It reached its length.",
   max_text_tokens: "It reached the text limit.",
   context: "The model has no room for more.",
-  unfinished: "It was not finished.",
+  unfinished: "It is not finished.",
 };
 
 /** @type {Record<string, string | undefined>} */
@@ -32,44 +37,68 @@ export const REASONING = {
   image_cot: "Reasoning about a picture",
 };
 
+/** @type {Record<string, string | undefined>} The options that have no control of their name. */
+const PARTS_OF_REFERENCES = { image: "References", images: "References", mask: "The mask" };
+
 /**
- * The control for a field of the API, if the form has one.
- * @param {?string} field
+ * The control for an option, if the form has one.
+ * @param {?string} option
  */
-export function controlFor(field) {
-  const isPicture = field === "image" || field === "mask";
-  const id = isPicture ? "references" : field?.replace("guidance_scale", "guidance");
-  return id ? document.getElementById(id) : null;
+export function controlFor(option) {
+  if (!option) return null;
+  if (PARTS_OF_REFERENCES[option]) return document.getElementById("references");
+  const name = option === "guidance_scale" ? "guidance" : option;
+  const control = document.forms[0]?.querySelector(`[name="${CSS.escape(name)}"]`);
+  return control instanceof HTMLElement ? control : null;
 }
 
-/** @param {string} field */
-function labelFor(field) {
-  const control = controlFor(field);
+/**
+ * An option's label in the form, or else its name in the API.
+ * @param {string} option
+ */
+export function labelFor(option) {
+  const control = controlFor(option);
   const labels = control && "labels" in control ? /** @type {NodeList} */ (control.labels) : [];
-  return labels[0]?.textContent?.trim();
+  return PARTS_OF_REFERENCES[option] ?? labels[0]?.textContent?.trim() ?? option;
 }
 
 /**
- * A message of the API as a sentence, with the form's labels in place of the fields' names.
- * @param {string} message
+ * A message of the API as a sentence, with the form's labels for the options that it refers to.
+ * @param {Message} parts
  */
-export function sentence(message) {
-  const text = message
-    .replace(/\bsize or aspect\b/g, "“Shape”")
-    .replace(/\bimage (\d)\b/g, "reference $1")
-    .replace(/\b[a-z]+(_[a-z]+)+\b/g, (name) => (labelFor(name) ? `“${labelFor(name)}”` : name));
+export function sentence(parts) {
+  const words = parts.map((part) => {
+    if (typeof part === "string") return part;
+    const hasValue = part.value != null && part.value !== true;
+    const value = part.value === false ? "off" : part.value;
+    return `“${labelFor(part.option)}”${hasValue ? ` set to ${value}` : ""}`;
+  });
+  const text = words.join("");
   return text.charAt(0).toUpperCase() + text.slice(1) + (/[.?!]$/.test(text) ? "" : ".");
 }
 
 /** @param {unknown} error */
 export function explain(error) {
   if (!(error instanceof Failure)) return `Something went wrong in the page. ${error}`;
-  if (error.code === "page") return error.message;
-  const { field, message } = error;
-  const cause = field && message.startsWith(`${field}: `) && message.slice(field.length + 2);
-  if (!cause) return FAILURES[error.code] ?? sentence(message);
-  const subject = field === "mask" ? "The mask" : labelFor(field);
-  return sentence(subject && /^(must|is) /.test(cause) ? `${subject} ${cause}` : cause);
+  const { code, field, parts } = error;
+  if (code === "page") return parts.join("");
+  // A cause such as "must be a whole number" needs its field as the subject.
+  const subject = field && /^(must|is) /.test(String(parts[0])) ? [`${labelFor(field)} `] : [];
+  return FAILURES[code] ?? sentence([...subject, ...parts]);
+}
+
+/** @param {Work} work */
+export function isSinglePicture(work) {
+  return ["t2i", "x2i"].includes(work.draft.fields.task ?? "");
+}
+
+/**
+ * What the reader of a story or an answer must know, on the page and in a download.
+ * @param {Work} work
+ */
+export function caveats({ draft, ended }) {
+  const isBlind = draft.fields.task === "ask" && !draft.references.length;
+  return [isBlind ? "No picture was sent with this question." : [], ENDINGS[ended] ?? []].flat();
 }
 
 /** @param {number} seconds */

@@ -1,31 +1,24 @@
 /** One answer on the screen, while it is made and afterwards, with what can be done with it. */
 
-import { addReferences, editPicture, offers, reuse } from "./composer.js";
-import { button, element, toast, urlOf } from "./dom.js";
-import { download, pageFile, passage, pictureFile } from "./download.js";
-import { ENDINGS, explain } from "./wording.js";
+import { addReferences, editPicture, offers } from "./composer.js";
+import { openDialog } from "./dialogs.js";
+import { button, element, urlOf } from "./dom.js";
+import { download, pageFile, passage, pictureFile, shareablePicture } from "./download.js";
+import { reuseWork } from "./settings.js";
+import { caveats, isSinglePicture } from "./wording.js";
 
 /** @import { Extent, PicturePart, Reference, TextPart, Work } from "./types.js" */
-
-/** @param {Work} work */
-export function isSinglePicture(work) {
-  return ["t2i", "x2i"].includes(work.draft.fields.task ?? "");
-}
 
 /**
  * A button that leads to the form, and so closes the viewer.
  * @param {string} icon
  * @param {string} label
- * @param {() => void} act
+ * @param {() => unknown} act
  */
 function formButton(icon, label, act) {
-  return button(icon, label, () => {
-    document.querySelector("dialog")?.close();
-    try {
-      act();
-    } catch (error) {
-      toast(explain(error));
-    }
+  return button(icon, label, async () => {
+    openDialog()?.close();
+    await act();
   });
 }
 
@@ -70,6 +63,13 @@ export class WorkView {
     const footer = element("footer", {}, this.#about, this.#buttons);
     const className = `work ${isSinglePicture(work) ? "single" : "sequence"}`;
     this.root = element("article", { className }, this.#body, footer);
+    const { references } = work.draft;
+    if (references.length && !isSinglePicture(work)) {
+      const images = references.map(({ preview, name }) =>
+        element("img", { src: urlOf(preview), alt: name }),
+      );
+      this.root.prepend(element("header", {}, ...images));
+    }
     for (const part of work.parts) this.add(part);
   }
 
@@ -120,14 +120,14 @@ export class WorkView {
     if (this.#live?.matches(".frame")) this.#live.remove();
     const picture = work.parts.find((part) => part.kind === "picture");
     const single = isSinglePicture(work);
-    const fact = single ? picture && `${picture.width}×${picture.height}` : ENDINGS[work.ended];
-    this.#about.textContent = [`Seed ${work.draft.fields.seed}`, fact].filter(Boolean).join(" · ");
+    const facts = single && picture ? [`${picture.width}×${picture.height}`] : caveats(work);
+    this.#about.textContent = [`Seed ${work.draft.fields.seed}`, ...facts].join(" · ");
     if (!single) {
       const label = picture ? "Download the story" : "Download the answer";
       this.#buttons.append(button("download", label, async () => download(await pageFile(work))));
     }
     this.#buttons.append(
-      formButton("reuse", "Reuse settings", () => reuse(work.draft)),
+      formButton("reuse", "Reuse settings", () => reuseWork(work)),
       ...more,
     );
   }
@@ -144,7 +144,7 @@ export class WorkView {
       source && compareButton(frame, source),
       offers("x2i") && formButton("edit", "Edit this", () => editPicture(file())),
       offers("x2i") && formButton("add", "Add as reference", () => addReferences([file()])),
-      button("download", "Download", () => download(file())),
+      button("download", "Download", async () => download(await shareablePicture(work, part))),
     ].flatMap((one) => one || []);
     if (isSinglePicture(work)) {
       this.#buttons.prepend(...buttons);

@@ -1,9 +1,9 @@
-"""The page in Chromium."""
+"""Requests from the page: their results, their progress and their failures."""
 
 import base64
 import re
-import threading
 import time
+from contextlib import contextmanager
 from functools import partial
 from urllib.parse import urlsplit
 
@@ -14,56 +14,31 @@ from playwright.sync_api import expect
 from emu_gen.media.metadata import read_settings, reference_digest
 from emu_gen.media.pictures import open_picture
 from emu_gen.pipeline import previews
-from emu_gen.server import app
-from tests.photos import changed, photo
-from tests.server.browser import (
+from emu_gen.server.access import AccessPolicy
+from tests.server.page.browser import (
     PHONE,
+    PROMPT,
+    RED,
     cards,
-    choose_files,
-    chromium,
     downloaded,
-    drop,
     field,
     make,
-    new_tab,
     paste,
     press,
     set_size,
     start,
     visiting,
 )
-from tests.server.servers import ServerProcess, file_of, library_result, running, wait_until
+from tests.server.servers import (
+    GENERATE,
+    KEY,
+    ServerProcess,
+    library_result,
+    running,
+    wait_until,
+)
 
-PROMPT = "<img src=x onerror=x> **b** ${1+1} {{value}} <|image end|> 狐狸"
-RED, BLUE = (file_of(Image.new("RGB", (50, 50), colour), "TIFF") for colour in ("red", "blue"))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def server(pipeline):
-    with running(pipeline, page=True) as server:
-        yield server
-
-
-@pytest.fixture
-def page(browser, server):
-    with visiting(browser, server) as page:
-        yield page
-
-
-def references(page):
-    return page.locator("#reference-list img:not(.mask)")
-
-
-def expect_references(page, *names):
-    expect(references(page)).to_have_count(len(names))
-    for index, name in enumerate(names):
-        expect(references(page).nth(index)).to_have_attribute("alt", name)
+pytestmark = pytest.mark.slow
 
 
 def test_generate_then_edit_and_compare_behind_a_key(browser, served, pipeline):
@@ -88,6 +63,7 @@ def test_generate_then_edit_and_compare_behind_a_key(browser, served, pipeline):
         make(page, "brighter")
         edited = read_settings(downloaded(page)[1])
         assert edited.references[0].digest == reference_digest(open_picture(first))
+        assert not edited.references[0].codes
         press(page, "Compare")
         page.get_by_label("How much of the source is shown").fill("25")
         expect(page.get_by_alt_text("The source")).to_have_css("clip-path", re.compile("75%"))
@@ -102,76 +78,6 @@ def test_several_seeds_at_once(page, pipeline):
     page.keyboard.press("ArrowRight")
     expected = library_result(pipeline, "a", seed=6).images[0]
     assert Image.open(downloaded(page, place="#viewer")[1]).tobytes() == expected.tobytes()
-
-
-def test_references_are_dropped_pasted_and_reordered(page, pipeline):
-    drop(page, "Use as a reference", "red.tif", RED)
-    expect(field(page, "Edit")).to_be_checked()
-    paste(page, "blue.tif", BLUE)
-    expect_references(page, "red.tif", "blue.tif")
-    choose_files(page, {"<b>.png": b"no picture", "fourth.tif": RED})
-    expect(page.locator("#composer [role=alert]")).to_contain_text(
-        ["<b>.png is left out. The picture is damaged", "fourth.tif is left out: the limit is 3"]
-    )
-    page.locator("#reference-list li").first.drag_to(page.locator("#reference-list li").last)
-    expect_references(page, "blue.tif", "red.tif")
-    paste(page, "third.tif", BLUE)
-    expect(references(page)).to_have_count(3)
-    press(page, "Move reference 3 earlier")
-    expect_references(page, "blue.tif", "third.tif", "red.tif")
-    press(page, "Remove reference 2")
-    field(page, "Seed").fill("1")
-    make(page, "both")
-    expected = library_result(pipeline, "both", images=[BLUE, RED], seed=1).images[0]
-    assert Image.open(downloaded(page)[1]).tobytes() == expected.tobytes()
-
-
-def test_start_waits_for_an_upload(page, monkeypatch):
-    inspect, go_on = app.inspect_picture, threading.Event()
-    monkeypatch.setattr(app, "inspect_picture", lambda data: go_on.wait(60) and inspect(data))
-    paste(page, "red.tif", RED)
-    start(page, "a")
-    expect(page.locator("#status")).to_have_text("Sending…")
-    go_on.set()
-    assert len(read_settings(downloaded(page)[1]).references) == 1
-
-
-def paint_by_mouse(page, x, y):
-    page.mouse.move(x, y)
-    page.mouse.down()
-    page.mouse.move(x + 30, y, steps=3)
-    page.mouse.up()
-
-
-def paint_by_finger(page, x, y):
-    send = partial(page.context.new_cdp_session(page).send, "Input.dispatchTouchEvent")
-    for kind, offset in (("touchStart", 0), ("touchMove", 20), ("touchMove", 30)):
-        send({"type": kind, "touchPoints": [{"x": x + offset, "y": y}]})
-    send({"type": "touchEnd", "touchPoints": []})
-
-
-def paint_by_keyboard(page, x, y):
-    page.locator("#mask-canvas").focus()
-    for key in ["ArrowLeft"] * 12 + ["Space", "ArrowRight", "ArrowRight", "ArrowRight", "Space"]:
-        page.keyboard.press(key)
-
-
-@pytest.mark.parametrize("paint", [paint_by_mouse, paint_by_finger, paint_by_keyboard])
-def test_only_what_is_painted_changes(browser, server, paint):
-    source = photo(151, 100)
-    with visiting(browser, server, **PHONE if paint is paint_by_finger else {}) as page:
-        paste(page, "photo.png", file_of(source))
-        press(page, "Paint a mask")
-        expect(canvas := page.locator("#mask-canvas")).to_be_visible()
-        box = canvas.bounding_box()
-        paint(page, box["x"] + box["width"] / 4, box["y"] + box["height"] / 2)
-        press(page, "Done")
-        expect(page.get_by_alt_text("Its mask")).to_be_visible()
-        make(page, "a")
-        changes = changed(Image.open(downloaded(page)[1]), source)
-    assert changes[48:52, 38:47].all()  # further than the dot where the stroke began
-    changes[40:60, 28:62] = False
-    assert not changes.any()
 
 
 def test_a_question_and_a_story_that_is_downloaded_whole(page, pipeline):
@@ -221,19 +127,20 @@ def slow_down(server, monkeypatch, after=0):
 def test_rows_fill_in_until_stop_or_the_tab_closes(page, server, pipeline, monkeypatch):
     slow_down(server, monkeypatch)
     cancelled = partial(server.metric, "emu_gen_answers_total", outcome="cancelled")
+    before = cancelled()
     set_size(page, "32x4096")
     start(page, "a tower")
     expect_filling_in(page, r"inset\(0px 0px [\d.]+%\)")
     press(page, "Stop")
     expect(page.locator("#status")).to_have_text("Stopped.")
-    wait_until(lambda: cancelled() == 1)
+    wait_until(lambda: cancelled() == before + 1)
     assert not pipeline.engine.busy
     expect(cards(page)).to_have_count(0)
 
     start(page, "another tower")
     expect(page.locator("#status")).to_have_text("Drawing…")
     page.close()
-    wait_until(lambda: cancelled() == 2)
+    wait_until(lambda: cancelled() == before + 2)
 
 
 def test_a_diagonal_model_fills_in_from_a_corner(browser, flash_pipeline, monkeypatch):
@@ -243,72 +150,6 @@ def test_a_diagonal_model_fills_in_from_a_corner(browser, flash_pipeline, monkey
         set_size(page, "4096x32")  # so wide that no row is finished while the test looks
         start(page, "a wall")
         expect_filling_in(page, r"polygon\(0px 0px, [\d.]+% 0px, 0px [\d.]+%\)")
-
-
-def test_tabs_share_the_gallery_and_keep_their_own_form(page, server):
-    other = new_tab(page.context, server)
-    make(page, "first")
-    make(other, "second")
-    paste(page, "red.tif", RED)
-    expect_references(page, "red.tif")
-    field(page, "Prompt").fill("not yet sent")
-    field(other, "Prompt").fill("another")
-    page.reload()
-    expect(field(page, "Prompt")).to_have_value("not yet sent")
-    expect_references(page, "red.tif")
-    for tab in (page, other):
-        expect(cards(tab)).to_contain_text(["second", "first"])
-
-    cards(other).last.click()
-    press(other, "Delete")
-    expect(cards(page)).to_have_text([re.compile("^second")])
-    press(other, "Undo")
-    expect(cards(page)).to_contain_text(["second", "first"])
-
-
-def test_a_large_gallery_loses_nothing(page):
-    make(page, "oldest")
-    page.evaluate("""async () => {
-        const { loadWorks, newId, saveWork } = await import("./page/storage.js");
-        const [work] = await loadWorks();
-        const draft = { ...work.draft, fields: { prompt: "newer" } };
-        for (let n = 0; n < 70; n++) await saveWork({ ...work, draft, id: newId() });
-    }""")
-    page.reload()
-    press(page, "Show more")
-    expect(cards(page)).to_have_count(71)
-    expect(cards(page).last).to_contain_text("oldest")
-
-
-def test_a_browser_with_no_room_says_so(page):
-    page.evaluate("IDBObjectStore.prototype.put = () => { throw new Error('quota'); }; null")
-    make(page, "a")
-    expect(page.locator("#failure")).to_contain_text("Download it now")
-    assert read_settings(downloaded(page)[1]).request["prompt"] == "a"
-
-
-def test_settings_are_reused_from_the_gallery_and_from_a_picture(page):
-    field(page, "Shape").select_option("3:2")
-    page.get_by_text("More settings").click()
-    field(page, "Top-k").fill("7")
-    make(page, PROMPT)
-    first = downloaded(page)[1].read_bytes()
-
-    def from_the_gallery():
-        cards(page).last.click()
-        press(page.locator("#viewer"), "Reuse settings")
-
-    for reuse in (from_the_gallery, partial(drop, page, "Reuse its settings", "a.png", first)):
-        press(page, "Reset")
-        field(page, "Shape").select_option("")
-        for label in ("Prompt", "Seed"):
-            field(page, label).fill("1")
-        reuse()
-        expect(field(page, "Prompt")).to_have_value(PROMPT)
-        make(page, PROMPT)
-        assert downloaded(page)[1].read_bytes() == first
-    drop(page, "Reuse its settings", "red.tif", RED)
-    expect(page.locator("#toast")).to_contain_text("red.tif holds no settings")
 
 
 def test_a_lost_connection_says_so_and_a_restart_loses_nothing(browser, tiny, pipeline, tmp_path):
@@ -329,7 +170,7 @@ def test_a_lost_connection_says_so_and_a_restart_loses_nothing(browser, tiny, pi
             expect(cards(page)).to_contain_text(["after", "before"])
 
 
-def test_on_a_phone_errors_and_results_come_into_view(browser, server):
+def test_on_a_phone_errors_and_results_come_into_view(browser, server, monkeypatch):
     with visiting(browser, server, **PHONE) as page:
         page.get_by_text("More settings").click()
         field(page, "Seed").fill("soon")
@@ -342,7 +183,7 @@ def test_on_a_phone_errors_and_results_come_into_view(browser, server):
         expect(page.locator("#stage .frame img")).to_be_in_viewport(ratio=1)
         assert page.evaluate("document.documentElement.scrollWidth") == 390
 
-        server.engine_loop.capacity = 0
+        monkeypatch.setattr(server.engine_loop, "capacity", 0)
         server.unpaused.clear()
         other = server.send("/v1/images/generations", {"prompt": "a"})
         wait_until(server.answers_held)
@@ -373,3 +214,132 @@ def test_it_works_by_keyboard(page):
     page.keyboard.type("changed")
     page.keyboard.press("Control+Enter")
     expect(cards(page).first).to_contain_text("changedEdit")
+
+
+@contextmanager
+def unanswered(page, name):
+    held = []
+    page.route(f"**/v1/{name}", lambda route: held.append(route))
+    yield
+    for route in held:
+        route.abort()
+
+
+def test_a_start_that_fails_or_is_stopped_is_not_told_of_the_last_result(page):
+    title, status = page.locator("#stage-title"), page.locator("#status")
+    make(page, "first")
+    start(page, "")
+    expect(page.locator("#composer [role=alert]")).to_have_text("Write a prompt first.")
+    expect(status).to_contain_text("Done in")
+    expect(title).to_have_text("first")
+
+    page.route("**/v1/answers", lambda route: route.abort(), times=1)
+    start(page, "second")
+    expect(status).to_have_text("Failed.")
+    expect(title).to_have_text("second")
+    expect(page.locator("#works > *")).to_have_count(0)
+
+    with unanswered(page, "answers"):
+        start(page, "third")
+        press(page, "Stop")
+    expect(status).to_have_text("Stopped.")
+    expect(title).to_have_text("third")
+    expect(page.locator("#failure")).to_be_hidden()
+
+
+@pytest.mark.parametrize("route", ["models", "answers"])
+def test_a_connection_that_drops_packets_is_given_up(page, route):
+    page.clock.install()
+    with unanswered(page, route):
+        with page.expect_request(f"**/v1/{route}"):
+            start(page, "a")
+        expect(page.locator("#status")).to_have_text("Sending…")
+        page.clock.fast_forward(60_000)
+        expect(page.locator("#failure")).to_contain_text("The connection to the server was lost")
+    expect(page.locator("#start")).to_have_text("Start")
+
+
+def test_only_a_request_that_waits_is_said_to(page, server):
+    server.unpaused.clear()
+    start(page, "alone")
+    expect(page.locator("#status")).to_have_text("Starting…")
+    server.unpaused.set()
+    expect(page.locator("#status")).to_contain_text("Done in")
+
+    server.before_pass = lambda: time.sleep(0.05)
+    others = [server.send(GENERATE, {"prompt": "a", "size": "256x4096"}) for _ in range(2)]
+    wait_until(lambda: server.engine_loop.load()["running"] == 2)
+    start(page, "third")
+    expect(page.locator("#status")).to_have_text("Waiting for its turn…")
+    for other in others:
+        other.connection.close()
+    expect(page.locator("#status")).to_contain_text("Done in")
+
+
+def test_a_changed_key_and_a_cancelled_password_are_explained(browser, pipeline):
+    access = AccessPolicy(KEY, any_host=True)
+    with running(pipeline, page=True, access=access) as server, visiting(browser, server) as page:
+        object.__setattr__(access, "key", "another")
+        start(page, "a")
+        expect(page.locator("#failure")).to_contain_text("no longer accepts this key")
+        expect(page.locator("#model")).to_have_text("Wrong key: reload")
+        page.reload()
+        expect(page.locator("body")).to_contain_text("password")
+        expect(page.locator("body")).not_to_contain_text("{")
+
+
+def test_errors_and_notes_are_in_the_words_of_the_form(page):
+    paste(page, "red.tif", RED)
+    make(page, "a")
+    expect(page.locator("#notes")).to_contain_text("“Shape”")
+    expect(page.locator("#notes")).not_to_contain_text("aspect")
+    set_size(page, "4096x4096")
+    start(page, "a")
+    expect(alert := page.locator("[role=alert]:visible")).to_contain_text("more than the model has")
+    expect(alert).not_to_contain_text("token")
+    field(page, "Size").fill("top_k")
+    start(page, "a")
+    expect(alert).to_have_text(re.compile("^Size must be .*'top_k'"))
+
+
+def test_an_answer_shows_its_picture_or_says_that_it_had_none(page):
+    field(page, "Ask").check()
+    field(page, "Seed").fill("4")
+    page.get_by_text("More settings").click()
+    field(page, "Text limit").fill("6")
+    expect(page.locator("#reference-notes")).to_contain_text("the model sees no picture")
+    make(page, "blind")
+    expect(page.locator("#works")).to_contain_text("No picture was sent")
+    assert "No picture was sent" in downloaded(page, "Download the answer")[1].read_text("utf-8")
+
+    paste(page, "red.tif", RED)
+    make(page, "what")
+    page.reload()
+    cards(page).first.click()
+    expect(page.locator("#viewer").get_by_alt_text("red.tif")).to_be_visible()
+    expect(page.locator("#viewer")).not_to_contain_text("No picture was sent")
+    html = downloaded(page, "Download the answer", "#viewer")[1].read_text("utf-8")
+    assert "<img" not in html
+
+
+def test_a_downloaded_story_holds_nothing_of_its_references(page):
+    field(page, "Story").check()
+    field(page, "Length").fill("1")
+    paste(page, "red.tif", RED)
+    make(page, "a")
+    html = downloaded(page, "Download the story")[1].read_text("utf-8")
+    [picture] = re.findall(r'base64,([^"]+)', html)
+    assert [one.codes for one in read_settings(base64.b64decode(picture)).references] == [()]
+    assert "red.tif" not in html
+
+
+def test_icons_are_drawn_while_the_server_is_away(page):
+    make(page, "a")
+    expect(cards(page)).to_have_count(1)
+    page.route("**/*", lambda route: route.abort())
+    cards(page).click()
+    expect(page.locator("#viewer")).to_be_visible()
+    icons = page.locator("#viewer svg:visible use")
+    widths = icons.evaluate_all("(all) => all.map((one) => one.getBBox().width)")
+    assert len(widths) > 5
+    assert all(widths)

@@ -1,4 +1,4 @@
-"""Chromium on the page, and the steps that its tests share."""
+"""A browser on the page, and the steps that its tests share."""
 
 import base64
 import os
@@ -7,27 +7,39 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.servers import KEY
+from tests.server.servers import KEY, file_of
 
+FIREFOX = os.environ.get("EMU_GEN_TEST_FIREFOX")  # Its path, to use it in place of Chromium.
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
 QUIET += ["--disable-background-networking", "--disable-component-update"]
 PHONE = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
+PROMPT = "<img src=x onerror=x> **b** ${1+1} {{value}} <|image end|> 狐狸"
+RED, BLUE = (file_of(Image.new("RGB", (50, 50), colour), "TIFF") for colour in ("red", "blue"))
 
 expect.set_options(timeout=60_000)
 
 
 @contextmanager
-def chromium():
-    names = ("chromium", "chromium-browser", "google-chrome")
+def launched():
     with sync_playwright() as playwright:
-        places = (*names, playwright.chromium.executable_path)
-        if not (program := next(filter(None, map(shutil.which, places)), None)):
-            (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
-        browser = playwright.chromium.launch(executable_path=program, args=QUIET)
+        browser = _firefox(playwright) if FIREFOX else _chromium(playwright)
         yield browser
         browser.close()
+
+
+def _chromium(playwright):
+    places = ("chromium", "chromium-browser", "google-chrome", playwright.chromium.executable_path)
+    if not (program := next(filter(None, map(shutil.which, places)), None)):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("needs Chromium")
+    return playwright.chromium.launch(executable_path=program, args=QUIET)
+
+
+def _firefox(playwright):
+    """This channel drives an ordinary Firefox, through WebDriver BiDi."""
+    return playwright.firefox.launch(channel="moz-firefox", executable_path=FIREFOX)
 
 
 @contextmanager
@@ -64,6 +76,26 @@ def press(place, name):
 
 def cards(page):
     return page.locator("#gallery-list button")
+
+
+def references(page):
+    return page.locator("#reference-list img:not(.mask)")
+
+
+def expect_references(page, *names):
+    expect(references(page)).to_have_count(len(names))
+    for index, name in enumerate(names):
+        expect(references(page).nth(index)).to_have_attribute("alt", name)
+
+
+def paint_a_dot(page):
+    press(page, "Paint a mask")
+    page.locator("#mask-canvas").click()
+
+
+def centre_of(locator):
+    box = locator.bounding_box()
+    return box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
 
 
 def set_size(page, size):
