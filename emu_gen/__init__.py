@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from emu_gen import errors, options, request
 from emu_gen.errors import EmuError, InputError
 from emu_gen.options import ModelOptions
 from emu_gen.request import Request
@@ -13,7 +12,7 @@ if TYPE_CHECKING:
     from emu_gen.media.metadata import save_picture
     from emu_gen.pipeline import Pipeline, Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "EmuError",
     "InputError",
@@ -23,8 +22,6 @@ __all__ = [
     "Result",
     "save_picture",
 ]
-
-errors.PYTHON_OPTIONS.update(request.OPTIONS, options.OPTIONS)
 
 _HOMES = {
     "Pipeline": "emu_gen.pipeline",

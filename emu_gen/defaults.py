@@ -13,6 +13,7 @@ _RIVALS = {
     "area": ("size",),
     "image": ("images",),
 }
+NO_DEFAULTS: Mapping[str, Any] = {}
 _EDIT_ONLY = ("mask", "mask_mode", "keep_size")
 
 

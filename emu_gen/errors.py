@@ -1,52 +1,6 @@
 """Every error that emu-gen raises on purpose."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from emu_gen.messages import Message, Option, Part, as_flag
-
-PYTHON_OPTIONS: set[str] = set()  # the fields of Request and ModelOptions, added by the package
-_SWITCHES = {
-    "--offload": "offload=True",
-    "--no-compile": "compile=False",
-    "--no-keep-size": "keep_size=False",
-}
-# Text in quotes or backticks is the user's own, or a whole command, and stays as it is.
-_FLAG = re.compile(
-    r"`[^`]*`|(?<!\w)'[^']*'|(?<![^\s(])(?P<flag>--[a-z]+(-[a-z]+)*)(?![\w/-]|\.\w)"
-    r"( (?P<value>\d\w*|(int|fp|b?float)\d+|cpu|cuda|demo|auto)\b)?"
-)
-_in_command = False
-
-
-@contextmanager
-def naming_flags() -> Iterator[None]:
-    """Within the block, on every thread, messages name the command's flags."""
-    global _in_command
-    before, _in_command = _in_command, True
-    try:
-        yield
-    finally:
-        _in_command = before
-
-
-def spelled(message: str) -> str:
-    """The message with each option named as its reader would write it."""
-    if _in_command:
-        return message
-    return _FLAG.sub(_in_python, message).replace("use -n.", "make a request for each.")
-
-
-def _in_python(found: re.Match[str]) -> str:
-    flag, value = found["flag"] or "", found["value"]
-    if flag in _SWITCHES:
-        return found[0].replace(flag, _SWITCHES[flag])
-    if (name := flag[2:].replace("-", "_")) not in PYTHON_OPTIONS:
-        return found[0]
-    if value is None:
-        return name
-    return f"{name}={value}" if value.isdecimal() else f'{name}="{value}"'
+from emu_gen.messages import Message, Option, Part
 
 
 class EmuError(Exception):
@@ -60,7 +14,7 @@ class EmuError(Exception):
         return Message(*self.args)
 
     def __str__(self) -> str:
-        return self.message.render(as_flag) if _in_command else spelled(str(self.message))
+        return str(self.message)
 
 
 class InputError(EmuError):

@@ -11,9 +11,6 @@ from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.request import Request
 from emu_gen.tables.rows import RowErrors
 
-# The smallest valid request, so that any error that it raises is the checkpoint's.
-_SMALLEST = Request("a", size=(1, 1))
-
 
 @dataclass
 class CheckedRows:
@@ -50,10 +47,10 @@ def check_rows(
     """`errors` holds those found so far. They are reported with the checkpoint's, if it has one."""
     # Imported here because they load torch, which a Ray driver does not need.
     from emu_gen.pipeline.plan import make_plan
-    from emu_gen.pipeline.sizing import size_for, size_up
+    from emu_gen.pipeline.sizing import find_model, size_for
 
     try:
-        model = size_up(options, [_SMALLEST])
+        model = find_model(options)
     except InputError as error:
         if errors:
             raise InputError(errors.combined().message, "\nAlso: ", error.message) from None
@@ -61,15 +58,15 @@ def check_rows(
     checked, checkpoint = CheckedRows(errors), model.checkpoint
     for row in rows:
         try:
-            demand = size_for(checkpoint, model.placement, [row.request], 1).demand
+            plan = make_plan(row.request, checkpoint)
         except InputError as error:
             errors.add(row.place, error, row.columns)
             continue
-        for measure, value in demand._asdict().items():
+        for measure, value in size_for(model, [plan.outline]).demand._asdict().items():
             if isinstance(amount := getattr(value, "codes", value), int):
                 checked.add(measure, amount, row.request)
         if layout.name == "dpg":
-            grid = make_plan(row.request, checkpoint).rules.grid
+            grid = plan.rules.grid
             if grid is None or grid.rows != grid.columns:
                 errors.add(row.place, "DPG-Bench scores square pictures. Give a square size.")
             else:

@@ -54,9 +54,9 @@ def run(args: argparse.Namespace) -> int:
         from emu_gen.diagnostics.self_test import example_prompt, self_test
 
         if "prompt" not in given:
-            examples = sizing.checkpoint.settings.examples
+            examples = sizing.model.checkpoint.settings.examples
             request = replace(request, prompt=example_prompt(examples, request.task))
-        report["self_test"] = self_test(options, sizing, request)
+        report["self_test"] = self_test(sizing, request)
         report["ok"] = report["self_test"]["passed"]
     print(json_line(report) if as_json else printable(_describe(report)))
     return 0 if report["ok"] else 1
@@ -87,17 +87,17 @@ def _look(
         except DoesNotFitError as too_large:
             raise Faulty(*problems_of(error), too_large.message) from None
         raise
-    checkpoint = sizing.checkpoint
-    verdict = memory.judge(checkpoint, sizing.placement, sizing.demand, options)
+    checkpoint = sizing.model.checkpoint
+    verdict = sizing.judge()
     report |= _facts(sizing, request.task, verdict)
     faults: list[InputError] = []
     fitter = memory.fitter_for(checkpoint)
     if not verdict.fits:
         faults.append(fitter.refusal(verdict))
-    elif ask_ranks and sizing.placement.ranks > 1:
+    elif ask_ranks and sizing.model.placement.ranks > 1:
         from emu_gen.parallel.loading import judge_ranks
 
-        ranks = judge_ranks(checkpoint, sizing.placement, sizing.demand, options)
+        ranks = judge_ranks(checkpoint, sizing.model.placement, sizing.demand, options)
         report["ranks"] = [{"host": r.host, "device": r.device} | _need(r.verdict) for r in ranks]
         for index, (host, _, found) in enumerate(ranks):
             if not found.fits:
@@ -120,7 +120,7 @@ def _need(verdict: "Verdict") -> dict[str, Any]:
 def _facts(sizing: "Sizing", task: str, verdict: "Verdict") -> dict[str, Any]:
     from emu_gen.checkpoint.capacity import device_name
 
-    checkpoint, placement, demand = sizing.checkpoint, verdict.placement, sizing.demand
+    checkpoint, placement, demand = sizing.model.checkpoint, verdict.placement, sizing.demand
     grid, stride = None if task == "ask" else demand.decode_grid, checkpoint.vq_config.stride
     return {
         "model": {

@@ -14,12 +14,12 @@ from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line
 from emu_gen.io.urls import KEY_VARIABLE, SERVER_VARIABLE, server_from_environment, server_or_none
-from emu_gen.options import BATCH_SIZE, ModelOptions
+from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 
 if TYPE_CHECKING:
     from emu_gen.client import RemotePipeline
-    from emu_gen.pipeline import Pipeline
+    from emu_gen.pipeline import Pipeline, Plan
 
 log = logging.getLogger("emu_gen")
 
@@ -79,11 +79,11 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     options = arguments.model_options(given)
     as_json = arguments.read(given, "json", values.switch, False)
     places = destinations(requests, given, args.config)
-    with _pipeline(server, own, options, requests, made_with) as pipeline:
+    with _pipeline(server, own, options, requests, made_with) as (pipeline, plan):
         if first.seed is None:
             log.info("Seed %d.", seeded.seed)
         out = sys.stderr if as_json else sys.stdout
-        session = Session(pipeline, requests, places, out, server)
+        session = Session(pipeline, requests, places, out, server, plan)
         session.run()
     if as_json:
         print(json_line(session.report()))
@@ -104,15 +104,21 @@ def _pipeline(
     options: ModelOptions,
     requests: Sequence[Request],
     made_with: dict[str, Any] | None,
-) -> Iterator["Pipeline | RemotePipeline"]:
-    """`given` are the user's own options. `made_with` is the model of a replayed picture."""
+) -> Iterator[tuple["Pipeline | RemotePipeline", "Plan | None"]]:
+    """`given` are the user's own options. `made_with` is the model of a replayed picture.
+
+    The requests differ only in their seeds, so they share a plan. A server makes its own.
+    """
     if server is None:
         if "api_key" in given:
             raise OptionError("api_key", "is the key of a server. Give --server too.")
-        from emu_gen.pipeline import Pipeline
+        from emu_gen.pipeline import Pipeline, sizing
+        from emu_gen.pipeline.plan import make_plan
 
-        # Not closed: the process ends next, which frees the model sooner.
-        yield Pipeline.load(options, requests[: options.batch_size or BATCH_SIZE])
+        model = sizing.find_model(options, requests[0])
+        plan = make_plan(requests[0], model.checkpoint)
+        # It is not closed: the process ends next, which frees the model sooner.
+        yield Pipeline(sizing.size_for(model, [plan.outline] * len(requests))), plan
         return
     from emu_gen.client import RemotePipeline
 
@@ -121,4 +127,4 @@ def _pipeline(
         remote.check(arguments.model_options(given))
         if made_with is not None:
             remote.prepare_replay(made_with, given)
-        yield remote
+        yield remote, None

@@ -13,9 +13,10 @@ from emu_gen.cli import mistakes, stdio
 from emu_gen.cli.notes import showing_notes
 from emu_gen.cli.other_model import command_that_fits
 from emu_gen.cli.ranks import on_rank_0
-from emu_gen.errors import DoesNotFitError, EmuError, InputError, naming_flags
+from emu_gen.errors import DoesNotFitError, EmuError, InputError
 from emu_gen.io.signals import sigterm_as_interrupt
 from emu_gen.io.terminal import printable
+from emu_gen.messages import as_flag
 
 COMMANDS = {
     "generate": "make a picture, or a story with pictures",
@@ -96,11 +97,11 @@ def _add_examples(command: argparse.ArgumentParser, examples: Sequence[str]) -> 
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    with stdio.guarded() as out, naming_flags(), sigterm_as_interrupt() as stop:
+    with stdio.guarded() as out, sigterm_as_interrupt() as stop:
         try:
             status = _run(list(sys.argv[1:] if argv is None else argv))
         except EmuError as error:
-            _report(str(error))
+            _report(error.message.render(as_flag))
             return 2 if isinstance(error, InputError) else 1
         except KeyboardInterrupt:
             _report("terminated" if stop.number == signal.SIGTERM else "interrupted")
@@ -122,7 +123,7 @@ def _run(argv: Sequence[str]) -> int:
             except DoesNotFitError as error:
                 if (command := command_that_fits(args, argv)) is None:
                     raise
-                raise DoesNotFitError(f"{error}\nThis fits: {command}") from None
+                raise DoesNotFitError(error.message, f"\nThis fits: {command}") from None
 
 
 def _report(message: str) -> None:

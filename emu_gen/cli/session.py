@@ -36,9 +36,10 @@ class Session:
         places: Sequence[Destination],
         out: TextIO,
         server: str | None = None,
+        plan: "Plan | None" = None,
     ) -> None:
         """`out` takes the answer's text and the paths. `server` is a remote pipeline's URL."""
-        self._server = server
+        self._server, self._plan = server, plan
         self._pipeline, self._requests, self._places, self._out = pipeline, requests, places, out
         self._task = requests[0].task
         self._single = self._task in SINGLE_IMAGE
@@ -90,10 +91,9 @@ class Session:
         )
 
     def _queue(self) -> Iterator["Request | Plan"]:
-        plan = self._pipeline.first_plan  # the requests differ only in their seeds
         for index, request in enumerate(self._requests):
             self._open.add(index)
-            yield plan.with_seed(request.seed) if plan else request
+            yield self._plan.with_seed(request.seed) if self._plan else request
 
     def _handle_all(self, events: Sequence[Event]) -> None:
         """Saves the tokens first, because they took far longer to make than anything else."""

@@ -24,8 +24,6 @@ log = logging.getLogger("emu_gen")
 class RemotePipeline:
     """Sends one HTTP request at a time. Requests whose seeds count up share one, as its `n`."""
 
-    first_plan = None  # the server resolves requests
-
     def __init__(
         self,
         url: str,

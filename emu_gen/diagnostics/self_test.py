@@ -22,7 +22,6 @@ from emu_gen.engine.work import Feed
 from emu_gen.errors import EmuError, InputError
 from emu_gen.messages import as_flag
 from emu_gen.model import linear
-from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Done, Failed, Pipeline, Rows
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.sizing import Sizing
@@ -45,13 +44,13 @@ class Check(NamedTuple):
     detail: str
 
 
-def self_test(options: ModelOptions, sizing: Sizing, request: Request) -> dict[str, Any]:
+def self_test(sizing: Sizing, request: Request) -> dict[str, Any]:
     """A report that is fit to publish. `request` is what the timed rows are drawn for."""
     checks: list[Check] = []
     with (
         collecting_notes() as notes,
         _reporting("loading", checks),
-        Pipeline(options, sizing) as pipeline,
+        Pipeline(sizing) as pipeline,
     ):
         loaded = f"{pipeline.seconds['load']:.1f} s, compiling and warm-up included"
         checks.append(Check("loading", True, loaded))
@@ -70,7 +69,7 @@ def self_test(options: ModelOptions, sizing: Sizing, request: Request) -> dict[s
             checks.append(Check("memory", None, f"{peak} reserved at the peak"))
     return {
         "passed": all(check.passed is not False for check in checks),
-        "environment": environment(sizing.placement.device),
+        "environment": environment(sizing.model.placement.device),
         "checks": [c._replace(detail=without_paths(c.detail))._asdict() for c in checks],
         "notes": [without_paths(note) for note in dict.fromkeys(notes)],
     }

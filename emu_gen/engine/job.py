@@ -10,6 +10,7 @@ from emu_gen.engine.sampling import NOT_FINITE, noise_key
 from emu_gen.engine.spec import JobSpec
 from emu_gen.engine.work import Draw, Samples, Work
 from emu_gen.errors import EmuError
+from emu_gen.messages import Option
 from emu_gen.stream.grammar import Phase
 from emu_gen.stream.rules import Answer
 from emu_gen.stream.vocabulary import Vocabulary
@@ -104,8 +105,9 @@ class Job:
     def accept(self, work: Work, samples: Samples) -> None:
         if NOT_FINITE in samples.ids or not all(map(math.isfinite, samples.logprobs)):
             self.error = EmuError(
-                "the model's scores are not finite. Use --dtype bfloat16 or float32, and check "
-                "the weights with `emu-gen check --self-test`."
+                "the model's scores are not finite. Use ",
+                Option("dtype", "bfloat16"),
+                " or float32, and check the weights with `emu-gen check --self-test`.",
             )
             return
         if work.draw is not None and work.draw.logprobs:

@@ -7,8 +7,8 @@ MARK = '<meta name="generator" content="emu-gen story">'
 
 ENDINGS = {  # `segments.json` has the key, for programs, and the page has the words
     "complete": "the answer is complete",
-    "max_images": "it reached --max-images",
-    "max_text_tokens": "it reached --max-text-tokens",
+    "max_images": "it reached the limit on pictures",
+    "max_text_tokens": "it reached the limit on text",
     "context": "the context has no room for more",
     "interrupted": "it was interrupted",
     "failed": "it failed",

@@ -29,10 +29,6 @@ class Placement:
         return KINDS[self.device.type]
 
     @property
-    def on_gpu(self) -> bool:
-        return self.device.type == "cuda"
-
-    @property
     def suits_attention_kernel(self) -> bool:
         return self.kind.triton and triton_has_tensor_cores(self.device)
 

@@ -5,8 +5,9 @@ import itertools
 import logging
 import time
 import weakref
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,10 +16,12 @@ from PIL.Image import Image
 
 from emu_gen.checkpoint import memory
 from emu_gen.checkpoint.load import load_codec, load_model
+from emu_gen.defaults import NO_DEFAULTS
 from emu_gen.engine.engine import Engine
 from emu_gen.engine.runner import Runner
 from emu_gen.errors import EmuError, OutOfMemoryError
-from emu_gen.options import ModelOptions
+from emu_gen.messages import Part
+from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.parallel import loading
 from emu_gen.parallel.group import Group
 from emu_gen.parallel.launch import follow_unless_rank_0
@@ -38,25 +41,26 @@ log = logging.getLogger("emu_gen")
 
 
 @contextmanager
-def _advising(doing: str, advice: Callable[[], str]) -> Iterator[None]:
+def _advising(doing: str, advice: Callable[[], Part]) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        raise OutOfMemoryError(f"out of memory while {doing}. {advice()}") from None
+        raise OutOfMemoryError(f"out of memory while {doing}. ", advice()) from None
 
 
 class Pipeline:
     """A loaded model. One thread drives it: by `generate` and `stream`, or `submit` and `step`."""
 
-    def __init__(self, options: ModelOptions, sizing: Sizing) -> None:
+    def __init__(self, sizing: Sizing) -> None:
         """Use `load`."""
         began = time.perf_counter()
-        self.options, self.batch_size = options, sizing.batch_size
-        self.checkpoint = checkpoint = sizing.checkpoint
+        self.options = options = sizing.model.options
+        self.batch_size = options.batch_size or BATCH_SIZE
+        self.checkpoint = checkpoint = sizing.model.checkpoint
         self.placement = placement = memory.fit(
-            checkpoint, sizing.placement, sizing.demand, options
+            checkpoint, sizing.model.placement, sizing.demand, options
         )
         self._advice = partial(memory.advice, checkpoint, placement)
         self._group: Group | None = None
@@ -76,11 +80,6 @@ class Pipeline:
         }
         if checkpoint.adapters:
             self._model["lora"] = [adapter.record for adapter in checkpoint.adapters]
-        # The plan of the first request given to `load`, for the commands to submit. References
-        # that carry their own codes could not be checked against the VQ network until now.
-        self.first_plan: Plan | None = sizing.first_plan
-        if not all(isinstance(one, Unencoded) for one in sizing.first_plan.references):
-            self.first_plan = None
         self._runs: dict[Hashable, Run] = {}
         self._keys = itertools.count()
         self._closed = False
@@ -117,7 +116,7 @@ class Pipeline:
         if not isinstance(options, ModelOptions):
             options = ModelOptions(model=options)
         follow_unless_rank_0(options.tensor_parallel or 1)
-        return cls(options, size_up(options, requests))
+        return cls(size_up(options, requests))
 
     def close(self) -> None:
         """Cancels what is running, frees the device and ends the other ranks, if any.
@@ -177,12 +176,18 @@ class Pipeline:
             "decode": own["decode"],
         }
 
-    def plan(self, request: Request, max_pixels: int | None = None) -> Plan:
+    def plan(
+        self,
+        request: Request,
+        max_pixels: int | None = None,
+        defaults: Mapping[str, Any] = NO_DEFAULTS,
+    ) -> Plan:
         """Checks a request and reads its references, for `submit`. Safe on any thread.
 
         A reference above `max_pixels` is shrunk as it is read, unless the result keeps its size.
+        `defaults` are options that rank below the request's and above the model's.
         """
-        return make_plan(request, self.checkpoint, self._model["vq"], max_pixels)
+        return make_plan(request, self.checkpoint, self._model["vq"], max_pixels, defaults)
 
     def submit(
         self,
@@ -202,6 +207,8 @@ class Pipeline:
         if key in self._runs:
             raise EmuError(f"the key {key!r} belongs to a request that is still running")
         plan = request if isinstance(request, Plan) else self.plan(request)
+        if plan.unchecked:
+            plan = self.plan(replace(plan.unchecked, seed=plan.request.seed))
         lengths = plan.lengths
         if (room := self.engine.room(lengths)) < lengths.room(self.checkpoint.config.max_positions):
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")

@@ -1,13 +1,14 @@
 """What some requests will ask of the machine, worked out before any weight is read."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, groupby
+from itertools import groupby
 
 import torch
 
 from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.fitting import Verdict
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
@@ -19,39 +20,49 @@ from emu_gen.model.kernels.toolchain import toolchain_warning
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import BATCH_SIZE, ModelOptions
-from emu_gen.pipeline.plan import Plan, make_plan
-from emu_gen.pipeline.references import Unencoded, read_inputs
+from emu_gen.pipeline.plan import Outline, make_plan, usual_outline
+from emu_gen.pipeline.references import read_inputs
 from emu_gen.request import Request
-from emu_gen.sizes import Grid
+from emu_gen.sizes import Grid, grid_for_ratio
 
 log = logging.getLogger("emu_gen")
 
 WORTH_COMPILING = 100_000_000  # weights. A smaller model is done before the compiler would be
-USUAL_REQUEST = Request("a picture")
+
+
+@dataclass(frozen=True)
+class UnloadedModel:
+    options: ModelOptions
+    checkpoint: Checkpoint
+    placement: Placement  # as the options have it, before `memory.fit`
 
 
 @dataclass(frozen=True)
 class Sizing:
-    checkpoint: Checkpoint
-    placement: Placement  # as the options have it, before `memory.fit`
+    model: UnloadedModel
     demand: memory.Demand  # the least that lets each request run alone
     slots: int  # the cache that would let the first batch run together
     jobs: int  # in that batch
-    batch_size: int
-    first_plan: Plan
+
+    def judge(self) -> Verdict:
+        model = self.model
+        return memory.judge(model.checkpoint, model.placement, self.demand, model.options)
 
 
-def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = True) -> Sizing:
+def find_model(
+    options: ModelOptions, first: Request | None = None, refuse: bool = True
+) -> UnloadedModel:
     """Raises for every fault that shows without the weights, the cheapest to find first.
 
-    With `refuse`, a default model that cannot fit is refused without asking the hub.
+    The task of the `first` request chooses the default model. With `refuse`, a released model that
+    cannot fit is refused without asking the hub.
     """
-    task = requests[0].task if requests else USUAL_REQUEST.task
-    if requests:
-        read_inputs(requests[0])
+    task = first.task if first else "t2i"
+    if first:
+        read_inputs(first)
     placement = place(options)
-    if placement.on_gpu and (warning := toolchain_warning()):
-        log.warning("%s", warning)
+    if placement.kind.triton and (warning := toolchain_warning()):
+        log.warning(warning)
     if refuse and (known := known_model(options.model or default_model(task))):
         check_task(known.name, known.family, task)
         _check_ranks(known.config, placement, None)
@@ -61,56 +72,49 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
     small = pass_weights(checkpoint.config) < WORTH_COMPILING
     if small and options.compile is None and not options.max_autotune:
         placement = replace(placement, compile=False)
-    return size_for(checkpoint, placement, requests, options.batch_size or BATCH_SIZE)
+    return UnloadedModel(options, checkpoint, placement)
 
 
 def _check_ranks(config: ModelConfig, placement: Placement, stored: str | None) -> None:
     cards = None
-    if placement.on_gpu and torchrun.launch() is None:
+    if placement.kind.cuda_api and torchrun.launch() is None:
         cards = torch.cuda.device_count() - placement.device.index
     check_ranks(config, placement.ranks, stored or placement.quantize, cards)
 
 
-def size_for(
-    checkpoint: Checkpoint, placement: Placement, requests: Sequence[Request], batch_size: int
-) -> Sizing:
+def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = True) -> Sizing:
+    """With no requests, it sizes for one usual picture."""
+    model = find_model(options, requests[0] if requests else None, refuse)
+    outlines: list[Outline] = []
+    # Neighbours that differ only in their seeds are planned once.
+    for request, alike in groupby(requests, lambda request: replace(request, seed=None)):
+        outlines += [make_plan(request, model.checkpoint).outline] * len(list(alike))
+    return size_for(model, outlines or [usual_outline(model.checkpoint)])
+
+
+def size_for(model: UnloadedModel, outlines: Sequence[Outline]) -> Sizing:
+    config, stride = model.checkpoint.config, model.checkpoint.vq_config.stride
+    batch_size = model.options.batch_size or BATCH_SIZE
     least = slots = prompt = window = 0
     decoded, encoded = [Grid(1, 1)], []
-    plans = _plans(requests or [USUAL_REQUEST], checkpoint)
-    first = next(plans)
-    for index, plan in enumerate(chain([first], plans)):
-        lengths, rules = plan.lengths, plan.rules
+    for index, (lengths, options, to_encode) in enumerate(outlines):
+        rules = lengths.rules
         least = max(least, sum(lengths.slots(rules.fewest_tokens)))
         prompt = max(prompt, sum(lengths.prompts))
-        if checkpoint.family.diagonal:  # the longest diagonal
+        if model.checkpoint.family.diagonal:  # the longest diagonal
             window = max(window, min(rules.largest_grid))
         else:
-            window = max(window, plan.window or WINDOWS[-1])
+            window = max(window, WINDOWS[-1] if options["window"] == "auto" else options["window"])
         if index < batch_size:
-            slots += sum(lengths.slots(lengths.room(checkpoint.config.max_positions)))
-        if rules.max_images != 0:
-            decoded.append(rules.grid or _likely_grid(plan.request, checkpoint))
-        encoded += [one.grid for one in plan.references if isinstance(one, Unencoded)]
+            slots += sum(lengths.slots(lengths.room(config.max_positions)))
+        if rules.max_images != 0:  # A model that chooses the shape stays near the task's area.
+            decoded.append(rules.grid or grid_for_ratio(1, options["area"], stride))
+        encoded += to_encode
     demand = memory.Demand(
         cache_tokens=least + 1,
-        pass_rows=max(min(prompt, prefill_chunk(placement)), 2 * window),
+        pass_rows=max(min(prompt, prefill_chunk(model.placement)), 2 * window),
         sampled_rows=window,
         decode_grid=max(decoded, key=lambda grid: grid.codes),
         encode_grid=max(encoded, key=lambda grid: grid.codes, default=None),
     )
-    jobs = min(len(requests) or 1, batch_size)
-    return Sizing(checkpoint, placement, demand, slots, jobs, batch_size, first)
-
-
-def _plans(requests: Sequence[Request], checkpoint: Checkpoint) -> Iterator[Plan]:
-    """Neighbours that differ only in their seeds, as with `-n`, are planned once."""
-    for _, alike in groupby(requests, lambda request: replace(request, seed=None)):
-        plan = make_plan(next(alike), checkpoint)
-        yield plan
-        yield from (plan.with_seed(request.seed) for request in alike)  # noqa: B031
-
-
-def _likely_grid(request: Request, checkpoint: Checkpoint) -> Grid:
-    """The grid to plan memory for. A model that chooses stays near the task's area."""
-    side = max(1, round((request.area or 0) ** 0.5 / checkpoint.vq_config.stride))
-    return Grid(side, side)
+    return Sizing(model, demand, slots, min(len(outlines), batch_size))

@@ -14,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 from emu_gen.media.masks import openai_mode
 from emu_gen.media.metadata import lossy_mask_note
 from emu_gen.pipeline import Plan
+from emu_gen.request import Request as ModelRequest
 from emu_gen.server import answers, images, schemas
 from emu_gen.server.access import AccessPolicy
 from emu_gen.server.bodies import RequestBody, read_body
@@ -25,7 +26,7 @@ from emu_gen.server.images import ApiCall
 from emu_gen.server.inspection import inspect_picture
 from emu_gen.server.middleware import GuardMiddleware
 from emu_gen.server.openapi import openapi_document
-from emu_gen.server.planning import RequestPlanner, keeps_size, kept_pixels, make_request
+from emu_gen.server.planning import RequestPlanner, keeps_size, kept_pixels
 from emu_gen.server.replies import (
     HandlerResponse,
     json_reply,
@@ -139,14 +140,14 @@ class PostHandlers:
     ) -> list[Plan]:
         fields = options.request | {"mask": body.mask}
         defaults = self.planner.defaults if options.server_defaults else {}
-        request = make_request(defaults, fields, body.references)
+        request = ModelRequest(**fields, images=tuple(body.references))
         if keeps_size(request):
             pixels = await self.planner.read(kept_pixels, request)
             held.enter_context(self.uploads.keeping(pixels, options.n))
         if task and body.mask is not None and options.request.get("mask_mode") is None:
             mode = await self.planner.decode([body.mask], partial(openai_mode, body.mask))
             request = replace(request, mask_mode=mode)
-        return await self.planner.plans(request, options.n)
+        return await self.planner.plans(request, defaults, options.n)
 
     async def inspect(self, request: Request) -> schemas.Inspection:
         """It needs no pass, so it takes no place in the queue."""

@@ -3,15 +3,14 @@
 import time
 from typing import Any
 
-from PIL import Image
-
 from emu_gen.media.pictures import MAX_PIXELS
 from emu_gen.pipeline import Pipeline
+from emu_gen.pipeline.plan import usual_outline
 from emu_gen.request import MAX_REFERENCES
 from emu_gen.server import schemas
 from emu_gen.server.bodies import MAX_TEXT
 from emu_gen.server.fields import MAX_COUNT, MAX_PARTIALS
-from emu_gen.server.planning import MAX_KEPT, RequestPlanner, make_request
+from emu_gen.server.planning import MAX_KEPT, RequestPlanner
 from emu_gen.server.replies import KEEP_ALIVE
 from emu_gen.server.uploads import MAX_BODY
 from emu_gen.sizes import MAX_SIDE
@@ -76,13 +75,11 @@ def _describe_options(pipeline: Pipeline) -> dict[str, Any]:
 
 
 def _describe_task(planner: RequestPlanner, task: str) -> schemas.Task:
-    images = [Image.new("RGB", (64, 64))] if task == "x2i" else []
-    request = make_request(planner.defaults, {"prompt": "a", "task": task}, images)
-    options = planner.pipeline.plan(request).request.options()
+    options = usual_outline(planner.pipeline.checkpoint, task, planner.defaults).options
     settings = planner.pipeline.checkpoint.settings
     # A model that knows only a list of words could not read our examples.
     examples = settings.examples.get(task, () if settings.words else _EXAMPLES.get(task, ()))
     return {
-        "defaults": {k: v for k, v in options.items() if k not in ("prompt", "task", "seed")},
+        "defaults": {k: v for k, v in options.items() if k != "task"},
         "examples": [one for one in examples if isinstance(one, str)],
     }

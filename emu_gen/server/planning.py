@@ -8,16 +8,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from PIL import Image
-
-from emu_gen.defaults import overlay
-from emu_gen.errors import DoesNotFitError, InputError, OptionError
+from emu_gen.errors import InputError
 from emu_gen.media.pictures import LARGE_PICTURE, opened
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import Pipeline, Plan
+from emu_gen.pipeline.plan import usual_outline
+from emu_gen.pipeline.sizing import find_model, size_for
 from emu_gen.request import Encoded, Request
 from emu_gen.server.errors import bad_field
-from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
 
@@ -27,40 +25,20 @@ MAX_KEPT = 51_000_000
 T = TypeVar("T")
 
 
-def make_request(
-    defaults: Mapping[str, Any], options: Mapping[str, Any], images: Sequence[Any] = ()
-) -> Request:
-    """Fills in those of the server's `defaults` that apply to this request."""
-    task = str(options.get("task") or ("x2i" if images else "t2i")).strip().lower()
-    unwanted: set[str] = set()
-    if images:
-        unwanted |= {"size", "aspect"}  # The first reference sets the shape.
-    elif options.get("size") is not None:
-        unwanted.add("area")
-    if task in SINGLE_IMAGE:
-        unwanted.add("max_images")
-    if task == "ask":
-        unwanted |= set(Request.IMAGE_ONLY)
-    usual = {name: value for name, value in defaults.items() if name not in unwanted}
-    return Request(**overlay(usual, options), images=tuple(images))
-
-
 def load_pipeline(options: ModelOptions, defaults: Mapping[str, Any]) -> Pipeline:
     """Reserves memory for a full batch of pictures, and for an edit if one is possible."""
-    batch = [make_request(defaults, {"prompt": "a picture"})] * (options.batch_size or BATCH_SIZE)
-    edit = make_request(defaults, {"prompt": "a picture"}, [Image.new("RGB", (64, 64))])
-    try:
-        return Pipeline.load(options, [*batch, edit])
-    except OptionError as error:  # It is raised before any weight is read.
-        if error.option != "task":
-            raise
-    except DoesNotFitError:
-        if (options.tensor_parallel or 1) > 1:  # The other ranks have ended.
-            raise
-        pipeline = Pipeline.load(options, batch)
-        log.warning("A full-size edit does not fit in memory. `emu-gen check --image` says why.")
-        return pipeline
-    return Pipeline.load(options, batch)
+    model = find_model(options)
+    batch = [usual_outline(model.checkpoint, "t2i", defaults)] * (options.batch_size or BATCH_SIZE)
+    sizing = size_for(model, batch)
+    if "x2i" in model.checkpoint.family.tasks:
+        with_edit = size_for(model, [*batch, usual_outline(model.checkpoint, "x2i", defaults)])
+        if with_edit.judge().fits:
+            sizing = with_edit
+        elif sizing.judge().fits:
+            log.warning(
+                "A full-size edit does not fit in memory. `emu-gen check --image` says why."
+            )
+    return Pipeline(sizing)
 
 
 class RequestPlanner:
@@ -88,17 +66,19 @@ class RequestPlanner:
         async with self._large_turn:
             return await self.read(work)
 
-    async def plans(self, request: Request, count: int = 1) -> list[Plan]:
+    async def plans(self, request: Request, defaults: Mapping[str, Any], count: int) -> list[Plan]:
         """Answer i has the seed plus i. A picture is never a string, which would name a file."""
         if request.images:
             files = [_file_of(one) for one in (*request.images, request.mask)]
-            first = await self.decode(list(filter(None, files)), lambda: self._plan(request))
+            first = await self.decode(
+                list(filter(None, files)), lambda: self._plan(request, defaults)
+            )
         else:  # A request without references does not wait for other callers' uploads.
-            first = await asyncio.to_thread(self.pipeline.plan, request)
+            first = await asyncio.to_thread(self.pipeline.plan, request, defaults=defaults)
         return [replace(first, request=first.request.variant(index)) for index in range(count)]
 
-    def _plan(self, request: Request) -> Plan:
-        plan = self.pipeline.plan(request, LARGE_PICTURE)
+    def _plan(self, request: Request, defaults: Mapping[str, Any]) -> Plan:
+        plan = self.pipeline.plan(request, LARGE_PICTURE, defaults)
         # The plan holds its own copies, so the uploads can be freed while it waits.
         emptied = replace(plan.request, images=(b"",) * len(request.images), mask=None)
         return replace(plan, request=emptied)

@@ -17,3 +17,8 @@ class Prompt:
         branches = zip((self.conditional, self.unconditional), self.images_at, strict=True)
         conditional, unconditional = ((*ids[:at], *images, *ids[at:]) for ids, at in branches)
         return Prompt(conditional, unconditional, self.images_at)
+
+
+def plain_words(text: str) -> list[str]:
+    """A model that knows only a list of words saw them in lower case, with no punctuation."""
+    return [word for part in text.lower().split() if (word := part.rstrip(".,;!?"))]

@@ -7,11 +7,11 @@ import numpy as np
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.settings import ANY_WORD
 from emu_gen.errors import InputError
-from emu_gen.pipeline.plan import plain_words, prompt_for
+from emu_gen.pipeline.plan import prompt_for
 from emu_gen.request import MAX_REFERENCES, Request
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment, Segment, TextSegment
-from emu_gen.stream.prompt import Prompt
+from emu_gen.stream.prompt import Prompt, plain_words
 from emu_gen.stream.writer import write
 from emu_gen.training.batches import EncodedExample, TokenSequence
 from emu_gen.training.examples import Example, PictureFile, TextPart

@@ -156,13 +156,13 @@ def test_options_from_a_config_file(batch):
 
 
 def test_the_default_model_suits_every_row(monkeypatch, tiny):
-    asked, size_up = [], sizing.size_up
+    asked, find_model = [], sizing.find_model
 
-    def on_the_tiny_model(options, requests):
+    def on_the_tiny_model(options):
         asked.append(options.model)
-        return size_up(ModelOptions(model=tiny), requests)
+        return find_model(ModelOptions(model=tiny))
 
-    monkeypatch.setattr(sizing, "size_up", on_the_tiny_model)
+    monkeypatch.setattr(sizing, "find_model", on_the_tiny_model)
     for rows in (["a"], ["a", {"prompt": "b", "task": "ask"}]):
         assert main(["batch", str(write_rows(*rows)), "-o", "out", "--dry-run"]) == 0
     assert asked == ["BAAI/Emu3.5-Image", "BAAI/Emu3.5"]

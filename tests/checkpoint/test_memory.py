@@ -10,7 +10,7 @@ from emu_gen.checkpoint.fitting import TEXT_TOKENS
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.memory import Demand, estimate, usual_demand
 from emu_gen.checkpoint.preflight import inspect
-from emu_gen.errors import DoesNotFitError, OptionError, naming_flags
+from emu_gen.errors import DoesNotFitError, OptionError
 from emu_gen.families.catalog import IMAGE_MODEL
 from emu_gen.messages import as_flag
 from emu_gen.model.cache import Cache, slot_bytes
@@ -24,12 +24,6 @@ CPU = Placement(torch.device("cpu"), torch.float32)
 GPU = Placement(torch.device("cuda", 0), torch.bfloat16, compile=True)
 SMALLEST = replace(GPU, quantize="int4", kv_cache="int8")
 PICTURE, EDIT = usual_demand("t2i", wide=True), usual_demand("x2i", wide=True)
-
-
-@pytest.fixture(autouse=True)
-def as_a_command():
-    with naming_flags():
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -86,7 +80,7 @@ def test_offload_comes_on_with_a_note_unless_it_is_refused(full, card, caplog):
     card(23.5)
     assert memory.fit(full, SMALLEST, EDIT, ModelOptions()) == replace(SMALLEST, offload=True)
     assert "host memory" in caplog.text
-    with pytest.raises(DoesNotFitError, match="It fits with --offload"):
+    with pytest.raises(DoesNotFitError, match="It fits with offload=True"):
         memory.fit(full, SMALLEST, EDIT, ModelOptions(offload=False))
 
 
@@ -104,7 +98,7 @@ def test_a_refusal_names_the_options_that_fit(full, card, gib, capability, expec
     card(gib, capability)
     with pytest.raises(DoesNotFitError) as caught:
         memory.fit(full, GPU, EDIT, ModelOptions())
-    need, ways = str(caught.value).splitlines()
+    need, ways = caught.value.message.render(as_flag).splitlines()
     assert re.search(rf"weights .*cache .*workspace .*VQ .*the card has {gib:.1f} GiB free", need)
     listed = re.findall(r"(?:with|or) (--[^(,.]+) \(([\d.]+) GiB\)", ways)
     assert [flags for flags, _ in listed] == expected
@@ -143,7 +137,9 @@ def test_the_stored_scheme_is_filled_in_and_held_against_the_card(full, card):
 
 def test_the_default_model_is_refused_with_no_network(card, hub, tiny):
     card(16)
-    with pytest.raises(DoesNotFitError, match=r"(?s)BAAI/Emu3.5-Image needs.*24 GB.*--model demo"):
+    with pytest.raises(
+        DoesNotFitError, match=r"(?s)BAAI/Emu3.5-Image needs.*24 GB.*model=\"demo\""
+    ):
         memory.refuse_early(ModelOptions(device="cpu"), "t2i")
     with pytest.raises(DoesNotFitError, match=r"BAAI/Emu3\.5 needs"):
         memory.refuse_early(ModelOptions(device="cpu"), "ask")

@@ -6,16 +6,16 @@ import pytest
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
 
-from emu_gen import InputError, Pipeline
+from emu_gen import InputError
 from tests.cli.commands import refuses
 
 
 @pytest.fixture(autouse=True)
 def no_loading(tmp_path, monkeypatch):
-    def load(options, requests):
+    def find_model(options, first):
         raise InputError(f"would load {options.model}")
 
-    monkeypatch.setattr(Pipeline, "load", load)
+    monkeypatch.setattr("emu_gen.pipeline.sizing.find_model", find_model)
     monkeypatch.chdir(tmp_path)
 
 

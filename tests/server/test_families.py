@@ -4,8 +4,9 @@ import pytest
 
 from emu_gen import ModelOptions
 from emu_gen.checkpoint import memory
-from emu_gen.pipeline.sizing import size_up
-from emu_gen.server.planning import load_pipeline, make_request
+from emu_gen.pipeline.plan import usual_outline
+from emu_gen.pipeline.sizing import find_model, size_for
+from emu_gen.server.planning import load_pipeline
 from tests.checkpoints import tiny_manifest, write_checkpoint
 from tests.server.servers import ANSWER, DEFAULTS, EDIT, GENERATE, picture, running
 from tests.server.test_openapi import RED, validate
@@ -28,8 +29,8 @@ def test_a_model_that_cannot_edit_is_served(tmp_path):
 
 def test_a_machine_that_is_too_small_for_an_edit_still_serves_pictures(tiny, monkeypatch, caplog):
     options = ModelOptions(model=str(tiny), device="cpu")
-    sizing = size_up(options, [make_request(DEFAULTS, {"prompt": "a picture"})])
-    room = memory.judge(sizing.checkpoint, sizing.placement, sizing.demand, options).need.total
+    model = find_model(options)
+    room = size_for(model, [usual_outline(model.checkpoint, "t2i", DEFAULTS)]).judge().need.total
     monkeypatch.setattr(memory, "available", lambda device: room)
     with load_pipeline(options, DEFAULTS) as pipeline, running(pipeline) as server:
         assert server.call(GENERATE, {"prompt": "a"}).status == 200
