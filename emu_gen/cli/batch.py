@@ -44,18 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--limit", metavar="N", help="make the first N rows only (default: all)")
     parser.add_argument("--layout", metavar="NAME", help="plain (default), geneval or dpg")
     parser.add_argument("--format", metavar="NAME", help="png (default), jpg or webp")
-    parser.add_argument(
-        "--column",
-        action="append",
-        metavar="OURS=THEIRS",
-        help="say which of the file's columns is which, as in prompt=prompt_en",
-    )
-    parser.add_argument(
-        "--keep", action="append", metavar="COLUMN", help="carry it into the manifest as data"
-    )
-    parser.add_argument(
-        "--encoding", metavar="NAME", help="of the prompt file, such as cp1252 (default: detected)"
-    )
+    add_prompt_file_arguments(parser)
     parser.add_argument(
         "--metadata",
         **switch,
@@ -72,6 +61,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--ray", metavar="ADDRESS", help="a Ray cluster, or local to start one")
     group.add_argument("--workers", metavar="N", help="with --ray (default: as the GPUs allow)")
     arguments.add_common_arguments(parser)
+
+
+def add_prompt_file_arguments(parser: Any) -> None:
+    """For every command that reads a prompt file. `row_options` reads them."""
+    parser.add_argument(
+        "--column",
+        action="append",
+        metavar="OURS=THEIRS",
+        help="say which of the file's columns is which, as in prompt=prompt_en",
+    )
+    parser.add_argument(
+        "--keep", action="append", metavar="COLUMN", help="carry it into the manifest as data"
+    )
+    parser.add_argument(
+        "--encoding", metavar="NAME", help="of the prompt file, such as cp1252 (default: detected)"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -127,7 +132,7 @@ def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
         arguments.read(given, "layout", values.one_of(LAYOUTS), "plain"),
         arguments.read(given, "format", _format, "png"),
     )
-    rows = layout.row_options(_row_options(given))
+    rows = layout.row_options(row_options(given))
     source = arguments.read(given, "file", values.named_path)
     output = arguments.read(given, "output", values.named_path)
     if source is None and not rows.has_prompt:
@@ -160,7 +165,7 @@ def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
     return options
 
 
-def _row_options(given: Mapping[str, Any]) -> RowOptions:
+def row_options(given: Mapping[str, Any]) -> RowOptions:
     defaults = {k: v for k, v in arguments.request_options(given).items() if k != "seed"}
     if "image" in defaults:  # a Ray worker has another working directory
         defaults["image"] = [path.absolute() for path in arguments.read(given, "image", _paths)]

@@ -1,0 +1,1 @@
+"""Calibrating int4 on pictures that the model samples itself."""
