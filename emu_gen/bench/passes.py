@@ -66,7 +66,10 @@ class PassTimer:
         ]
         keys = [noise_key(0, position) for position in range(width)]
         draw = Draw(reads, keys, Allowed(self._codes), CODES, GUIDANCE)
-        works = [Work(feeds[first : first + 2], draw) for first in range(0, len(feeds), 2)]
+        works = [
+            Work([conditional._replace(paired=range(width)), unconditional], draw)
+            for conditional, unconditional in zip(feeds[::2], feeds[1::2], strict=True)
+        ]
         for _ in range(1 + USES_BEFORE_CAPTURE * self._kind.graphs):
             self.runner.run(works)
         return seconds(lambda: self.runner.run(works), self._device, 20 if self._kind.wide else 5)

@@ -45,13 +45,13 @@ class Branch:
         end = max(self.cached, min(self.prefill_end, self.cached + limit))
         if self._edges and end > self._edges[0]:
             end = self._edges[bisect_left(self._edges, end)]
-        return self._feed_until(end)
+        return self.feed_until(end)
 
     def feed(self, guesses: Sequence[int] = ()) -> Feed:
-        feed = self._feed_until(len(self.tokens))
+        feed = self.feed_until(len(self.tokens))
         return feed._replace(tokens=[*feed.tokens, *guesses])
 
-    def _feed_until(self, end: int) -> Feed:
+    def feed_until(self, end: int) -> Feed:
         edges = [edge for edge in self._edges if self.cached <= edge <= end]
         return Feed(
             self.tokens[self.cached : end],

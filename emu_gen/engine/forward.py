@@ -77,7 +77,7 @@ class Forward:
         functions: LayerFunctions | None = None,
     ) -> Tensor:
         """The part of a pass that a CUDA graph captures. Triton's attention needs no `packed`."""
-        tiles, positions, slots = split_table(table, len(x))
+        tiles, positions, slots, partners = split_table(table, len(x))
         if self.kernel:
             tilings = tiles.chunk(2 if self.model.vertical else 1)
             backbone, vertical = (self.kernel_attention(tilings[n]) for n in (0, -1))
@@ -85,7 +85,7 @@ class Forward:
             assert packed is not None
             backbone, vertical = map(self.span_attention, (packed.spans, packed.vertical_spans))
         functions = functions or self.layer_functions()
-        return self.model(x, positions, slots, self.cache, backbone, functions, vertical)
+        return self.model(x, positions, slots, partners, self.cache, backbone, functions, vertical)
 
     def layer_functions(self) -> LayerFunctions:
         if self.compiled:

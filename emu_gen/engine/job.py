@@ -8,7 +8,7 @@ from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.base import Method
 from emu_gen.engine.sampling import NOT_FINITE, noise_key
 from emu_gen.engine.spec import JobSpec
-from emu_gen.engine.work import Draw, Samples, Work
+from emu_gen.engine.work import Draw, Feed, Samples, Work
 from emu_gen.errors import EmuError
 from emu_gen.messages import Option
 from emu_gen.stream.grammar import Phase
@@ -31,6 +31,9 @@ class Usage:
 
 
 class Job:
+    """A token that both branches receive is always fed to both in one pass, as a pair. So how a
+    product rounds it depends on no window, prefill chunk or eviction."""
+
     def __init__(
         self, spec: JobSpec, vocabulary: Vocabulary, room: int, method: type[Method], cost: PassCost
     ) -> None:
@@ -46,6 +49,7 @@ class Job:
         self._logprobs: dict[int, float] = {}  # by position in the answer
         self._copied = 0  # tokens of the answer that the branches have received
         self._phase = Phase.TEXT  # after those tokens
+        self._text: set[int] = set()  # the indices of the tokens that only the first branch has
         self._extend_branches()
 
     @property
@@ -58,7 +62,7 @@ class Job:
 
     @property
     def prefilled(self) -> bool:
-        return all(branch.cached >= branch.prefill_end for branch in self.branches)
+        return self.has_prompts_cached and self.branches[0].cached >= self.branches[0].prefill_end
 
     @property
     def needs_more_cache(self) -> bool:
@@ -73,22 +77,37 @@ class Job:
         return min(length, self.room)
 
     def prefill(self, limit: int) -> Work:
-        """Up to `limit` tokens of those that are known and not cached."""
-        feeds = []
-        for branch in self.branches:
-            feeds.append(branch.prefill(limit))
-            limit -= len(feeds[-1].tokens)
-        return Work(feeds)
+        """Up to `limit` tokens of those that are known and not cached. The prompts come first."""
+        if not self.has_prompts_cached:
+            feeds = []
+            for branch in self.branches:
+                feeds.append(branch.feed_until(min(branch.shared, branch.cached + limit)))
+                limit -= len(feeds[-1].tokens)
+            return Work(feeds)
+        conditional, *others = self.branches
+        feed = self._paired(conditional.prefill(max(1, limit // len(self.branches))))
+        ends = (max(other.cached, other.shared + 1) + len(feed.paired) for other in others)
+        return Work([feed, *map(Branch.feed_until, others, ends)])
+
+    def _paired(self, feed: Feed) -> Feed:
+        """Marks the tokens of a conditional feed that the other branch receives too."""
+        if len(self.branches) == 1:
+            return feed
+        indices = range(
+            max(feed.cached, self.branches[0].shared + 1), feed.cached + len(feed.tokens)
+        )
+        return feed._replace(paired=[n - feed.cached for n in indices if n not in self._text])
 
     def next_work(self, jobs: int) -> Work:
         """`jobs` share the pass."""
-        feeds, draw = (
+        (first, *others), draw = (
             self.method.next_work(jobs) if self._phase is Phase.IMAGE else self._text_work()
         )
         assert draw is not None
         given, first_code = self.spec.given, self._vocabulary.first_code
         targets = [given[position] - first_code for position in draw.positions] if given else ()
-        return Work(feeds, draw._replace(logprobs=self.spec.logprobs, targets=targets))
+        draw = draw._replace(logprobs=self.spec.logprobs, targets=targets)
+        return Work([self._paired(first), *others], draw)
 
     def _text_work(self) -> Work:
         # As in BAAI's code, a header is not guided but has the codes' sampling settings.
@@ -96,7 +115,7 @@ class Job:
         position = len(self.answer.tokens)
         keys = [noise_key(self.spec.seed, position)]
         draw = Draw([(-1,)], keys, self.answer.allowed(), sampling, 1, [position])
-        return Work([self.branches[0].feed()], draw)
+        return Work([branch.feed() for branch in self.branches], draw)
 
     def logprobs(self) -> list[float]:
         """One for each token of the answer. A forced token was never drawn, and has 0."""
@@ -116,7 +135,7 @@ class Job:
         if work.draw is not None and self._phase is Phase.IMAGE:
             self.method.accept(work, samples.ids)
         else:
-            for branch, feed in zip(self.branches, work.feeds, strict=False):
+            for branch, feed in zip(self.branches, work.feeds, strict=True):
                 branch.cached += len(feed.tokens)
             for token in samples.ids:
                 self.answer.push(token)
@@ -128,8 +147,11 @@ class Job:
         for token in self.answer.tokens[self._copied :]:
             if token == v.image_start:
                 self._phase = Phase.HEADER
-            if self._phase is not Phase.IMAGE or self.method.FEEDS_STREAM:
-                for branch in self.branches[:1] if self._phase is Phase.TEXT else self.branches:
+            if self._phase is Phase.TEXT:
+                self._text.add(len(self.branches[0].tokens))
+                self.branches[0].tokens.append(token)
+            elif self._phase is Phase.HEADER or self.method.FEEDS_STREAM:
+                for branch in self.branches:
                     branch.tokens.append(token)
             if token == v.header_end:
                 self._phase = Phase.IMAGE

@@ -1,6 +1,7 @@
 """The feeds of a pass as rows, one sequence after another, and their way to the device."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -10,33 +11,37 @@ from torch import Tensor
 from emu_gen.engine.work import Feed
 from emu_gen.model.attention import Span
 from emu_gen.model.cache import SCRATCH
+from emu_gen.model.lowbit.products import UNPAIRED
 
 
 class Packed(NamedTuple):
     tokens: list[int]
     positions: list[int]
     slots: list[int]
+    partners: list[int]  # for each row, the row of the same token in the unconditional branch
     spans: list[Span]
     vertical_spans: list[Span]  # the same for a diagonal model's vertical layers
 
     def table(self, rows: int, tiles: Sequence[Span]) -> list[int]:
-        """Tiles, positions and slots in one list, for one copy. Spare rows go to the scratch."""
+        """All that `split_table` gives, in one list for one copy. Spare rows go to the scratch."""
         spare = rows - len(self.tokens)
         flat = [number for tile in tiles for number in tile]
-        return flat + self.positions + [0] * spare + self.slots + [SCRATCH] * spare
+        flat += self.positions + [0] * spare + self.slots + [SCRATCH] * spare
+        return flat + self.partners + [UNPAIRED] * spare
 
 
-def split_table(table: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Tiles [tiles, 5], positions [rows] and slots [rows]."""
-    tiles, positions, slots = table.split([len(table) - 2 * rows, rows, rows])
+def split_table(table: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Tiles [tiles, 5], and positions, slots and partners, each [rows]."""
+    tiles, positions, slots, partners = table.split([len(table) - 3 * rows, rows, rows, rows])
     # Compiled code specialises on whether an argument is a view, and on its alignment.
-    return tiles.view(-1, len(Span._fields)), positions, slots.clone()
+    return tiles.view(-1, len(Span._fields)), positions, slots.clone(), partners.clone()
 
 
 def pack(feeds: Sequence[Feed]) -> Packed:
-    packed = Packed([], [], [], [], [])
-    for tokens, start, cached, positions, blocks, prefix in feeds:
-        row = len(packed.tokens)
+    packed = Packed([], [], [], _partners(feeds), [], [])
+    for feed in feeds:
+        tokens, start, cached, blocks = feed.tokens, feed.start, feed.cached, feed.blocks
+        row, positions, prefix = len(packed.tokens), feed.positions, feed.prefix
         packed.tokens.extend(tokens)
         packed.positions.extend(positions or range(cached, cached + len(tokens)))
         packed.slots.extend(range(start + cached, start + cached + len(tokens)))
@@ -50,6 +55,15 @@ def pack(feeds: Sequence[Feed]) -> Packed:
             packed.vertical_spans.append(Span(row, rows, start + prefix, codes, codes + rows))
             row, cached = row + rows, cached + rows
     return packed
+
+
+def _partners(feeds: Sequence[Feed]) -> list[int]:
+    edges = [0, *accumulate(len(feed.tokens) for feed in feeds)]
+    partners = [UNPAIRED] * edges[-1]
+    for number, feed in enumerate(feeds):
+        for from_end, index in enumerate(feed.paired, -len(feed.paired)):
+            partners[edges[number] + index] = edges[number + 2] + from_end
+    return partners
 
 
 def integers(numbers: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:

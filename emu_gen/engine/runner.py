@@ -178,7 +178,8 @@ def _sort_rows(works: Sequence[Work]) -> dict[_SamplingKind, list[_SampledRow]]:
             row += len(feed.tokens)
             ends.append(row)
         if draw is not None:
-            # With one branch, it stands in for the other too, and guidance changes nothing.
+            if draw.guidance == 1:  # The conditional branch stands in for the other too.
+                del ends[1:]
             kind = draw.allowed, draw.sampling, draw.guidance, draw.logprobs, bool(draw.targets)
             kinds[_SamplingKind(*kind)] += (
                 _SampledRow(index, ends[0], ends[-1], key, reads)

@@ -195,10 +195,10 @@ def layer(forward: Forward) -> list[Comparison]:
         return results
 
     def before(layer: Layer, *arguments: Any) -> Any:
-        *inputs, slots, cache = arguments
+        *inputs, slots, partners, cache = arguments
         _fill(cache, 100.0)
         plain_cache = _copy(cache, slice(SLOTS))
-        expected = EAGER.before(layer, *inputs, slots, plain_cache)
+        expected = EAGER.before(layer, *inputs, slots, partners, plain_cache)
         results = fast.before(layer, *arguments)
         for where in (slots, slice(SLOTS)):  # the second shows a write to any other slot
             found.extend(_compare_caches(cache, plain_cache, where, tolerance))
@@ -212,7 +212,8 @@ def layer(forward: Forward) -> list[Comparison]:
     # The compiler tunes for the first size that it sees, so that one is a usual window's.
     with _first_layers(forward):
         for first, second in ((32, 29), (1, 1)):
-            feeds = _feed(forward, first, 1), _feed(forward, second, 200)
+            paired = range(2, second)  # which leaves rows of both feeds without a partner
+            feeds = _feed(forward, first, 1)._replace(paired=paired), _feed(forward, second, 200)
             forward(feeds, LayerFunctions(before, after))
     return found
 
@@ -223,8 +224,8 @@ def graphs(forward: Forward, graphs: Graphs) -> list[Comparison]:
     All passes have one shape and need no padding. The second goes on from the first one's cache.
     """
     passes = [
-        (_feed(forward, 1, 1), _feed(forward, 3, 200)),
-        (_feed(forward, 3, 1, cached=1), _feed(forward, 1, 200, cached=3)),
+        (_feed(forward, 1, 1)._replace(paired=[0]), _feed(forward, 3, 200)),
+        (_feed(forward, 3, 1, cached=1)._replace(paired=[2]), _feed(forward, 1, 200, cached=3)),
     ]
     slots = integers([*range(1, 5), *range(200, 204)]).to(forward.placement.device)
 

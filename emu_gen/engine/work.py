@@ -16,6 +16,8 @@ class Feed(NamedTuple):
     positions: Sequence[int] = ()  # if empty, they follow on from `cached`
     blocks: Sequence[int] = ()  # the lengths of the last runs of tokens, which are not causal
     prefix: int = 0  # the sequence's tokens before its first block
+    # The indices of its tokens that are also, in order, the last tokens of the next feed.
+    paired: Sequence[int] = ()
 
 
 class Draw(NamedTuple):

@@ -19,8 +19,8 @@ class AdaptedLinear(Linear):
         self.register_buffer("a", a)
         self.register_buffer("b", b)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.base(x) + self._update(x)
+    def forward(self, x: Tensor, partners: Tensor | None = None) -> Tensor:
+        return self.base(x, partners) + self._update(x)
 
     def logits(self, x: Tensor) -> Tensor:
         return self.base.logits(x) + self._update(x.to(self.a.dtype))

@@ -38,6 +38,6 @@ class CompiledLayer:
                 _any_size(0, argument)
         return self._before(layer, *arguments)
 
-    def _run_after(self, layer: Layer, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        _any_size(0, x, attended)
-        return self._after(layer, x, attended)
+    def _run_after(self, layer: Layer, *arguments: Tensor) -> tuple[Tensor, Tensor]:
+        _any_size(0, *arguments)
+        return self._after(layer, *arguments)

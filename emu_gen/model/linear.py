@@ -15,7 +15,11 @@ from vq_decoder.trial import Verdict
 
 
 class Linear(nn.Module):
-    """x [tokens, inputs] -> [tokens, outputs]. No row's result depends on another row."""
+    """x [tokens, inputs] -> [tokens, outputs].
+
+    `partners` [tokens] may give a conditional row the row of the same token in the unconditional
+    branch, for `products.by_difference`. No row's result depends on any other row.
+    """
 
     def logits(self, x: Tensor) -> Tensor:
         """The product for a head: float32 in and out."""
@@ -29,7 +33,7 @@ class Dense(Linear):
         super().__init__()
         self.register_buffer("weight", weight)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, partners: Tensor | None = None) -> Tensor:
         if x.is_cpu and x.dtype == torch.float32:
             return cpu_matmul(x, self.weight)
         return nn.functional.linear(x, self.weight)
@@ -62,16 +66,19 @@ class LowBit(Linear):
         self.register_buffer("scale", scale)
         self.multiply = self.product.multiply  # until a race finds better
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self._product(x, x.dtype)
+    def forward(self, x: Tensor, partners: Tensor | None = None) -> Tensor:
+        return self._product(x, x.dtype, partners)
 
     def logits(self, x: Tensor) -> Tensor:
         return self._product(x, torch.float32)
 
-    def _product(self, x: Tensor, dtype: torch.dtype) -> Tensor:
+    def _product(self, x: Tensor, dtype: torch.dtype, partners: Tensor | None = None) -> Tensor:
         if self.column_scale is not None:
             x = x * self.column_scale
-        return self.multiply(x.to(self.dtype), self.weight, self.scale, dtype)
+        arguments = x.to(self.dtype), self.weight, self.scale, dtype
+        if partners is None or self.product.multiply_pairs is None:
+            return self.multiply(*arguments)
+        return self.product.multiply_pairs(*arguments, partners)
 
 
 def make_linear(weight: Tensor, placement: Placement, *, head: bool = False) -> Linear:

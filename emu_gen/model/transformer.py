@@ -28,12 +28,8 @@ class RMSNorm(nn.Module):
         self.register_buffer("weight", _empty(size))
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.rms_norm(x, self.weight.shape, self.weight, self.eps)
-
-    def final(self, x: Tensor, update: Tensor) -> Tensor:
-        """In float32, because guidance multiplies the difference of two of these."""
-        x = x.float() + update.float()
-        return nn.functional.rms_norm(x, self.weight.shape, self.weight.float(), self.eps)
+        """In the precision of `x`."""
+        return nn.functional.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -46,7 +42,10 @@ class Layer(nn.Module):
     """Attention runs between the two halves, so that they depend on no sequence's length.
 
     The residual stream travels as `x` and the `update` still to be added. That puts each sum
-    beside the norm that follows it, where the compiler fuses the two.
+    beside the norm that follows it, where the compiler fuses the two. `x` is float32 in every
+    precision, because guidance multiplies whatever the two branches round differently.
+
+    `partners` [tokens] is for the products: see `Linear`.
     """
 
     qkv: Linear
@@ -66,19 +65,29 @@ class Layer(nn.Module):
             self.add_module(name, Dense(_empty(*shape)))
 
     def before_attention(
-        self, x: Tensor, update: Tensor, cos: Tensor, sin: Tensor, slots: Tensor, cache: LayerCache
+        self,
+        x: Tensor,
+        update: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        slots: Tensor,
+        partners: Tensor,
+        cache: LayerCache,
     ) -> tuple[Tensor, Tensor]:
         """Caches the keys and values. Returns x and the queries [tokens, heads, head_size]."""
         x = x + update
-        qkv = self.qkv(self.attention_norm(x)).contiguous().unflatten(1, (-1, self.head_size))
-        q, k, v = qkv.split(self.heads, dim=1)
+        qkv = self.qkv(self.attention_norm(x).to(update.dtype), partners).contiguous()
+        q, k, v = qkv.unflatten(1, (-1, self.head_size)).split(self.heads, dim=1)
         cache.write(slots, rotate(self.k_norm(k), cos, sin), v)
         return x, rotate(self.q_norm(q), cos, sin)
 
-    def after_attention(self, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-        x = x + self.out(attended)
-        gate, up = self.gate_up(self.feed_forward_norm(x)).chunk(2, dim=1)
-        return x, self.down(nn.functional.silu(gate) * up).contiguous()
+    def after_attention(
+        self, x: Tensor, attended: Tensor, partners: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        x = x + self.out(attended, partners)
+        normed = self.feed_forward_norm(x).to(attended.dtype)
+        gate, up = self.gate_up(normed, partners).chunk(2, dim=1)
+        return x, self.down(nn.functional.silu(gate) * up, partners).contiguous()
 
 
 class LayerFunctions(NamedTuple):
@@ -127,6 +136,7 @@ class Transformer(nn.Module):
         x: Tensor,
         positions: Tensor,
         slots: Tensor,
+        partners: Tensor,
         cache: Cache,
         attend: Attend,
         functions: LayerFunctions = EAGER,
@@ -146,19 +156,20 @@ class Transformer(nn.Module):
             layers: Sequence[nn.Module], first: int, attend: Attend, x: Tensor, update: Tensor
         ) -> tuple[Tensor, Tensor]:
             for layer, layer_cache in zip(layers, cache.layers[first:], strict=False):
-                x, queries = functions.before(layer, x, update, cos, sin, slots, layer_cache)
-                x, update = functions.after(layer, x, attend(queries, layer_cache))
+                x, queries = functions.before(
+                    layer, x, update, cos, sin, slots, partners, layer_cache
+                )
+                x, update = functions.after(layer, x, attend(queries, layer_cache), partners)
             return x, update
 
         layers, start = list(self.layers), self.config.vertical_start
-        fork = run(layers[:start], 0, attend, x, torch.zeros_like(x))
-        hidden = self.norm.final(*run(layers[start:], start, attend, *fork))
+        fork = run(layers[:start], 0, attend, torch.zeros_like(x, dtype=torch.float32), x)
+        hidden = self.norm(torch.add(*run(layers[start:], start, attend, *fork)))
         if self.vertical is None:
             return hidden
         assert attend_vertical is not None
         vertical = run(list(self.vertical.layers), len(layers), attend_vertical, *fork)
-        raw = fork[0].float() + fork[1].float()
-        return torch.cat([hidden, self.vertical.norm.final(*vertical), raw], dim=1)
+        return torch.cat([hidden, self.vertical.norm(torch.add(*vertical)), torch.add(*fork)], 1)
 
     def text_logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, first_code]: the text ids and the special ones."""

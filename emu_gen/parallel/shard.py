@@ -24,8 +24,8 @@ class Summed(Linear):
         super().__init__()
         self.own = own
 
-    def forward(self, x: Tensor) -> Tensor:
-        product: Tensor = self.own(x).contiguous()
+    def forward(self, x: Tensor, partners: Tensor | None = None) -> Tensor:
+        product: Tensor = self.own(x, partners).contiguous()
         sum_over_ranks(product)
         return product
 
@@ -52,6 +52,7 @@ class Shard(Transformer):
         x: Tensor,
         positions: Tensor,
         slots: Tensor,
+        partners: Tensor,
         cache: Cache,
         attend: Attend,
         functions: LayerFunctions = EAGER,
@@ -61,7 +62,9 @@ class Shard(Transformer):
         own = x.shape[1]
         x = pad(x, (self._rank * own, (self._ranks - 1 - self._rank) * own))
         sum_over_ranks(x)
-        return super().forward(x, positions, slots, cache, attend, functions, attend_vertical)
+        return super().forward(
+            x, positions, slots, partners, cache, attend, functions, attend_vertical
+        )
 
     def text_logits(self, hidden: Tensor) -> Tensor:
         # All of them, since the grammar's mask comes before top-k. It is one row a request.

@@ -119,10 +119,10 @@ LAYER_FAULTS = {
     "queries rotated backwards": (BEFORE, "q_norm(q), cos, sin", "q_norm(q), cos, -sin"),
     "no norm of the queries": (BEFORE, "self.q_norm(q)", "q"),
     "the update not added": (BEFORE, "x + update", "x"),
-    "attention not added": (AFTER, "x + self.out(attended)", "x"),
+    "attention not added": (AFTER, "x + self.out(attended, partners)", "x"),
     "gate and up swapped": (AFTER, "gate, up =", "up, gate ="),
-    "one row lost": (AFTER, "* up)", "* up * (torch.arange(len(x)) != 40)[:, None])"),
-    "a row count baked in": (AFTER, "* up)", "* up * (len(x) == 61))"),
+    "one row lost": (AFTER, "* up,", "* up * (torch.arange(len(x)) != 40)[:, None],"),
+    "a row count baked in": (AFTER, "* up,", "* up * (len(x) == 61),"),
 }
 
 
@@ -163,14 +163,16 @@ def test_a_layer_that_keeps_more_bits_passes(monkeypatch, precision):
 
     def widen(half):
         def run(layer, *arguments):
-            dtype = arguments[0].dtype
+            dtype = arguments[1].dtype
             modules = [layer.qkv, layer.out, layer.gate_up, layer.down]
-            hooks = [m.register_forward_pre_hook(lambda _, x: x[0].to(dtype)) for m in modules]
+            hooks = [
+                m.register_forward_pre_hook(lambda _, x: (x[0].to(dtype), x[1])) for m in modules
+            ]
             hooks += [m.register_forward_hook(lambda _, x, y: y.float()) for m in modules]
-            results = half(layer, arguments[0].float(), *arguments[1:])
+            x, result = half(layer, arguments[0], arguments[1].float(), *arguments[2:])
             for hook in hooks:
                 hook.remove()
-            return tuple(result.to(dtype) for result in results)
+            return x, result.to(dtype)
 
         return run
 
@@ -198,7 +200,7 @@ def stale(*parts):
 
     def replay(step, captured, given):
         inputs = [[x, *split_table(table, len(x))] for x, table in (given, captured)]
-        x, *table = (inputs[n in parts][n] for n in range(4))
+        x, *table = (inputs[n in parts][n] for n in range(5))
         return step(x, torch.cat([part.flatten() for part in table]))
 
     return replay

@@ -1,6 +1,7 @@
 """The kernels that LLVM compiles for x86, against plain torch, in each instruction set at hand."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from emu_gen.model.cache import Cache
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.cpu import processor
 from emu_gen.model.lowbit.formats import dequantize, quantize
-from emu_gen.model.lowbit.products import plain_product
+from emu_gen.model.lowbit.products import by_difference, plain_product
 from emu_gen.model.transformer import EAGER, Layer, RMSNorm
 from tests.engines import CPU, finish, make_engine, make_runner, make_spec, tokens_of
 
@@ -66,6 +67,18 @@ def test_inputs_that_need_no_rounding_give_the_exact_product(instructions, schem
         assert torch.equal(integer_matmul.matmul(x[3 : 3 + rows], *arranged), whole[3 : 3 + rows])
 
 
+@pytest.mark.parametrize("scheme", ["int8", "int4"])
+@pytest.mark.parametrize("shape", [(16, 32), (336, 384)])
+def test_the_kernel_pairs_rows_with_the_bits_of_the_plain_code(instructions, scheme, shape):
+    weight, scale = integer_matmul.arrange(matrix(scheme, shape))
+    x, partners = torch.randn(7, shape[1]), torch.tensor([-1, 4, 5, -1, -1, -1, 3])
+    x[0] = torch.nan  # a row that is nobody's partner
+    expected = by_difference(
+        partial(integer_matmul.matmul, weight=weight, scale=scale), x, partners
+    )
+    assert torch.equal(integer_matmul.matmul(x, weight, scale, partners)[1:], expected[1:])
+
+
 def test_an_outlier_costs_only_its_own_group_precision():
     parts, x = matrix("int8", (16, 1024)), torch.randn(4, 1024)
     parts["weight"][:, :64], x[:, 0] = 0, 1e4
@@ -84,7 +97,8 @@ def test_an_overflow_reaches_its_own_row_and_zeros_stay_zeros(scheme):
 
 
 def test_the_kernel_compiles_for_every_instruction_set():
-    dtypes = [torch.float32, torch.uint8, torch.bfloat16, torch.float32, torch.int32, *[None] * 3]
+    dtypes = [torch.float32, torch.int64, torch.uint8, torch.bfloat16, torch.float32, torch.int32]
+    dtypes += [None] * 3
     for one in set(processor.INSTRUCTION_SETS) - set(SETS):
         source = integer_matmul._matmul.source(one, dtypes, {"is_int4": False, "group": 64})
         assert jit._compile(source, one).address.value
@@ -126,11 +140,11 @@ def test_the_fused_layer_is_the_plain_one(instructions, kv_cache):
         module.weight = scale * torch.randn(module.weight.shape)
     x, update, attended = torch.randn(5, 96), torch.randn(5, 96), torch.randn(5, 192)
     (cos, sin), slots = torch.randn(2, 5, 1, 32), torch.tensor([7, 1, 2, 9, 4])
-    results = []
+    results, partners = [], torch.tensor([-1, 3, 4, -1, -1])
     for functions in (layer.FUSED, EAGER):
         cache = poisoned_cache(config, kv_cache, 10)
-        before = functions.before(one, x, update, cos, sin, slots, cache)
-        results.append([*before, *functions.after(one, x, attended), *cache])
+        before = functions.before(one, x, update, cos, sin, slots, partners, cache)
+        results.append([*before, *functions.after(one, x, attended, partners), *cache])
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-5, equal_nan=True)
 
 

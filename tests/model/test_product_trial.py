@@ -1,5 +1,7 @@
 """The trial of a low-bit product refuses a broken one, and passes a sound one."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -64,6 +66,8 @@ INTEGER_FAULTS = {
     "a group dropped": ("int8", "multiply_tile", "loop(0, self.groups)", "loop(1, self.groups)"),
     "no scale": ("int8", "multiply_tile", "total.value *= ", "_ = "),
     "no zero": ("int4", "multiply_tile", "total.value = zero.fma", "_ = zero.fma"),
+    "no difference taken": ("int8", "round_group", "own - other", "own"),
+    "partners not added": ("int4", "add_partners", "value + added", "value"),
     "the offset not taken off": ("int4", "round_group", "total * -offset", "total * 0"),
     "the last row lost": ("int8", "multiply_panel", "min(self.rows - 1)", "min(self.rows - 2)"),
     "no narrow tile": (
@@ -89,6 +93,16 @@ def test_a_broken_integer_product_is_refused(monkeypatch, fault):
 def test_an_fp8_product_with_a_scale_left_out_is_refused(scale):
     multiply = broken(products._scaled_mm, scale, "")
     assert not passes(products.SCALED_MM._replace(multiply=multiply), "fp8", shape=(32, 128))
+
+
+def test_an_fp8_product_that_pairs_the_wrong_rows_is_refused():
+    def multiply_pairs(x, weight, scale, dtype, partners):
+        multiply = partial(products.SCALED_MM.multiply, weight=weight, scale=scale, dtype=dtype)
+        return wrong(multiply, x, partners)
+
+    wrong = broken(products.by_difference, "product[partners]", "product[partners - 1]")
+    faulty = products.SCALED_MM._replace(multiply_pairs=multiply_pairs)
+    assert not passes(faulty, "fp8", shape=(32, 128))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,7 +1,8 @@
 """Products with int8 and int4 matrices, by the processor's integer dot products.
 
 Each row of x is first rounded to int8, with a scale for each group of inputs, so an outlier costs
-only its own group precision. A row's result has the same bits whatever the other rows are.
+only its own group precision. A row's result has the same bits whatever the other rows are,
+but for its partner: the kernel does the arithmetic of `products.by_difference` on its way.
 
 A matrix is kept in strips of 16 outputs, [outputs / 16, steps, 16, 4 bytes]. The four bytes of a
 step are four int8 inputs plus 128. In int4 they hold four inputs in their low halves, and the next
@@ -29,6 +30,7 @@ from emu_gen.model.cpu.language import (
     vector,
 )
 from emu_gen.model.lowbit.formats import Parts, group_size, int4_levels, row_chunks
+from emu_gen.model.lowbit.products import UNPAIRED
 
 STRIP = 16  # outputs
 _INT8_GROUP = 64  # inputs that share a scale. In int4, the weights' own groups are used
@@ -64,19 +66,22 @@ def _allocate(size: int) -> Tensor:
     return torch.from_numpy(block[start : start + size])
 
 
-def matmul(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def matmul(x: Tensor, weight: Tensor, scale: Tensor, partners: Tensor | None = None) -> Tensor:
     """x [rows, inputs] and what `arrange` returned -> [rows, outputs] in float32."""
     x, is_int4 = x.float().contiguous(), scale.ndim > 1
     (rows, inputs), (strips, steps, _, _) = x.shape, weight.shape
     if inputs != steps * (8 if is_int4 else 4):
         raise ValueError(f"The matrix does not have {inputs} inputs.")
+    if partners is None:
+        partners = torch.full((rows,), UNPAIRED)
+    elif len(partners) != rows:
+        raise ValueError(f"There are {len(partners)} partners for {rows} rows.")
     group = group_size(inputs) if is_int4 else min(group_size(inputs), _INT8_GROUP)
     result = x.new_empty((rows, strips * STRIP))
     if rows:
         scratch = torch.empty(16 + rows * (inputs // 4 + 3 * inputs // group), dtype=torch.int32)
-        _matmul(
-            x, weight, scale, result, scratch, rows, inputs, strips, is_int4=is_int4, group=group
-        )
+        tensors = x, partners, weight, scale, result, scratch
+        _matmul(*tensors, rows, inputs, strips, is_int4=is_int4, group=group)
     return result
 
 
@@ -91,6 +96,7 @@ class _Matmul:
     group: int
     code: Builder
     x: Pointer
+    partners: Pointer
     weight: Pointer
     scale: Pointer
     result: Pointer
@@ -128,13 +134,19 @@ class _Matmul:
         return self.scratch + (16 + (row * self.groups + group) * self.record_words)
 
     def round_group(self, index: Value) -> None:
-        x = (self.x + index * self.group).load(self.group)
+        row, group = index // self.groups, index % self.groups
+        partner = (self.partners + row).load()
+        own, other = (
+            (self.x + (one * self.inputs + group * self.group)).load(self.group)
+            for one in (row, partner.max(0))
+        )
+        x = (partner < 0).where(own, own - other)
         scale = x.largest_size().max(1e-30) * (1 / 127)  # a NaN reaches the result through this
         rounded = x.round_to_int8(scale)
         total = rounded.to(I32).sum()
         # Weights are stored with an offset, which the first value of a dot product takes off.
         offset = 8 if self.is_int4 else 128 if self.vnni else 0
-        record = self.record(index // self.groups, index % self.groups)
+        record = self.record(row, group)
         record.store(rounded)
         for place, value in enumerate([scale, total * -offset, total.to(F32) * scale]):
             (record + (self.group // 4 + place)).store(value)
@@ -156,6 +168,19 @@ class _Matmul:
                 rows = [(row.value + n).min(self.rows - 1) for n in range(count)]
                 self.multiply_tile(rows, strips, ahead, pace)
                 row.value += count
+        self.add_partners(strips)
+
+    def add_partners(self, strips: list[Value]) -> None:
+        for row in self.code.loop(0, self.rows):
+            partner = (self.partners + row).load()
+            own, other = (
+                [self.result + (one * self.strips + strip) * STRIP for strip in strips]
+                for one in (row, partner.max(0))
+            )
+            # All are read before any is written, since the last strip may be there twice.
+            values = [(a.load(STRIP), b.load(STRIP)) for a, b in zip(own, other, strict=True)]
+            for place, (value, added) in zip(own, values, strict=True):
+                place.store((partner < 0).where(value, value + added))
 
     def multiply_tile(
         self, rows: list[Value], strips: list[Value], ahead: Variable, pace: Value

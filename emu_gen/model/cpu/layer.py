@@ -21,13 +21,15 @@ def before_attention(
     cos: Tensor,
     sin: Tensor,
     slots: Tensor,
+    partners: Tensor,
     cache: LayerCache,
 ) -> tuple[Tensor, Tensor]:
     x, normed = _add_and_norm(x, update, layer.attention_norm)
     heads, kv_heads, _ = layer.heads
     queries = x.new_empty((len(x), heads, layer.head_size))
+    qkv = layer.qkv(normed, partners).contiguous()
     _split_heads(
-        *(layer.qkv(normed).contiguous(), layer.q_norm.weight, layer.k_norm.weight, cos, sin),
+        *(qkv, layer.q_norm.weight, layer.k_norm.weight, cos, sin),
         *(slots, queries, len(x), cache.keys.shape[1]),
         *(part for part in cache if part is not None),
         heads=heads,
@@ -38,13 +40,16 @@ def before_attention(
     return x, queries
 
 
-def after_attention(layer: Layer, x: Tensor, attended: Tensor) -> tuple[Tensor, Tensor]:
-    x, normed = _add_and_norm(x, layer.out(attended).contiguous(), layer.feed_forward_norm)
-    gate_up = layer.gate_up(normed).contiguous()
+def after_attention(
+    layer: Layer, x: Tensor, attended: Tensor, partners: Tensor
+) -> tuple[Tensor, Tensor]:
+    update = layer.out(attended, partners).contiguous()
+    x, normed = _add_and_norm(x, update, layer.feed_forward_norm)
+    gate_up = layer.gate_up(normed, partners).contiguous()
     rows, width = len(x), gate_up.shape[1] // 2
     activated = x.new_empty((rows, width))
     _swiglu(gate_up, activated, rows, width)
-    return x, layer.down(activated).contiguous()
+    return x, layer.down(activated, partners).contiguous()
 
 
 FUSED = LayerFunctions(before_attention, after_attention)

@@ -20,15 +20,20 @@ from emu_gen.model.lowbit.formats import (
     row_chunks,
 )
 
+# Stored parts -> the resident weight and scale, which take the same number of bytes.
+Arrange = Callable[[Parts], tuple[Tensor, Tensor]]
 # x [rows, inputs], weight, scale, the result's dtype -> [rows, outputs]
 Multiply = Callable[[Tensor, Tensor, Tensor, torch.dtype], Tensor]
+# The same, and partners [rows]: for each row another that has no partner itself, or UNPAIRED.
+MultiplyPairs = Callable[[Tensor, Tensor, Tensor, torch.dtype, Tensor], Tensor]
+UNPAIRED = -1
 
 
 class Product(NamedTuple):
     name: str
-    # Stored parts -> the resident weight and scale, which take the same number of bytes.
-    arrange: Callable[[Parts], tuple[Tensor, Tensor]]
+    arrange: Arrange
     multiply: Multiply
+    multiply_pairs: MultiplyPairs | None = None  # where it rounds its inputs
 
 
 def fast_product(format_: str, device: torch.device) -> Product | None:
@@ -54,6 +59,26 @@ def plain_product(x: Tensor, parts: Parts) -> Tensor:
         x = values.float() * scale
     x = x.float()
     return torch.cat([x @ dequantize(parts, rows).T for rows in row_chunks(shape, x.device)], 1)
+
+
+def by_difference(multiply: Callable[[Tensor], Tensor], x: Tensor, partners: Tensor) -> Tensor:
+    """Computes W c as W u + W (c - u), for each row c that has a partner u.
+
+    Guidance multiplies an error that differs between the branches, and hardly one that they share.
+    This way they share the rounding of u, and that of the difference is as small as the difference.
+    """
+    is_paired = (partners != UNPAIRED)[:, None]
+    product = multiply(torch.where(is_paired, x - x[partners], x))
+    return torch.where(is_paired, product + product[partners], product)
+
+
+def _rounding_inputs(name: str, arrange: Arrange, multiply: Multiply) -> Product:
+    def multiply_pairs(
+        x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, partners: Tensor
+    ) -> Tensor:
+        return by_difference(lambda rows: multiply(rows, weight, scale, dtype), x, partners)
+
+    return Product(name, arrange, multiply, multiply_pairs)
 
 
 def _as_stored(parts: Parts) -> tuple[Tensor, Tensor]:
@@ -162,24 +187,30 @@ def _arrange_integer(parts: Parts) -> tuple[Tensor, Tensor]:
     return arrange(parts)
 
 
-def _integer_eager(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _integer_eager(
+    x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, partners: Tensor | None
+) -> Tensor:
     from emu_gen.model.cpu.integer_matmul import matmul
 
-    return matmul(x, weight, scale).to(dtype)
+    return matmul(x, weight, scale, partners).to(dtype)
 
 
 _integer_op = torch.library.custom_op("emu_gen::integer_matmul", _integer_eager, mutates_args=())
 
 
 @_integer_op.register_fake
-def _(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _(
+    x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, partners: Tensor | None
+) -> Tensor:
     return x.new_empty((x.shape[0], weight.shape[0] * weight.shape[2]), dtype=dtype)
 
 
-def _integer(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def _integer(
+    x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype, partners: Tensor | None = None
+) -> Tensor:
     # Only the compiler needs the op, whose dispatch takes as long as a small product.
     run = _integer_op if torch.compiler.is_compiling() else _integer_eager
-    return run(x, weight, scale, dtype)
+    return run(x, weight, scale, dtype, partners)
 
 
 def _arrange_cpu_int8(parts: Parts) -> tuple[Tensor, Tensor]:
@@ -203,10 +234,10 @@ def _cpu_int4(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> T
     return torch._weight_int4pack_mm_for_cpu(x, weight, group, scale).to(dtype)
 
 
-DEQUANTISING = Product("dequantising on every pass", _as_stored, _dequantising)
-SCALED_MM = Product("torch._scaled_mm", _as_stored, _scaled_mm)
+DEQUANTISING = _rounding_inputs("dequantising on every pass", _as_stored, _dequantising)
+SCALED_MM = _rounding_inputs("torch._scaled_mm", _as_stored, _scaled_mm)
 TRITON = Product("the Triton kernel", _arrange_triton, _triton)
-CPU_INTEGER = Product("the integer kernel", _arrange_integer, _integer)
+CPU_INTEGER = Product("the integer kernel", _arrange_integer, _integer, _integer)
 # For the processors that the integer kernel is not written for.
-CPU_INT8 = Product("PyTorch's int8 kernel", _arrange_cpu_int8, _cpu_int8)
-CPU_INT4 = Product("PyTorch's int4 kernel", _arrange_cpu_int4, _cpu_int4)
+CPU_INT8 = _rounding_inputs("PyTorch's int8 kernel", _arrange_cpu_int8, _cpu_int8)
+CPU_INT4 = _rounding_inputs("PyTorch's int4 kernel", _arrange_cpu_int4, _cpu_int4)

@@ -8,7 +8,14 @@ import torch
 
 from emu_gen.model.devices import KINDS
 from emu_gen.model.lowbit.formats import Parts, matrix_shape
-from emu_gen.model.lowbit.products import DEQUANTISING, Product, fast_product, plain_product
+from emu_gen.model.lowbit.products import (
+    DEQUANTISING,
+    UNPAIRED,
+    Product,
+    by_difference,
+    fast_product,
+    plain_product,
+)
 from vq_decoder.trial import Verdict, attempt
 
 log = logging.getLogger("emu_gen")
@@ -60,7 +67,8 @@ def try_product(
     # The outputs compared meet every tile, every place in a tile (the stride is odd), and the end.
     stride = min(outputs // 1024 | 1, _NARROWEST_TILE - 1)
     sample = slice((outputs - 1) % stride, None, stride)
-    expected = plain_product(x, {name: part[sample] for name, part in parts.items()})
+    plain = partial(plain_product, parts={name: part[sample] for name, part in parts.items()})
+    expected = plain(x)
     largest = expected.abs().amax(1).clamp(min=1e-30)
     weight, scale = product.arrange(parts)
 
@@ -75,6 +83,13 @@ def try_product(
         found.append(errors(rows))
         rows[-1] = torch.nan  # Padding may be NaN, which must not reach the other rows.
         found.append(errors(rows)[:-1])
+    if product.multiply_pairs is not None:
+        # Each row of the first third is paired with one of the last third, in reverse order.
+        partners = torch.full((len(x),), UNPAIRED, device=device)
+        partners[: len(x) // 3] = len(x) - 1 - torch.arange(len(x) // 3)
+        paired = by_difference(plain, x, partners)
+        result = product.multiply_pairs(x, weight, scale, wanted, partners)[:, sample]
+        found.append((result - paired).abs().amax(1) / (largest + largest[partners]))
     error = float(torch.cat(found).max())
     return error <= TOLERANCE, f"differs from the plain product by {error:.2%}"
 
