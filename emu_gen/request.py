@@ -12,7 +12,7 @@ from emu_gen.io import values
 from emu_gen.io.declarations import checked_options, declared, option, other_names, read_options
 from emu_gen.io.option_names import by_option_name
 from emu_gen.messages import Option
-from emu_gen.sizes import Grid
+from emu_gen.sizes import MAX_SIDE, Grid
 from emu_gen.tasks import SINGLE_IMAGE, TASKS
 
 if TYPE_CHECKING:
@@ -43,6 +43,16 @@ Reference: TypeAlias = "PictureInput | Encoded"
 
 def _window(value: Any) -> int | str:
     return "auto" if str(value).strip().lower() == "auto" else values.whole(1, MAX_WINDOW)(value)
+
+
+def _lag(value: Any) -> int | str:
+    is_off = str(value).strip().lower() in ("off", "false")  # YAML reads a bare `off` as false
+    try:
+        return "off" if is_off else values.whole(1, MAX_SIDE)(value)
+    except ValueError:
+        raise ValueError(
+            f"must be off, or from 1 to {MAX_SIDE}, not {values.shown(value)}"
+        ) from None
 
 
 _share = values.real(0, 1, above=True)
@@ -178,6 +188,13 @@ class Request:
         "speed; in lower precision it can change the picture too",
         pictures_only=True,
     )
+    lag: int | str | None = option(
+        _lag,
+        "N",
+        "draw several rows at once, each N codes behind the one above. A smaller lag is faster, "
+        "and loses more quality (default: off, unless the model or an adapter has one)",
+        pictures_only=True,
+    )
     logprobs: bool | None = option(
         values.switch, None, "also give each token's log-probability, before guidance and top-k"
     )
@@ -212,7 +229,7 @@ class Request:
                     name, "applies to an edit. Give the picture with ", Option("images"), "."
                 )
             raise OptionError(name, f"applies to an edit, and the task is {self.task}")
-        _check_shape(vars(self))
+        _check_rivals(vars(self))
         if self.task in SINGLE_IMAGE and self.max_images not in (None, 1):
             raise OptionError(
                 "max_images", f"{self.task} gives one image. For several, use ", Option("n"), "."
@@ -247,13 +264,20 @@ class Request:
 def check_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """The checked values of options that belong to no one request, such as a server's defaults."""
     checked = checked_options(Request, options)
-    _check_shape(checked)
+    _check_rivals(checked)
     return checked
 
 
-def _check_shape(options: Mapping[str, Any]) -> None:
+def _check_rivals(options: Mapping[str, Any]) -> None:
     if options.get("size") is not None and options.get("aspect") is not None:
         raise OptionError("aspect", "the size already sets the shape. Give one of the two.")
+    lag, window = options.get("lag"), options.get("window")
+    if isinstance(lag, int) and isinstance(window, int) and window > 1:
+        raise OptionError(
+            "window",
+            "a lag leaves no guesses for a window to try. Use ",
+            *(Option("window", "auto"), " or ", Option("lag", "off"), "."),
+        )
 
 
 def _references(given: Any) -> tuple[Reference, ...]:

@@ -8,7 +8,7 @@ from PIL import Image
 from emu_gen import Request
 from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.vocabulary import Vocabulary
-from tests.checkpoints import DATA
+from tests.checkpoints import DATA, read_data
 
 
 def request_for(run, **options):
@@ -44,6 +44,15 @@ def plan_for(pipeline, run, **options):
         strict=True,
     )
     return replace(pipeline.plan(request_for(run, **options)), prompt=Prompt(*ids, at))
+
+
+def assert_wavefronts_match(pipeline):
+    """These ids come from a plain loop over transformers' Qwen3, under the wavefront's mask."""
+    runs, lagged = {run["name"]: run for run in read_data("runs.json")}, read_data("wavefront.json")
+    plans = [plan_for(pipeline, runs[one["run"]], lag=one["lag"]) for one in lagged]
+    for result, one in zip(pipeline.generate_all(plans), lagged, strict=True):
+        assert result.tokens == one["generated_ids"]
+        assert result.passes == runs[one["run"]]["max_text_tokens"] + one["image_passes"]
 
 
 def assert_matches(result, run):

@@ -35,7 +35,10 @@ def stored_options(
         raise InputError(f"{path} holds no emu-gen settings, so there is nothing to replay")
     if unknown := [name for name in settings.request if name not in _STORED]:
         raise InputError(f"{path} uses {', '.join(unknown)}, which this release does not know")
-    model, options = settings.model, dict(settings.request)
+    model, options = (
+        settings.model,
+        {"lag": "off"} | settings.request,
+    )  # whatever the default is now
     options |= {name: model[name] for name in PRECISION_OPTIONS if model.get(name)}
     key = None
     if "image" in given:

@@ -180,7 +180,7 @@ def _sampling(pipeline: Pipeline, request: Request) -> Iterator[Check]:
     window = request.window or "auto"
     diagonal = pipeline.checkpoint.family.diagonal
     for size in [window] if diagonal else dict.fromkeys((1, window)):
-        codes, times, rows = _draw_rows(pipeline, replace(request, window=size))
+        codes, times, rows = _draw_rows(pipeline, replace(request, window=size, lag="off"))
         drawn.append(codes)
         yield Check(
             "diagonals" if diagonal else f"window {size}",

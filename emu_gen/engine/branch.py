@@ -13,8 +13,9 @@ LONGEST_FORCED_RUN = 64
 class Branch:
     """Lowering `cached` rolls back wrong guesses, and setting it to 0 evicts the branch.
 
-    The tokens are a causal prefix and then, with diagonal decoding, blocks. A token of a block sees
-    the whole of its block, so a block is always fed whole.
+    The tokens are in the order in which they are fed: a causal prefix, and then any waves or blocks
+    of a picture that is not decoded in raster order. A token of a wave sees the earlier tokens that
+    have an earlier position. A token of a block sees all of that block, so a block is fed whole.
     """
 
     def __init__(self, prompt: Sequence[int]) -> None:
@@ -25,19 +26,29 @@ class Branch:
         self.cached = 0
         self.slots = range(0)  # reserved in the KV cache
         self._edges: list[int] = []  # where the first block starts, and where each one ends
-        self._positions: list[int] = []  # of every token, once there are blocks
+        self._positions: list[int] = []  # of every token, once there are waves or blocks
+        self._newest = 0  # where the last of those starts. The next sampling pass reads it
 
-    def add_block(self, tokens: Sequence[int], positions: Sequence[int]) -> None:
-        if not self._edges:
-            self._edges, self._positions = [len(self.tokens)], list(range(len(self.tokens)))
+    def add_wave(self, tokens: Sequence[int], positions: Sequence[int]) -> None:
+        self._newest = len(self.tokens)
+        self._positions = self._positions or list(range(self._newest))
         self.tokens += tokens
         self._positions += positions
+
+    def add_block(self, tokens: Sequence[int], positions: Sequence[int]) -> None:
+        self._edges = self._edges or [len(self.tokens)]
+        self.add_wave(tokens, positions)
         self._edges.append(len(self.tokens))
+
+    def replace_waves(self, first: int, tokens: Sequence[int]) -> None:
+        """The waves start at index `first`. `tokens` will be fed there in the ordinary way."""
+        self.tokens[first:], self._positions = tokens, []
+        self.cached = min(self.cached, first)
 
     @property
     def prefill_end(self) -> int:
         """How many tokens have to be cached before the next sampling pass."""
-        last = self._edges[-2] if self._edges else len(self.tokens) - 1
+        last = self._newest if self._positions else len(self.tokens) - 1
         return last if last - max(self.cached, self.shared) > LONGEST_FORCED_RUN else self.shared
 
     def prefill(self, limit: int) -> Feed:

@@ -7,6 +7,7 @@ from emu_gen.engine.job import Job, Usage
 from emu_gen.engine.methods.base import Method
 from emu_gen.engine.methods.diagonal import Diagonal
 from emu_gen.engine.methods.raster import Raster
+from emu_gen.engine.methods.wavefront import Wavefront
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.scheduler import FIRST_SLOT, Scheduler
 from emu_gen.engine.spec import JobSpec, Lengths
@@ -68,17 +69,23 @@ class Engine:
             )
         return room
 
-    def warm_up(self, slots: int, jobs: int = 1) -> None:
-        """Allocates the cache that `jobs` need together, and captures graphs for it."""
+    def warm_up(self, slots: int, jobs: int = 1, wave: int = 0) -> None:
+        """Allocates the cache that `jobs` need together, and captures graphs for it.
+
+        `wave` is the most tokens that one of them feeds a branch in a pass of a wavefront.
+        """
         self._grow_cache(FIRST_SLOT + slots, jobs)
-        self.runner.warm_up(self._usual_method.warm_up_passes(self.runner.cost))
+        cost = self.runner.cost
+        passes = [*self._usual_method.warm_up_passes(cost), *Wavefront.warm_up_passes(cost, wave)]
+        # The widest comes first, so that the others fit into the memory that it leaves free.
+        self.runner.warm_up(sorted(passes, key=lambda one: -len(one[0].tokens)))
 
     def submit(self, spec: JobSpec, group: Hashable = None) -> Job:
         """Groups take turns. The jobs of one group start in the order of their arrival."""
         if not self.busy:
             self._jobs_that_fit = self._retried = None
-        room = self.room(spec.lengths)
-        job = Job(spec, self._vocabulary, room, spec.method or self._usual_method, self.runner.cost)
+        method = spec.method or (Wavefront if spec.lag else self._usual_method)
+        job = Job(spec, self._vocabulary, self.room(spec.lengths), method, self.runner.cost)
         self.scheduler.add(job, group)
         return job
 

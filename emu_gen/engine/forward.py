@@ -78,6 +78,7 @@ class Forward:
     ) -> Tensor:
         """The part of a pass that a CUDA graph captures. Triton's attention needs no `packed`."""
         tiles, positions, slots, partners = split_table(table, len(x))
+        self.cache.positions.index_copy_(0, slots, positions.int())
         if self.kernel:
             tilings = tiles.chunk(2 if self.model.vertical else 1)
             backbone, vertical = (self.kernel_attention(tilings[n]) for n in (0, -1))
@@ -100,11 +101,13 @@ class Forward:
         if self.cpu_kernels:
             from emu_gen.model.cpu.attention import attend, tile_table
 
-            return partial(attend, tile_table(spans, self.cache.slots))
-        return partial(attention.attend, spans)
+            return partial(attend, tile_table(spans, self.cache.slots), self.cache.positions)
+        return partial(attention.attend, spans, self.cache.positions)
 
     def kernel_attention(self, tiles: Tensor, multiprocessors: int | None = None) -> Attend:
         """A trial chooses the number of splits by naming another number of multiprocessors."""
         from emu_gen.model.kernels.attention import attend  # Triton may be missing
 
-        return partial(attend, tiles, multiprocessors or self._multiprocessors)
+        return partial(
+            attend, tiles, multiprocessors or self._multiprocessors, self.cache.positions
+        )

@@ -31,7 +31,7 @@ class Packed(NamedTuple):
 
 
 def split_table(table: Tensor, rows: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Tiles [tiles, 5], and positions, slots and partners, each [rows]."""
+    """Tiles [tiles, 6], and positions, slots and partners, each [rows]."""
     tiles, positions, slots, partners = table.split([len(table) - 3 * rows, rows, rows, rows])
     # Compiled code specialises on whether an argument is a view, and on its alignment.
     return tiles.view(-1, len(Span._fields)), positions, slots.clone(), partners.clone()
@@ -46,7 +46,7 @@ def pack(feeds: Sequence[Feed]) -> Packed:
         packed.positions.extend(positions or range(cached, cached + len(tokens)))
         packed.slots.extend(range(start + cached, start + cached + len(tokens)))
         if causal := len(tokens) - sum(blocks):
-            packed.spans.append(Span(row, causal, start, cached))
+            packed.spans.append(Span(row, causal, start, cached, 0, int(bool(positions))))
             packed.vertical_spans.append(packed.spans[-1])  # though nothing reads the result
         row, cached = row + causal, cached + causal
         for rows in blocks:

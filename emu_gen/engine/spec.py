@@ -52,7 +52,8 @@ class JobSpec:
     fills: tuple[str, ...] = FILLS
     logprobs: bool = False
     given: tuple[int, ...] = field(default=(), repr=False)  # the answer, if it is only scored
-    method: "type[Method] | None" = None  # None decodes in the order that the model was trained for
+    lag: int | None = None  # of a wavefront
+    method: "type[Method] | None" = None  # None follows from the lag and the model
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

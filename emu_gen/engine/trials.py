@@ -101,7 +101,8 @@ _SPANS = (
     Span(19, 3, 500, 0),  # the start of a prompt, where one key more or less changes everything
     Span(22, 9, 7, 125, 134),  # a diagonal across the edge of a block
     Span(31, 3, 600, 0, 3),  # one with no prefix, as the vertical layers see it
-    Span(34, 2, 300, 200),  # its scores are made too large for a bare `exp`
+    Span(34, 18, 40, 180, by_position=1),  # a wavefront that fills a tile
+    Span(52, 2, 300, 200),  # its scores are made too large for a bare `exp`
 )
 
 
@@ -138,6 +139,8 @@ def _attention_inputs(forward: Forward) -> Tensor:
     cached = _noise(*shape, config.head_size, seed=0) * (_noise(*shape, 1, seed=1) / 4).exp()
     _fill(cache, torch.nan)  # which is what a slot outside the sequences may hold
     cache.write(slots.to(placement.device), *cached.to(placement.device, placement.dtype))
+    # Out of order, but for the wavefront's first token, which every row sees as it sees a prompt.
+    forward.cache.positions[:SLOTS] = 37 * (torch.arange(SLOTS) - _SPANS[-2].start) % SLOTS
     queries = _noise(sum(span.rows for span in _SPANS), config.heads, config.head_size, seed=2)
     queries[_SPANS[-1].row :] *= 40
     return queries.to(placement.device, placement.dtype)
@@ -147,8 +150,8 @@ def _attend(
     forward: Forward, subject: str, fast: Attend, queries: Tensor, spans: Sequence[Span]
 ) -> Comparison:
     """Each head is a row of its own, so that the others cannot dilute its error."""
-    cache = forward.cache.layers[0]
-    results = fast(queries, cache), attention.attend(spans, queries, cache)
+    cache, positions = forward.cache.layers[0], forward.cache.positions
+    results = fast(queries, cache), attention.attend(spans, positions, queries, cache)
     found, expected = (result.reshape(queries.shape) for result in results)
     is_exact = queries.dtype == torch.float32
     return _compare(subject, found, expected, _EXACT if is_exact else Tolerance(0.015, 0.05))
@@ -232,6 +235,7 @@ def graphs(forward: Forward, graphs: Graphs) -> list[Comparison]:
     def run() -> tuple[Tensor, list[LayerCache]]:
         for cache in forward.cache.layers:
             _fill(cache, torch.nan)
+        forward.cache.positions[:SLOTS] = -torch.arange(SLOTS)  # which would hide every other token
         hidden = torch.cat([forward(feeds).clone() for feeds in passes])
         return hidden, [_copy(cache, slots) for cache in forward.cache.layers]
 

@@ -13,7 +13,8 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     start: int  # the sequence's first slot
     cached: int  # its tokens before these
-    positions: Sequence[int] = ()  # if empty, they follow on from `cached`
+    # If empty, they follow on from `cached`. Outside a block, no token sees a later position.
+    positions: Sequence[int] = ()
     blocks: Sequence[int] = ()  # the lengths of the last runs of tokens, which are not causal
     prefix: int = 0  # the sequence's tokens before its first block
     # The indices of its tokens that are also, in order, the last tokens of the next feed.

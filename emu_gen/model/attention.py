@@ -29,6 +29,8 @@ class Span(NamedTuple):
     # Every row sees at least this many tokens. It is 0 in a causal span, and in a block of tokens
     # that all see each other it is the block's end.
     visible: int = 0
+    # Whether a row is also blind to the tokens that have a later position, as in a wavefront.
+    by_position: int = 0
 
     @property
     def length(self) -> int:
@@ -54,38 +56,44 @@ def without_cudnn(device: torch.device) -> AbstractContextManager[object]:
     return sdpa_kernel(others) if device.type == "cuda" else nullcontext()
 
 
-def attend(spans: Sequence[Span], queries: Tensor, cache: LayerCache) -> Tensor:
-    """queries [tokens, heads, head_size] -> [tokens, heads * head_size]. Padding rows get zeros."""
+def attend(spans: Sequence[Span], positions: Tensor, queries: Tensor, cache: LayerCache) -> Tensor:
+    """queries [tokens, heads, head_size] -> [tokens, heads * head_size]. Padding rows get zeros.
+
+    `positions` [slots] is `Cache.positions`.
+    """
     grouped = queries.unflatten(1, (cache.keys.shape[0], -1))  # [tokens, kv_heads, group, size]
     result = grouped.new_zeros(grouped.shape)
     one = _attend_float if cache.key_scales is None else _attend_int8
     with without_cudnn(queries.device):
         for span in cut_into_tiles(spans, grouped.shape[2], PLAIN_TILE_ROWS):
             rows = slice(span.row, span.row + span.rows)
-            result[rows] = one(grouped[rows].permute(1, 2, 0, 3), cache, span).permute(2, 0, 1, 3)
+            q, mask = grouped[rows].permute(1, 2, 0, 3), _mask(span, positions)
+            result[rows] = one(q, cache, span, mask).permute(2, 0, 1, 3)
     return result.flatten(1)
 
 
-def _visible(span: Span, first: int, last: int, device: torch.device) -> Tensor:
-    """[rows, last - first]: which of those positions each row may see."""
-    mask = torch.ones(span.rows, last - first, dtype=torch.bool, device=device)
-    return mask.tril(span.cached - first)
+def _mask(span: Span, positions: Tensor) -> Tensor | None:
+    """[rows, length]: the tokens that each row sees. None if every row sees them all."""
+    if span.by_position:
+        positions = positions[span.start : span.start + span.length]
+        return (positions <= positions[span.cached :, None]).tril(span.cached)
+    if span.rows == 1 or span.visible:
+        return None
+    return positions.new_ones((span.rows, span.length), dtype=torch.bool).tril(span.cached)
 
 
-def _attend_float(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
+def _attend_float(q: Tensor, cache: LayerCache, span: Span, mask: Tensor | None) -> Tensor:
     """q and the result are [kv_heads, group, rows, head_size]."""
     length = span.length
     keys, values = (part[:, None, span.start : span.start + length] for part in cache[:2])
     # The heads of a group are folded into the rows, so that they read the keys once. Expanding the
     # keys instead gives them a stride of 0, for which CUDA's efficient kernel misreads the mask.
-    mask = None
-    if span.rows > 1 and not span.visible:
-        mask = _visible(span, 0, length, q.device).repeat(q.shape[1], 1)
+    mask = None if mask is None else mask.repeat(q.shape[1], 1)
     folded = scaled_dot_product_attention(q.flatten(1, 2)[:, None], keys, values, mask)
     return folded.reshape(q.shape)
 
 
-def _attend_int8(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
+def _attend_int8(q: Tensor, cache: LayerCache, span: Span, mask: Tensor | None) -> Tensor:
     """A running softmax over blocks, so that no full-precision copy of the cache exists."""
     assert cache.key_scales is not None and cache.value_scales is not None
     flat = q.flatten(1, 2).float() * q.shape[-1] ** -0.5  # [kv_heads, group * rows, head_size]
@@ -96,9 +104,8 @@ def _attend_int8(q: Tensor, cache: LayerCache, span: Span) -> Tensor:
         last = min(first + INT8_BLOCK, length)
         slots = slice(span.start + first, span.start + last)
         scores = flat @ cache.keys[:, slots].float().mT * cache.key_scales[:, None, slots]
-        if last > span.cached + 1 and not span.visible:
-            hidden = ~_visible(span, first, last, q.device)
-            scores.unflatten(1, q.shape[1:3]).masked_fill_(hidden, -torch.inf)
+        if mask is not None and (span.by_position or last > span.cached + 1):
+            scores.unflatten(1, q.shape[1:3]).masked_fill_(~mask[:, first:last], -torch.inf)
         old_peak, peak = peak, torch.maximum(peak, scores.amax(-1, keepdim=True))
         weights, decay = (scores - peak).exp(), (old_peak - peak).exp()
         total = total * decay + weights.sum(-1, keepdim=True)

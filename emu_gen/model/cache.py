@@ -53,6 +53,8 @@ class Cache:
         self._config, self._placement = config, placement
         self.slots = slots
         self.layers = [self._allocate(slots) for _ in range(config.all_layers)]
+        # Of the token in each slot. A wavefront caches its tokens out of the stream's order.
+        self.positions = torch.zeros(slots, dtype=torch.int32, device=placement.device)
 
     def _allocate(self, slots: int) -> LayerCache:
         config, placement = self._config, self._placement
@@ -65,6 +67,7 @@ class Cache:
     def resize(self, slots: int) -> None:
         """One layer at a time, so that the old pool and the new are never both whole."""
         self.slots = kept = min(self.slots, slots)  # all that is usable if memory runs out midway
+        self.positions = torch.nn.functional.pad(self.positions[:kept], (0, slots - kept))
         for index in range(len(self.layers)):
             torch.cuda.empty_cache()  # or the layer could be cut from a larger block, and pin it
             self.layers[index] = self._resized(self.layers[index], slots, kept)
@@ -80,7 +83,7 @@ class Cache:
 
     def copy(self, source: int, target: int, length: int) -> None:
         """The two runs of slots may overlap."""
-        for layer in self.layers:
+        for layer in (*self.layers, [self.positions[None]]):
             for part in layer:
                 if part is not None:
                     part[:, target : target + length] = part[:, source : source + length].clone()

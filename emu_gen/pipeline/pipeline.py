@@ -101,7 +101,7 @@ class Pipeline:
         self.codec = ImageCodec(network, placement, self.engine.release_memory)
         if demand.decode_grid is not None:
             self.codec.warm_up(demand.decode_grid)
-        self.engine.warm_up(sizing.slots, sizing.jobs)
+        self.engine.warm_up(sizing.slots, sizing.jobs, sizing.wave)
         torch.cuda.empty_cache()
 
     @classmethod

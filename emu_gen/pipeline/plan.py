@@ -98,6 +98,7 @@ class Plan:
             self.window,
             images[0] if images else None,
             logprobs=bool(self.request.logprobs),
+            lag=lag_in(o),
         )
 
 
@@ -144,6 +145,10 @@ def resolve(given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     makers = check_options(checkpoint.family.tasks[task])
     stack = settings.defaults_for(task), makers, {"window": "auto"}
     return with_defaults(given, *stack) | ({"max_images": 1} if task in SINGLE_IMAGE else {})
+
+
+def lag_in(options: Mapping[str, Any]) -> int | None:
+    return lag if isinstance(lag := options.get("lag"), int) else None
 
 
 def usual_outline(
@@ -208,6 +213,12 @@ def _rules(options: Mapping[str, Any], checkpoint: Checkpoint, reference: Grid |
     grid = None if task == "ask" else _output_grid(options, checkpoint.vq_config.stride, reference)
     if is_diagonal and grid is None:
         raise OptionError("aspect", f"{checkpoint.name} cannot choose a shape. Give one, like 4:3.")
+    if is_diagonal and lag_in(options):
+        raise OptionError(
+            "lag",
+            f"{checkpoint.name} already draws a diagonal a pass, and takes no lag. Use ",
+            *(Option("lag", "off"), "."),
+        )
     return Rules(
         grid,
         needs_image=task in SINGLE_IMAGE,

@@ -144,6 +144,8 @@ class Run:
             png = mask_bytes(self._canvas.mask)
             mask = StoredMask(png) if embeds else StoredMask.encrypt(png, self._origins[0].key)
         options = {k: v for k, v in self._request.options().items() if k not in _NOT_STORED}
+        if options.get("lag") == "off":  # A picture that names no lag has none.
+            del options["lag"]
         return Settings(options, self._model, segment.grid, segment.codes, references, index, mask)
 
     def _result(self, ended: str) -> Result:

@@ -37,6 +37,7 @@ def plan_score(
         guidance=1,
         max_text_tokens=0,
         window=WINDOWS[-1],
+        lag="off",
         logprobs=True,
     )
     plan = make_plan(request, checkpoint, vq)

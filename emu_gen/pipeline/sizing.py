@@ -12,6 +12,7 @@ from emu_gen.checkpoint.fitting import Verdict
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
+from emu_gen.engine.methods.wavefront import widest_wave
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.families.catalog import check_task, default_model, known_model
 from emu_gen.io import torchrun
@@ -20,7 +21,7 @@ from emu_gen.model.kernels.toolchain import toolchain_warning
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import BATCH_SIZE, ModelOptions
-from emu_gen.pipeline.plan import Outline, make_plan, usual_outline
+from emu_gen.pipeline.plan import Outline, lag_in, make_plan, usual_outline
 from emu_gen.pipeline.references import read_inputs
 from emu_gen.request import Request
 from emu_gen.sizes import Grid, grid_for_ratio
@@ -43,6 +44,7 @@ class Sizing:
     demand: memory.Demand  # the least that lets each request run alone
     slots: int  # the cache that would let the first batch run together
     jobs: int  # in that batch
+    wave: int = 0  # the widest of any request that has a lag
 
     def judge(self) -> Verdict:
         model = self.model
@@ -95,7 +97,7 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
 def size_for(model: UnloadedModel, outlines: Sequence[Outline]) -> Sizing:
     config, stride = model.checkpoint.config, model.checkpoint.vq_config.stride
     batch_size = model.options.batch_size or BATCH_SIZE
-    least = slots = prompt = window = 0
+    least = slots = prompt = window = wave = 0
     decoded, encoded = [Grid(1, 1)], []
     for index, (lengths, options, to_encode) in enumerate(outlines):
         rules = lengths.rules
@@ -105,6 +107,11 @@ def size_for(model: UnloadedModel, outlines: Sequence[Outline]) -> Sizing:
             window = max(window, min(rules.largest_grid))
         else:
             window = max(window, WINDOWS[-1] if options["window"] == "auto" else options["window"])
+        if rules.max_images != 0 and (lag := lag_in(options)):
+            wave = max(wave, widest_wave(rules.largest_grid, lag))
+            window = max(window, wave)
+            if rules.max_images != 1:  # Each finished picture is fed again, as a prompt is.
+                prompt = max(prompt, len(lengths.prompts) * rules.largest_grid.tokens)
         if index < batch_size:
             slots += sum(lengths.slots(lengths.room(config.max_positions)))
         if rules.max_images != 0:  # A model that chooses the shape stays near the task's area.
@@ -117,4 +124,4 @@ def size_for(model: UnloadedModel, outlines: Sequence[Outline]) -> Sizing:
         decode_grid=max(decoded, key=lambda grid: grid.codes),
         encode_grid=max(encoded, key=lambda grid: grid.codes, default=None),
     )
-    return Sizing(model, demand, slots, min(len(outlines), batch_size))
+    return Sizing(model, demand, slots, min(len(outlines), batch_size), wave)

@@ -2,10 +2,13 @@ import pytest
 import torch
 
 from emu_gen.engine import fast_paths, trials
+from emu_gen.engine.cost import PassCost
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL
 from emu_gen.engine.graphs import USES_BEFORE_CAPTURE, bucket
+from emu_gen.engine.methods.wavefront import widest_wave
 from emu_gen.engine.work import Feed, Work
 from emu_gen.model import attention
+from emu_gen.sizes import Grid
 from tests.engines import finish, make_engine, make_spec, tokens_of
 from tests.kernels import interpreted
 
@@ -18,9 +21,9 @@ CUDA = torch.device("cuda", 0)
 def plain_kernel(monkeypatch):
     """The interpreter is slow, so most tests read the device's table with plain attention."""
 
-    def attend(tiles, multiprocessors, queries, cache):
+    def attend(tiles, multiprocessors, positions, queries, cache):
         spans = [attention.Span(*tile) for tile in tiles.tolist() if tile[1]]
-        result = attention.attend(spans, queries, cache)
+        result = attention.attend(spans, positions, queries, cache)
         result[spans[-1].row + spans[-1].rows :] = torch.nan  # as padding rows may be
         return result
 
@@ -32,7 +35,8 @@ def passed(engine):
 
 
 def specs(tiny):
-    return [make_spec(tiny, window=5), make_spec(tiny, "long " * 150, (2, 7), window=33, seed=4)]
+    long = make_spec(tiny, "long " * 150, (2, 7), window=33, seed=4)
+    return [make_spec(tiny, window=5), long, make_spec(tiny, "a hare", lag=2)]
 
 
 def test_buckets():
@@ -49,6 +53,19 @@ def test_padded_passes_through_static_buffers_give_the_same_ids(tiny, plain_kern
     found = [job.answer.tokens for job in finish(engine, *specs(tiny))]
     assert found == [job.answer.tokens for job in finish(plain, *specs(tiny))]
     assert len(engine.runner.forward.graphs) > 1
+
+
+@pytest.mark.parametrize("lag", [1, 2])
+def test_warm_up_captures_every_graph_of_a_wavefront(tiny, plain_kernel, lag):
+    engine, grid = make_engine(tiny, (KERNEL, GRAPHS)), Grid(20, 36)
+    engine.runner.cost = PassCost(read=0, multiply=1)  # so that no window is warmed up
+    engine.warm_up(2000, wave=widest_wave(grid, lag))
+    graphs, job = engine.runner.forward.graphs, engine.submit(make_spec(tiny, grid=grid, lag=lag))
+    while job.usage.passes < 3:  # the text, and the header with the first code
+        engine.step()
+    graphs._uses.clear()
+    finish(engine)
+    assert job.done and not graphs._uses
 
 
 def test_graphs_are_dropped_when_the_cache_moves(tiny, plain_kernel):

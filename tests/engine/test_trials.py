@@ -63,8 +63,16 @@ ATTENTION_FAULTS = {
     "earlier blocks not rescaled": (SPLIT, "result * decay[:, None]", "result"),
     "the last block dropped": (SPLIT, "split * share, last,", "split * share, last - BLOCK + 1,"),
     "one key too many": (SPLIT, "cached + token + 1", "cached + token + 2"),
-    "one key too few": (SPLIT, "positions < last", "positions < last - 1"),
+    "one key too few": (SPLIT, "index < last", "index < last - 1"),
     "a diagonal is causal": (SPLIT, "cached + token + 1, seen_by_all", "cached + token + 1, 0"),
+    "a wavefront is causal": (SPLIT, "theirs[None, :] <= own", "0 * theirs[None, :] <= own"),
+    "a wavefront hides the token itself": (
+        SPLIT,
+        "<= own[:, None]",
+        "< (own + 1 - by_position)[:, None]",
+    ),
+    "every span goes by position": (SPLIT, "tl.load(tiles + 5)", "(tl.load(tiles + 5) | 1)"),
+    "another sequence's positions": (SPLIT, "positions += tl.load(tiles + 2)", "pass"),
     "no softmax scale": (SPLIT, ") * scale", ")"),
     "no key scale": (SPLIT, "scores *= tl.load", "_ = tl.load"),
     "no value scale": (SPLIT, "weights *= tl.load", "_ = tl.load"),
@@ -190,7 +198,9 @@ def test_the_layer_that_inductor_compiles_passes(precision):
 def plain_kernel(monkeypatch):
     def kernel_attention(forward, tiles, *_):
         spans = [attention.Span(*tile) for tile in tiles.tolist() if tile[1]]
-        return lambda queries, cache: attention.attend(spans, queries, cache)
+        return lambda queries, cache: attention.attend(
+            spans, forward.cache.positions, queries, cache
+        )
 
     monkeypatch.setattr(fast_paths.Forward, "kernel_attention", kernel_attention)
 
@@ -282,6 +292,14 @@ CPU_FAULTS = {
     "only the last block": ("attention", "weigh", "(old - new).exp()", "(old - new).exp() * 0"),
     "one key too many": ("attention", "emit", "self.bundles + 1).max", "self.bundles + 2).max"),
     "a diagonal is causal": ("attention", "emit", "+ 1).max(visible)", "+ 1).max(first + 1)"),
+    "a wavefront is causal": (SPLIT, "theirs[None, :] <= own", "0 * theirs[None, :] <= own"),
+    "a wavefront hides the token itself": (
+        SPLIT,
+        "<= own[:, None]",
+        "< (own + 1 - by_position)[:, None]",
+    ),
+    "every span goes by position": (SPLIT, "tl.load(tiles + 5)", "(tl.load(tiles + 5) | 1)"),
+    "another sequence's positions": (SPLIT, "positions += tl.load(tiles + 2)", "pass"),
     "no softmax scale": ("attention", "score", " * self.size**-0.5", ""),
     "no value scale": ("attention", "weigh", "self.value_scales", "None"),
     "no write to the cache": ("layer", "_split_heads", "(cache[part] + place * size).store", ""),

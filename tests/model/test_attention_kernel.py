@@ -12,12 +12,12 @@ from tests.kernels import ARCHITECTURES, compiled_for, interpreted
 
 kernel = pytest.importorskip("emu_gen.model.kernels.attention")
 
-# Serial, a window longer than a tile, and a prompt with nothing cached.
-SPANS = [Span(0, 1, 1, 150), Span(1, 11, 160, 70), Span(12, 5, 250, 0)]
+# Serial, a window longer than a tile, a prompt with nothing cached, and a wavefront.
+SPANS = [Span(0, 1, 1, 150), Span(1, 11, 160, 70), Span(12, 5, 250, 0), Span(17, 9, 260, 60, 0, 1)]
 
 
 def filled(device, dtype, kv_cache, heads, kv_heads, size, spans):
-    """Queries, and a cache in which every slot that no span uses is poisoned."""
+    """Positions, queries, and a cache in which every slot that no span uses is poisoned."""
     torch.manual_seed(0)
     config = replace(EMU35, layers=1, heads=heads, kv_heads=kv_heads, head_size=size)
     placement = Placement(torch.device(device), dtype, kv_cache=kv_cache)
@@ -30,7 +30,9 @@ def filled(device, dtype, kv_cache, heads, kv_heads, size, spans):
         keys, values = torch.randn(2, len(slots), kv_heads, size, device=device).to(dtype)
         cache.write(slots, keys, values)
     rows = sum(span.rows for span in spans)
-    return 2 * torch.randn(rows, heads, size, device=device).to(dtype), cache
+    positions = torch.randperm(cache.keys.shape[1], device=device).int()
+    positions[[span.start for span in spans]] = -1
+    return positions, 2 * torch.randn(rows, heads, size, device=device).to(dtype), cache
 
 
 def tiles_of(spans, group, device):
@@ -47,10 +49,10 @@ def tiles_of(spans, group, device):
     ],
 )
 def test_matches_plain_attention(dtype, kv_cache, heads, multiprocessors, tolerance):
-    queries, cache = filled("cpu", dtype, kv_cache, heads, 2, 32, SPANS)
+    inputs = filled("cpu", dtype, kv_cache, heads, 2, 32, SPANS)
     with interpreted():
-        found = kernel.attend(tiles_of(SPANS, heads // 2, "cpu"), multiprocessors, queries, cache)
-    expected = attention.attend(SPANS, queries, cache)
+        found = kernel.attend(tiles_of(SPANS, heads // 2, "cpu"), multiprocessors, *inputs)
+    expected = attention.attend(SPANS, *inputs)
     torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
 
 
@@ -58,7 +60,8 @@ def real_shapes(dtype, kv_cache):
     placement = Placement(torch.device("meta"), dtype, kv_cache=kv_cache)
     cache = Cache(replace(EMU35, layers=1), placement, 65_537).layers[0]
     queries = torch.empty(64, 64, 128, dtype=dtype, device="meta")
-    return torch.empty(8, 4, dtype=torch.int64, device="meta"), 132, queries, cache
+    positions = torch.empty(65_537, dtype=torch.int32, device="meta")
+    return torch.empty(8, 6, dtype=torch.int64, device="meta"), 132, positions, queries, cache
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -84,8 +87,8 @@ def test_a_serial_pass_fills_an_h100():
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
 @pytest.mark.parametrize("rows", [1, 64, 1000])
 def test_on_a_gpu_at_full_size(kv_cache, rows):
-    spans = [Span(0, rows, 1, 9000), Span(rows, rows, 11_000, 4100)]
-    queries, cache = filled("cuda", torch.bfloat16, kv_cache, 64, 8, 128, spans)
-    found = kernel.attend(tiles_of(spans, 8, "cuda"), 132, queries, cache).float()
-    expected = attention.attend(spans, queries, cache).float()
+    spans = [Span(0, rows, 1, 9000), Span(rows, rows, 11_000, 4100, by_position=1)]
+    inputs = filled("cuda", torch.bfloat16, kv_cache, 64, 8, 128, spans)
+    found = kernel.attend(tiles_of(spans, 8, "cuda"), 132, *inputs).float()
+    expected = attention.attend(spans, *inputs).float()
     assert (found - expected).norm() / expected.norm() < 0.01

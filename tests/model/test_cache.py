@@ -44,7 +44,8 @@ def test_plain_attention_folds_the_group_and_expands_no_keys(rows, is_block, mon
     monkeypatch.setattr(attention, "scaled_dot_product_attention", strict)
     cache = LayerCache(*(noise(KV_HEADS, SLOTS, SIZE, seed=seed) for seed in (1, 2)))
     queries, length = noise(rows, KV_HEADS * GROUP, SIZE), cached + rows
-    found = attention.attend([Span(0, rows, 5, cached, length * is_block)], queries, cache)
+    spans = [Span(0, rows, 5, cached, length * is_block)]
+    found = attention.attend(spans, torch.arange(SLOTS), queries, cache)
 
     keys, values = (part[:, 5 : 5 + length].repeat_interleave(GROUP, 0) for part in cache[:2])
     scores = queries.transpose(0, 1) @ keys.mT / SIZE**0.5

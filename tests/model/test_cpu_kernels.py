@@ -117,12 +117,17 @@ def poisoned_cache(config, kv_cache, slots):
 def test_attention_is_the_plain_one_and_reads_no_other_slot(instructions, kv_cache, group, size):
     cache = poisoned_cache(ModelConfig(8, 4, 32, 32, 1, 2 * group, 2, size), kv_cache, 400)
     spans = [Span(0, 1, 1, 0), Span(1, 11, 5, 59), Span(12, 10, 80, 57, 67), Span(22, 1, 206, 193)]
+    spans.append(Span(23, 10, 150, 40, by_position=1))
+    spans.append(Span(33, 3, 206, 150, by_position=1))
+    positions = torch.randperm(400).int()
+    positions[[150, 206]] = -1
     for span in spans:
         keys, values = torch.randn(2, span.length, 2, size)
         cache.write(torch.arange(span.length) + span.start, 4 * keys, values)
-    queries = torch.randn(24, 2 * group, size)
-    found = cpu_attention.attend(cpu_attention.tile_table(spans, 400), queries, cache)
-    torch.testing.assert_close(found, attention.attend(spans, queries, cache), atol=2e-5, rtol=0)
+    queries = torch.randn(37, 2 * group, size)
+    found = cpu_attention.attend(cpu_attention.tile_table(spans, 400), positions, queries, cache)
+    expected = attention.attend(spans, positions, queries, cache)
+    torch.testing.assert_close(found, expected, atol=2e-5, rtol=0)
 
 
 def test_a_sequence_past_the_end_of_the_cache_is_refused(tiny):

@@ -44,10 +44,11 @@ def hidden_states(rank, feeds):
 def use_plain_kernel(rank, broken_on=None):
     """Plain attention over the kernel's table, so that the graphs' path runs on a CPU."""
 
-    def kernel_attention(_, tiles, multiprocessors=None):
+    def kernel_attention(forward, tiles, multiprocessors=None):
         def attend(queries, cache):
             spans = [attention.Span(*tile) for tile in tiles.tolist() if tile[1]]
-            return attention.attend(spans, queries, cache) + (rank.placement.rank == broken_on)
+            result = attention.attend(spans, forward.cache.positions, queries, cache)
+            return result + (rank.placement.rank == broken_on)
 
         return attend
 

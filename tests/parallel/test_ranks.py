@@ -50,6 +50,7 @@ def specs(tiny):
         make_spec(tiny, "a fox", (3, 3), window=4, codes=Sampling(100, temperature=4.0)),
         make_spec(tiny, "a fox", (2, 2), seed=3, window=8, codes=Sampling(9, 0.8, 3.0)),
         make_spec(tiny, "a long prompt " * 20, (1, 3), seed=2, guidance=5.0),
+        make_spec(tiny, "a hare", (3, 4), lag=1, codes=Sampling(100, temperature=4.0)),
         make_spec(tiny, "why?", rules=Rules(None, False, max_images=0, max_text_tokens=5)),
     ]
 

@@ -1,6 +1,7 @@
 """What BAAI's own code generates from the small checkpoint, through the whole pipeline."""
 
 import functools
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from emu_gen.bench.measure import peak_bytes
 from emu_gen.engine import runner
 from emu_gen.engine.work import Feed, Work
 from tests.checkpoints import read_data
-from tests.runs import assert_matches, plan_for
+from tests.kernels import interpreted
+from tests.runs import assert_matches, assert_wavefronts_match, plan_for
 
 RUNS = read_data("runs.json")
 each_run = pytest.mark.parametrize("run", RUNS, ids=[run["name"] for run in RUNS])
@@ -48,14 +50,30 @@ def test_serial_ids_pixels_and_scores(small, run, monkeypatch):
     ],
     ids=["eager", "compiled", "gpu"],
 )
-def test_all_together_with_windows(small, options):
+def test_all_together_with_windows_and_with_lags(small, options):
     pipeline = load(small, **options)
     results = pipeline.generate_all(plan_for(pipeline, run, window=3) for run in RUNS)
     for result, run in zip(results, RUNS, strict=True):
         assert_matches(result, run)
+    assert_wavefronts_match(pipeline)
     assert all(check.passed for check in pipeline.engine.runner.checks)
     compiled = pipeline.engine.runner.forward.compiled
     assert (compiled is not None and compiled.failure is None) == ("compile" in options)
+
+
+@pytest.mark.slow
+def test_lags_with_the_attention_kernel(small, monkeypatch):
+    pipeline = load(small, device="cpu")
+    monkeypatch.setattr(pipeline.engine.runner.forward, "kernel", True)
+    with interpreted():
+        assert_wavefronts_match(pipeline)
+
+
+@pytest.mark.slow
+def test_lags_on_two_processes(small):
+    options = ModelOptions(model=small, device="cpu", tensor_parallel=2)
+    with Pipeline.load(options) as pipeline:
+        assert_wavefronts_match(pipeline)
 
 
 def test_compiling_changes_no_sampled_id_and_copies_no_cache(small):
@@ -63,6 +81,7 @@ def test_compiling_changes_no_sampled_id_and_copies_no_cache(small):
     compiled = load(small, device="cpu", compile=True)
     with torch.compiler.set_stance("fail_on_recompile"):  # loading has compiled all there is
         found = compiled.generate(request).tokens
+        compiled.generate(replace(request, window=None, lag=1))
     assert found == load(small, device="cpu").generate(request).tokens
     assert compiled.engine.runner.forward.compiled.failure is None
 

@@ -12,6 +12,9 @@ from emu_gen.engine.work import Feed, Work
 from emu_gen.stream.rules import Answer
 from emu_gen.stream.vocabulary import Vocabulary
 
+# Between them, feeds of these lengths use every graph that feeds of up to 64 tokens need.
+WARM_UP_LENGTHS = (64, 48, 32, 24, 16, 8, 4, 2, 1)
+
 
 class Draft(NamedTuple):
     """A picture that is further on than the answer's tokens show."""
@@ -47,13 +50,10 @@ class Method(ABC):
         """Takes that pass's samples, and pushes the codes that are now final to the answer."""
 
     def draft(self) -> Draft | None:
-        """None where the codes reach the answer as soon as they are final."""
+        """None where the finished rows are all that there is to show."""
         return None
 
     @staticmethod
     @abstractmethod
     def warm_up_passes(cost: PassCost) -> Iterator[tuple[Feed, tuple[int, ...]]]:
-        """One branch's feed and a draw's reads, for each shape of pass that a lone job makes.
-
-        The widest comes first, so that the others fit into the memory that it leaves free.
-        """
+        """One branch's feed and a draw's reads, for each shape of pass that a lone job makes."""

@@ -8,15 +8,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from emu_gen.engine.cost import PassCost
-from emu_gen.engine.methods.base import Draft, Method
+from emu_gen.engine.methods.base import WARM_UP_LENGTHS, Draft, Method
 from emu_gen.engine.read_out import Neighbours
 from emu_gen.engine.sampling import noise_key
 from emu_gen.engine.work import Draw, Feed, Work
 from emu_gen.sizes import Grid
 from emu_gen.stream.grammar import Allowed, Phase
-
-# Between them, diagonals of these lengths use every graph that a 1024×1024 picture needs.
-_WARM_UP_LENGTHS = (64, 48, 32, 24, 16, 8, 4, 2, 1)
 
 
 def rows_of(grid: Grid, diagonal: int) -> range:
@@ -91,5 +88,5 @@ class Diagonal(Method):
 
     @staticmethod
     def warm_up_passes(cost: PassCost) -> Iterator[tuple[Feed, tuple[int, ...]]]:
-        for length in _WARM_UP_LENGTHS:
+        for length in WARM_UP_LENGTHS:
             yield Feed([0] * length, 0, 0, range(length), [length]), (-1, -1, Neighbours.BOTH)

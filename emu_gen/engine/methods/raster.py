@@ -72,5 +72,5 @@ class Raster(Method):
     @staticmethod
     def warm_up_passes(cost: PassCost) -> Iterator[tuple[Feed, tuple[int, ...]]]:
         widest = AutoWindow(cost, codes=4096).choose(jobs=1)
-        for window in (window for window in reversed(WINDOWS) if window <= widest):
+        for window in (window for window in WINDOWS if window <= widest):
             yield Feed([0] * window, 0, 0), (-1,)

@@ -23,18 +23,18 @@ _BLOCK = 64  # slots
 
 
 def tile_table(spans: Sequence[Span], slots: int) -> Tensor:
-    """[tiles, 5] for `attend`. `slots` is the size of the cache."""
+    """[tiles, 6] for `attend`. `slots` is the size of the cache."""
     if any(span.start + span.length > slots for span in spans):
         raise IndexError("A sequence runs past the end of the cache.")
     return torch.from_numpy(np.array(cut_into_tiles(spans, 1, _TILE_TOKENS), np.int64))
 
 
-def attend(tiles: Tensor, queries: Tensor, cache: LayerCache) -> Tensor:
+def attend(tiles: Tensor, positions: Tensor, queries: Tensor, cache: LayerCache) -> Tensor:
     """queries [tokens, heads, head_size] -> [tokens, heads * head_size]. Padding rows get zeros."""
     (tokens, heads, size), (kv_heads, slots, _) = queries.shape, cache.keys.shape
     result = queries.new_zeros((tokens, heads * size))
     _attend(
-        *(tiles, len(tiles), queries.contiguous(), result, kv_heads, slots),
+        *(tiles, len(tiles), positions, queries.contiguous(), result, kv_heads, slots),
         *(part for part in cache if part is not None),
         group=heads // kv_heads,
         size=size,
@@ -54,6 +54,7 @@ class _Attention:
     code: Builder
     tiles: Pointer
     count: Value  # of tiles
+    positions: Pointer
     queries: Pointer
     result: Pointer
     kv_heads: Value
@@ -76,8 +77,8 @@ class _Attention:
     def emit(self) -> None:
         code = self.code
         for task in code.loop(code.thread(), self.count * self.kv_heads, code.threads()):
-            tile, head = self.tiles + task // self.kv_heads * 5, task % self.kv_heads
-            row, rows, start, cached, visible = ((tile + field).load() for field in range(5))
+            tile, head = self.tiles + task // self.kv_heads * 6, task % self.kv_heads
+            row, rows, start, cached, visible, by_position = ((tile + n).load() for n in range(6))
             bundles = rows * self.bundles
             for bundle in code.loop(0, bundles):
                 self.clear(bundle)
@@ -85,11 +86,14 @@ class _Attention:
                 # In a causal span, the first tokens may end before this block.
                 blind = (first < visible).where(code.constant(0), (first - cached).max(0))
                 for bundle in code.loop(blind * self.bundles, bundles):
-                    seen = (cached + bundle // self.bundles + 1).max(visible)
+                    own = cached + bundle // self.bundles
+                    seen = (own + 1).max(visible)
                     place, length = head * self.slots + start + first, (seen - first).min(_BLOCK)
                     state = self.states + bundle * self.state_size
-                    peak = self.score(self.heads_of(row, head, bundle), place, length)
-                    self.add_values(state, self.weigh(state, peak, place, length), place, length)
+                    self.score(self.heads_of(row, head, bundle), place, length)
+                    for _ in code.loop(0, by_position):
+                        self.hide_later(start + first, length, start + own)
+                    self.add_values(state, self.weigh(state, place, length), place, length)
             for bundle in code.loop(0, bundles):
                 self.finish(bundle, self.heads_of(row, head, bundle))
 
@@ -109,16 +113,17 @@ class _Attention:
         """Those of one vector of scores. Past the end, the last key is read again."""
         return [place + (key + n).min(length - 1) for n in range(self.step)]
 
-    def scaled(self, scores: Value, scales: Pointer | None, places: list[Value]) -> Value:
-        if scales is None:
-            return scores
-        by_key = self.code.join([(scales + place).load() for place in places])
-        return scores * by_key.shuffle([lane // _BUNDLE for lane in range(self.code.lanes)])
+    def by_key(self, numbers: Pointer, places: list[Value]) -> Value:
+        """Each key's number, in the lanes of its scores."""
+        joined = self.code.join([(numbers + place).load() for place in places])
+        return joined.shuffle([lane // _BUNDLE for lane in range(self.code.lanes)])
 
-    def score(self, heads: list[Value], place: Value, length: Value) -> Value:
-        """Fills `scores` [keys, 4] for one block, and returns their lanes' peaks."""
+    def scaled(self, scores: Value, scales: Pointer | None, places: list[Value]) -> Value:
+        return scores if scales is None else scores * self.by_key(scales, places)
+
+    def score(self, heads: list[Value], place: Value, length: Value) -> None:
+        """Fills `scores` [keys, 4] for one block."""
         code, lanes = self.code, self.code.lanes
-        peak = Variable(code.constant(-3e38, F32, lanes))
         for key in code.loop(0, length, self.step):
             places = self.places(place, key, length)
             dots = [Variable(code.constant(0, F32, lanes)) for _ in range(lanes)]
@@ -130,16 +135,24 @@ class _Attention:
                     for query, dot in zip(queries, dots[n * _BUNDLE :], strict=False):
                         dot.value = query.fma(stored, dot.value)
             scores = _sum_each([dot.value for dot in dots]) * self.size**-0.5
-            scores = self.scaled(scores, self.key_scales, places)
-            (self.scores + key * _BUNDLE).store(scores)
-            peak.value = peak.value.max(scores)
-        return peak.value
+            (self.scores + key * _BUNDLE).store(self.scaled(scores, self.key_scales, places))
 
-    def weigh(self, state: Pointer, peak: Value, place: Value, length: Value) -> Value:
+    def hide_later(self, first: Value, length: Value, own: Value) -> None:
+        """Of the block from slot `first`, hides the keys with a later position than slot `own`."""
+        code, position = self.code, (self.positions + own).load()
+        for key in code.loop(0, length, self.step):
+            theirs = self.by_key(self.positions, self.places(first, key, length))
+            hidden, scores = code.constant(-3e38, F32), self.scores + key * _BUNDLE
+            scores.store((position < theirs).where(hidden, scores.load(code.lanes)))
+
+    def weigh(self, state: Pointer, place: Value, length: Value) -> Value:
         """Turns `scores` into the values' weights. Returns the factor for the earlier blocks."""
         code, lanes = self.code, self.code.lanes
         old = state.load(lanes)
-        new = old.max(peak).fold(Value.max, _BUNDLE).shuffle([n % _BUNDLE for n in range(lanes)])
+        peak = Variable(old)
+        for key in code.loop(0, length, self.step):
+            peak.value = peak.value.max((self.scores + key * _BUNDLE).load(lanes))
+        new = peak.value.fold(Value.max, _BUNDLE).shuffle([n % _BUNDLE for n in range(lanes)])
         decay = (old - new).exp()
         total = Variable((state + lanes).load(lanes) * decay)
         key_of_lane = code.join([code.constant(lane // _BUNDLE, I32) for lane in range(lanes)])

@@ -1,4 +1,4 @@
-"""Attention over the cache in Triton, for prefill, serial passes, windows and diagonals alike.
+"""Attention over the cache in Triton, for prefill and for every decoding method alike.
 
 A tile is a few tokens of one sequence with all the query heads of one key/value head, so keys are
 read once a tile. Its context is cut into splits, which keeps every multiprocessor busy when there
@@ -29,7 +29,8 @@ def attend_split(  # type: ignore[no-untyped-def]
     values,
     key_scales,  # [KV_HEADS, slots]
     value_scales,
-    tiles,  # [tiles, 5]: a Span each
+    positions,  # [slots]
+    tiles,  # [tiles, 6]: a Span each
     parts,  # [splits, tokens, KV_HEADS, GROUP, SIZE]
     log_sums,  # [splits, tokens, KV_HEADS, GROUP]
     slots,
@@ -43,11 +44,14 @@ def attend_split(  # type: ignore[no-untyped-def]
     INT8: tl.constexpr,
 ):
     tile, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    row = tl.load(tiles + 5 * tile)
-    count = tl.load(tiles + 5 * tile + 1).to(tl.int32)
-    start = tl.load(tiles + 5 * tile + 2) + head.to(tl.int64) * slots
-    cached = tl.load(tiles + 5 * tile + 3).to(tl.int32)
-    seen_by_all = tl.load(tiles + 5 * tile + 4).to(tl.int32)
+    tiles += 6 * tile
+    row = tl.load(tiles)
+    count = tl.load(tiles + 1).to(tl.int32)
+    positions += tl.load(tiles + 2)
+    start = tl.load(tiles + 2) + head.to(tl.int64) * slots
+    cached = tl.load(tiles + 3).to(tl.int32)
+    seen_by_all = tl.load(tiles + 4).to(tl.int32)
+    by_position = tl.load(tiles + 5).to(tl.int32)  # if 0, every position counts as 0
 
     token, member = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
     live = token < count
@@ -57,6 +61,7 @@ def attend_split(  # type: ignore[no-untyped-def]
 
     length = tl.maximum(cached + count, seen_by_all)
     seen = tl.maximum(cached + token + 1, seen_by_all)  # by each row
+    own = tl.load(positions + cached + token, mask=token < count * by_position, other=0)
     share = tl.cdiv(tl.cdiv(length, tl.num_programs(2)), BLOCK) * BLOCK
     last = tl.minimum((split + 1) * share, length)
     # Finite, so that a row which sees nothing in this split gives zeros and not NaN.
@@ -66,14 +71,16 @@ def attend_split(  # type: ignore[no-untyped-def]
     keys += start * SIZE
     values += start * SIZE
     for first in range(split * share, last, BLOCK):
-        positions = first + tl.arange(0, BLOCK)
-        used = positions < last
-        offsets = positions[:, None] * SIZE + lanes
+        index = first + tl.arange(0, BLOCK)
+        used = index < last
+        offsets = index[:, None] * SIZE + lanes
         k = tl.load(keys + offsets, mask=used[:, None], other=0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if INT8:
-            scores *= tl.load(key_scales + start + positions, mask=used, other=0.0)[None, :]
-        visible = used[None, :] & (positions[None, :] < seen[:, None])
+            scores *= tl.load(key_scales + start + index, mask=used, other=0.0)[None, :]
+        theirs = tl.load(positions + index, mask=index < last * by_position, other=0)
+        visible = used[None, :] & (index[None, :] < seen[:, None])
+        visible &= theirs[None, :] <= own[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         weights = tl.exp2(scores - new_peak[:, None])
@@ -81,7 +88,7 @@ def attend_split(  # type: ignore[no-untyped-def]
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
         if INT8:
-            weights *= tl.load(value_scales + start + positions, mask=used, other=0.0)[None, :]
+            weights *= tl.load(value_scales + start + index, mask=used, other=0.0)[None, :]
         v = tl.load(values + offsets, mask=used[:, None], other=0).to(q.dtype)
         result = tl.dot(weights.to(q.dtype), v, result * decay[:, None], input_precision="ieee")
 
@@ -129,7 +136,8 @@ def resident_blocks(
     if device.type != "cuda":  # the interpreter has none
         return MOST_RESIDENT
     stored, scales = (torch.int8, torch.float32) if int8 else (dtype, None)
-    pointers = dtype, stored, stored, scales, scales, torch.int64, torch.float32, torch.float32
+    inputs = dtype, stored, stored, scales, scales, torch.int32, torch.int64
+    pointers = *inputs, torch.float32, torch.float32
     settings = _settings(dtype, heads, kv_heads, size, int8)
     kernel = attend_split.warmup(*pointers, 0, 0, 1.0, grid=(1,), **settings)
     available = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
@@ -141,7 +149,9 @@ def count_splits(tiles: int, kv_heads: int, wave: int) -> int:
     return max(1, min(MAX_SPLITS, wave // (tiles * kv_heads)))
 
 
-def attend(tiles: Tensor, multiprocessors: int, queries: Tensor, cache: LayerCache) -> Tensor:
+def attend(
+    tiles: Tensor, multiprocessors: int, positions: Tensor, queries: Tensor, cache: LayerCache
+) -> Tensor:
     """queries [tokens, heads, size] -> [tokens, heads * size]. Padding rows hold anything."""
     tokens, heads, size = queries.shape
     kv_heads, slots, _ = cache.keys.shape
@@ -154,6 +164,7 @@ def attend(tiles: Tensor, multiprocessors: int, queries: Tensor, cache: LayerCac
     attend_split[len(tiles), kv_heads, splits](
         queries.contiguous(),
         *cache,
+        positions,
         tiles,
         parts,
         log_sums,
