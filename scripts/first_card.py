@@ -4,7 +4,8 @@
 
 It runs from a checkout, with no installation and no network. Each figure is appended to
 DIR/report.jsonl as soon as it is known, and all other output goes to DIR/log.txt. A second run
-leaves out the steps that have finished. Without a GPU, it rehearses on the demo.
+leaves out the steps that have finished and the tests that have passed. Without a GPU, it rehearses
+on the demo.
 
 Each step runs in a process of its own, because a CUDA error or a hang spoils the whole process.
 """
@@ -15,6 +16,7 @@ Each step runs in a process of its own, because a CUDA error or a hang spoils th
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -72,12 +74,17 @@ class Report:
             file.write(f"{json_line(row)}\n".encode())
 
     def read(self) -> dict[str, dict[str, Any]]:
-        lines = self.path.read_text(encoding="utf-8").splitlines() if self.path.exists() else []
+        # What follows the last line break is empty, or a step is still writing it.
+        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
         return {row["id"]: row for row in map(json.loads, lines)}
 
     def unfinished(self, names: Iterable[str]) -> list[str]:
         rows = self.read()
         return [name for name in names if not rows.get(f"{name}/finished", {}).get("value")]
+
+    def failed_tests(self, name: str) -> list[str]:
+        rows = (row for id_, row in self.read().items() if id_.startswith(f"{name}/"))
+        return [row["id"] for row in rows if row["kind"] == "failed" and row["value"] == 0]
 
 
 class Step(NamedTuple):
@@ -99,9 +106,12 @@ def gpu_tests(path: Path, earlier: Iterable[str], add: Callable[[Figure], None])
         def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
             if report.when == "call" or not report.passed:
                 value = None if report.skipped else int(report.passed)
-                kind, detail = "failed" if report.failed else "measured", report.longreprtext
+                kind = "failed" if report.failed else "measured"
                 label = f"whether {report.nodeid} passes"
-                add(Figure(id_of(report.nodeid), label, value, kind=kind, detail=detail[-2000:]))
+                print(report.longreprtext)  # Pytest would wait for an end that may not come.
+                errors = re.findall(r"^E +(.*)", report.longreprtext, re.MULTILINE)
+                cause = errors[0][:300] if errors else report.longreprtext[-300:]
+                add(Figure(id_of(report.nodeid), label, value, kind=kind, detail=cause))
 
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"  # The tests need none of this machine's.
     arguments = [str(path), "-m", "gpu", "--tb=short", "-p", "no:cacheprovider"]
@@ -282,7 +292,7 @@ def main() -> int:
         parser.error(f"cannot write {report.path}: {error.strerror}.")
     print(found["device"] if HAS_CARD else "There is no GPU, so this is a rehearsal.")
 
-    waiting = report.unfinished(names)
+    waiting = [name for name in names if report.unfinished([name]) or report.failed_tests(name)]
     # A step that hangs must leave time for the others.
     longest = args.seconds / min(2, max(1, len(waiting)))
     start = partial(supervise, report=report, deadline=BEGAN + args.seconds, longest=longest)
@@ -293,8 +303,7 @@ def main() -> int:
         finally:  # After Ctrl-C, no further step starts.
             pool.shutdown(cancel_futures=True)
 
-    rows = [row for id_, row in report.read().items() if id_.partition("/")[0] in names]
-    if failed := [row["id"] for row in rows if row["value"] == 0 and row["kind"] == "failed"]:
+    if failed := [id_ for name in names for id_ in report.failed_tests(name)]:
         print(f"These tests failed: {', '.join(failed)}")
     if left := report.unfinished(names):
         print(f"To go on, run it again with --only {','.join(left)}")

@@ -73,6 +73,18 @@ def test_a_step_is_killed_at_the_deadline_and_its_figures_stay(script, tmp_path,
     assert report.unfinished(["vq", "race"]) == ["vq", "race"]
 
 
+def test_a_second_run_repeats_only_files_with_tests_that_failed(script, tmp_path, monkeypatch):
+    report, started = script.Report(tmp_path), []
+    for step, value in (("tests.model.linear", 0), ("tests.model.formats", 1)):
+        report.add(step, Figure("test_one", "", value, kind="measured" if value else "failed"))
+        report.add(step, Figure("finished", "", 1))
+    only = "tests.model.linear,tests.model.formats"
+    monkeypatch.setattr(sys, "argv", ["first_card.py", str(tmp_path), "--only", only])
+    monkeypatch.setattr(script, "supervise", lambda name, **_: started.append(name))
+    assert script.main() == 1
+    assert started == ["tests.model.linear"]
+
+
 def test_the_demo_is_scored_on_a_path_that_failed_its_trial(script, monkeypatch):
     monkeypatch.setattr(script.product_trial, "_verdicts", {})
     monkeypatch.setattr(script.product_trial, "TOLERANCE", 0)
