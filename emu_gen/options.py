@@ -141,7 +141,7 @@ class ModelOptions:
     max_autotune: bool | None = option(
         values.switch,
         None,
-        "find the fastest kernels for this card, once, and use them from then on",
+        "time kernels and passes on this GPU and keep the fastest, which takes minutes at first",
     )
     offload: bool | None = option(
         values.switch,

@@ -69,7 +69,7 @@ def test_the_servers_samples_run(folder):
     assert (kinds.count("answer.image.done"), kinds[-1]) == (2, "answer.completed")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links_lead_somewhere_and_other_commands_parse(page):
     text = page.read_text()
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):

@@ -1,4 +1,4 @@
-"""The cards that docs/memory.md names, and the options that it gives for each."""
+"""The cards that docs/performance.md names, and the options that it gives for each."""
 
 from typing import NamedTuple
 

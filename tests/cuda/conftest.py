@@ -1,4 +1,4 @@
-"""Runs each case once, in a process of its own, and prints the figures for docs/memory.md."""
+"""Runs each case once, in a process of its own, and prints the figures for docs/performance.md."""
 
 import json
 import os

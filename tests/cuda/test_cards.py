@@ -1,4 +1,4 @@
-"""The product at full size on each card of docs/memory.md. `make test-cuda` runs these."""
+"""The product at full size on each card of docs/performance.md. `make test-cuda` runs these."""
 
 import os
 

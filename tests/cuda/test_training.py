@@ -1,4 +1,4 @@
-"""LoRA steps at 1024×1024, on the cards that docs/training.md names."""
+"""LoRA steps at 1024×1024, on the cards that docs/performance.md names."""
 
 import json
 import os

@@ -106,8 +106,5 @@ def test_a_slow_link_narrows_the_window(cards):
 
 def test_the_docs_hold_the_tables_that_the_code_gives():
     docs = Path(__file__).parents[2] / "docs"
-    *exchanges, seconds = projection.tables()
-    for table in exchanges:
-        assert table in (docs / "parallel.md").read_text(encoding="utf-8")
-    for table in (projection.one_card(), seconds, *projection.assumptions()):
+    for table in (projection.one_card(), *projection.tables(), *projection.assumptions()):
         assert table in (docs / "performance.md").read_text(encoding="utf-8")
