@@ -3,7 +3,7 @@
 import json
 import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,7 @@ from emu_gen.errors import EmuError, OptionError
 from emu_gen.io.files import writing
 from emu_gen.io.progress import ProgressBar
 from emu_gen.model.linear import quantize
-from emu_gen.model.lowbit.formats import relative_error
+from emu_gen.model.lowbit.formats import Parts, relative_error
 from emu_gen.stream.tokenizer import VOCABULARY_FILE
 from vq_decoder.config import CONFIG_FILES
 
@@ -47,11 +47,17 @@ class Conversion:
 
 
 def convert(
-    checkpoint: Checkpoint, target: Path, scheme: str | None, device: torch.device
+    checkpoint: Checkpoint,
+    target: Path,
+    scheme: str | None,
+    device: torch.device,
+    calibrate: Callable[[], Iterator[Parts]] | None = None,
 ) -> Conversion:
     """`device` does the arithmetic, and has no effect on what is written.
 
     A folder that is already quantised is copied, and refused if `scheme` is another one.
+    `calibrate` gives the layers' matrices in place of plain quantising. It takes long, so it is
+    called only once the target has passed every check.
     """
     if checkpoint.scheme and checkpoint.adapters:
         raise OptionError(
@@ -75,7 +81,7 @@ def convert(
             tensors: Tensors = ((n, read_tensor(folder, checkpoint.entries[n])) for n in sizes)
         else:
             fused = read_fused(checkpoint, merging.merge_hook(checkpoint.adapters))
-            tensors = _converted(fused, scheme, device, errors)
+            tensors = _converted(fused, scheme, device, errors, calibrate() if calibrate else None)
         with writing(target):
             copy_other_files(checkpoint, made)
             written = _write_shards(tensors, shard_of, sum(sizes.values()), made)
@@ -127,14 +133,18 @@ def _converted(
     scheme: str | None,
     device: torch.device,
     errors: dict[str, float],
+    calibrated: Iterator[Parts] | None,
 ) -> Tensors:
     for name, tensor in fused:
         linear = layout.linear_name(name, tuple(tensor.shape))
         if scheme is None or linear is None:
             yield name, tensor
         else:
-            parts = quantize(tensor, scheme, head=layout.is_head(linear), device=device)
-            errors[linear] = relative_error(tensor, parts)
+            if calibrated is None or layout.is_head(linear):
+                parts = quantize(tensor, scheme, head=layout.is_head(linear), device=device)
+                errors[linear] = relative_error(tensor, parts)
+            else:  # Calibrating trades a larger error in the weights for a smaller one in outputs.
+                parts = dict(next(calibrated))
             for part in list(parts):
                 yield f"{linear}.{part}", parts.pop(part).cpu()
         del tensor  # before the next one is read

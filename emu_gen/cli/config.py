@@ -15,7 +15,7 @@ from emu_gen.request import Request
 _TEXT = ("prompt", "negative_prompt")
 _LITERAL = (*_TEXT, "vary")  # these may hold prompts
 _PATHS = ("from", "file", "mask")
-_MODEL_PARTS = ("model", "vq", "tokenizer")
+_MAYBE_PATHS = ("model", "vq", "tokenizer", "calibrate")  # or a hub id, or a switch
 _SHORT_NAMES = {"images": "image", "o": "output", "save_path": "output"}
 _MAX_EXPANSION = 100_000
 
@@ -79,7 +79,7 @@ def _locate(options: dict[str, Any], folder: Path) -> dict[str, Any]:
         listed = options["image"] if isinstance(options["image"], list) else [options["image"]]
         options["image"] = [beside(one) for one in listed]
     options |= {name: beside(options[name]) for name in _PATHS if name in options}
-    for name in _MODEL_PARTS:
+    for name in _MAYBE_PATHS:
         value = options.get(name)
         if isinstance(value, str) and value not in ("", "demo") and beside(value).exists():
             options[name] = str(beside(value).absolute())

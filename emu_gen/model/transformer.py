@@ -147,10 +147,7 @@ class Transformer(nn.Module):
         A diagonal model gives [tokens, 3 * width]: the backbone's states, the vertical branch's,
         and that branch's input.
         """
-        self._frequencies = self._frequencies.to(x.device)
-        angles = positions[:, None, None].float() * self._frequencies
-        cos, sin = angles.cos(), angles.sin()
-        cos, sin = torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+        cos, sin = self.rotations(positions)
 
         def run(
             layers: Sequence[nn.Module], first: int, attend: Attend, x: Tensor, update: Tensor
@@ -164,12 +161,26 @@ class Transformer(nn.Module):
 
         layers, start = list(self.layers), self.config.vertical_start
         fork = run(layers[:start], 0, attend, torch.zeros_like(x, dtype=torch.float32), x)
-        hidden = self.norm(torch.add(*run(layers[start:], start, attend, *fork)))
+        top = torch.add(*run(layers[start:], start, attend, *fork))
         if self.vertical is None:
-            return hidden
+            return self.output(top)
         assert attend_vertical is not None
         vertical = run(list(self.vertical.layers), len(layers), attend_vertical, *fork)
-        return torch.cat([hidden, self.vertical.norm(torch.add(*vertical)), torch.add(*fork)], 1)
+        return self.output(top, torch.add(*vertical), torch.add(*fork))
+
+    def rotations(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """positions [tokens] -> the cos and sin that `rotate` takes."""
+        self._frequencies = self._frequencies.to(positions.device)
+        angles = positions[:, None, None].float() * self._frequencies
+        cos, sin = angles.cos(), angles.sin()
+        return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)
+
+    def output(self, top: Tensor, *vertical_and_fork: Tensor) -> Tensor:
+        """What `forward` returns, from the residual streams that it names."""
+        if self.vertical is None:
+            return self.norm(top)
+        vertical, fork = vertical_and_fork
+        return torch.cat([self.norm(top), self.vertical.norm(vertical), fork], 1)
 
     def text_logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, first_code]: the text ids and the special ones."""

@@ -53,7 +53,7 @@ def _advising(doing: str, advice: Callable[[], Part]) -> Iterator[None]:
 class Pipeline:
     """A loaded model. One thread drives it: by `generate` and `stream`, or `submit` and `step`."""
 
-    def __init__(self, sizing: Sizing) -> None:
+    def __init__(self, sizing: Sizing, suggests_calibrating: bool = True) -> None:
         """Use `load`."""
         began = time.perf_counter()
         self.options = options = sizing.model.options
@@ -71,6 +71,11 @@ class Pipeline:
             if self._group is not None:
                 self._group.close()
             raise
+        if suggests_calibrating and options.quantize == "int4" and checkpoint.scheme is None:
+            log.warning(
+                "Calibrated int4 stays closer to the unquantised model, at the same size and "
+                "speed: `emu-gen convert --model MODEL --quantize int4 --calibrate -o DIR`."
+            )
         self._model: dict[str, Any] = {
             "name": checkpoint.name,
             "vq": self.codec.network.fingerprint,
