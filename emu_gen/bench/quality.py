@@ -22,7 +22,9 @@ from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import make_plan
 from emu_gen.request import Request
+from emu_gen.stream.parser import ImageSegment, parse
 from emu_gen.stream.vocabulary import Vocabulary
+from emu_gen.stream.wavefront import feeding_passes
 
 PROMPTS = ("a red fox in deep snow", "a street market at night", "a poster that says OPEN")
 _CODES = 256  # scored a picture. Each keeps 0.5 MiB of the real model's scores in host memory
@@ -81,21 +83,29 @@ def divergences(options: ModelOptions, size: tuple[int, int] | None = None) -> I
 def guided_logits(
     forward: Forward, vocabulary: Vocabulary, spec: JobSpec, tokens: Sequence[int]
 ) -> Tensor:
-    """[codes, codebook_size] on the CPU: the scores that codes of this picture were drawn from."""
+    """[codes, codebook_size] on the CPU: the scores of this picture's codes, at `spec`'s lag."""
+    [grid] = [one.grid for one in parse(tokens, vocabulary) if isinstance(one, ImageSegment)]
+    passes = feeding_passes(grid, spec.lag) if spec.lag else []
+    tokens = tokens[: tokens.index(vocabulary.image_end)]
     image = tokens[tokens.index(vocabulary.image_start) :]  # all that the other branch is told
     # Counted from the end, where the branches agree. A code is drawn after the token before it.
     places = [n - len(image) - 1 for n, token in enumerate(image) if token >= vocabulary.first_code]
     places = places[:: max(1, len(places) // _CODES)]
-    conditional = _hidden(forward, [*spec.prompt.conditional, *tokens])[places]
-    unconditional = _hidden(forward, [*spec.prompt.unconditional, *image])[places]
+    conditional = _hidden(forward, [*spec.prompt.conditional, *tokens], passes)[places]
+    unconditional = _hidden(forward, [*spec.prompt.unconditional, *image], passes)[places]
     guided = unconditional + spec.guidance * (conditional - unconditional)
     return forward.model.code_logits(guided).cpu()
 
 
-def _hidden(forward: Forward, tokens: Sequence[int]) -> Tensor:
+def _hidden(forward: Forward, tokens: Sequence[int], passes: Sequence[int]) -> Tensor:
+    """The last tokens are fed in the order of their `passes`, which decides what they see."""
     forward.reserve(1 + len(tokens))
-    starts = range(0, len(tokens), _CHUNK)
-    return torch.cat([forward([Feed(tokens[n : n + _CHUNK], 1, n)]) for n in starts])
+    order = torch.tensor([0] * (len(tokens) - len(passes)) + [*passes]).argsort(stable=True)
+    feeds = (
+        Feed([tokens[n] for n in chunk], 1, index * _CHUNK, chunk.tolist())
+        for index, chunk in enumerate(order.split(_CHUNK))
+    )
+    return torch.cat([forward([feed]) for feed in feeds])[order.argsort()]
 
 
 def demo_scores(device: str | None) -> Iterator[Figure]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from emu_gen import __version__
-from emu_gen.bench import guessing, peers, quality, real_weights, start, vq
+from emu_gen.bench import guessing, lags, peers, quality, real_weights, start, vq
 from emu_gen.bench.model import BenchModel, release
 from emu_gen.bench.report import Figure, left_out
 from emu_gen.bench.speed import PICTURE, Speed
@@ -87,7 +87,7 @@ def _sections(model: BenchModel, names: set[str], grid: Grid, context: int) -> I
         yield from _speed(model, names, Speed(placement.device, grid, context))
     if "peers" in names:
         yield from _peers(model, context)
-    # Random weights say nothing of guesses or of quality, so the demo stands in for them.
+    # Random weights say nothing of guesses, lags or quality, so the demo stands in for them.
     demo = BenchModel(ModelOptions(model=DEMO, device=model.options.device), None)
     trained = demo if model.shape else model
     if "windows" in names:
@@ -96,6 +96,11 @@ def _sections(model: BenchModel, names: set[str], grid: Grid, context: int) -> I
         if model.is_diagonal:
             where, figures = "", left_out("a diagonal model makes no guesses")
         yield Section(f"Guesses that hold{where}", trained, figures)
+    if "lags" in names:
+        figures = (
+            left_out("it takes no lag") if model.is_diagonal else lags.figures(trained.options)
+        )
+        yield Section(f"Lags, on {trained.options.model}", trained, figures)
     if "vq" in names:
         yield Section("VQ network", model, vq_figures(model))
     if "quality" in names:

@@ -55,6 +55,7 @@ class Adapter:
     updates: Mapping[str, LowRankUpdate]
     replacements: Mapping[str, StoredTensor]  # whole tensors, from `modules_to_save`
     words: tuple[str, ...]  # what it teaches a model that knows only a list of words
+    lag: int | None  # that it was distilled for
 
     @cached_property
     def folder(self) -> Path:
@@ -104,8 +105,9 @@ def read_adapter(source: ModelSource, scale: float) -> Adapter:
         f"{module}.weight": _update(source, config, module, pair, is_transposed)
         for (module, is_transposed), pair in halves.items()
     }
-    words = read_settings(source).words
-    return Adapter(source, scale, config.base_model, updates, replacements, words)
+    own = read_settings(source)
+    lag = lag if scale and isinstance(lag := own.defaults.get("lag"), int) else None
+    return Adapter(source, scale, config.base_model, updates, replacements, own.words, lag)
 
 
 def _update(

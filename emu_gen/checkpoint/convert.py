@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -17,9 +18,11 @@ from emu_gen.checkpoint.headers import CONVERTED_INDEX
 from emu_gen.checkpoint.identify import CONVERTED_TYPE, FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.reader import read_fused
+from emu_gen.checkpoint.settings import FORMAT_VERSION as SETTINGS_VERSION
 from emu_gen.checkpoint.settings import SETTINGS_FILE
 from emu_gen.checkpoint.source import Faulty, ModelSource
 from emu_gen.checkpoint.weights import read_tensor
+from emu_gen.defaults import overlay
 from emu_gen.errors import EmuError, OptionError
 from emu_gen.io.files import writing
 from emu_gen.io.progress import ProgressBar
@@ -186,10 +189,15 @@ def copy_other_files(checkpoint: Checkpoint, folder: Path) -> None:
     (folder / "vq").mkdir(exist_ok=True)
     for name, path in _other_files(checkpoint).items():
         shutil.copyfile(path, folder / name)
-    if words := list(checkpoint.settings.words):  # adapters and training may have added some
-        stored = checkpoint.source.read_json(SETTINGS_FILE)
-        if words != stored.get("words"):
-            (folder / SETTINGS_FILE).write_bytes(_json(stored | {"words": words}))
+    source, stored = checkpoint.source, {"format_version": SETTINGS_VERSION}
+    stored |= source.read_json(SETTINGS_FILE) if SETTINGS_FILE in source.files else {}
+    own: dict[str, Any] = {**stored}  # Adapters may have added words, and a lag.
+    if words := list(checkpoint.settings.words):
+        own["words"] = words
+    for lag in {adapter.lag for adapter in checkpoint.adapters if adapter.lag}:
+        own["defaults"] = overlay(own.get("defaults", {}), {"lag": lag})
+    if own != stored:
+        (folder / SETTINGS_FILE).write_bytes(_json(own))
 
 
 def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:

@@ -1,7 +1,7 @@
 """Every check that configs and headers allow, before a weight is read or downloaded."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
 from emu_gen.checkpoint.source import Faulty, ModelSource, problems_of
+from emu_gen.defaults import overlay
 from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.families import Family, recognise
 from emu_gen.families.catalog import default_model, other_purpose
@@ -169,9 +170,6 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         raise Faulty(*problems)
     if note := other_purpose(source.name, family):
         log.warning(note)
-    if settings.words:
-        learnt = [word for adapter in adapters for word in adapter.words]
-        settings = replace(settings, words=tuple(dict.fromkeys([*settings.words, *learnt])))
     return Checkpoint(
         name=source.name,
         family=family,
@@ -180,7 +178,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         vocabulary=vocabulary,
         vq_config=vq_config,
         scheme=scheme,
-        settings=settings,
+        settings=_with_adapters(settings, adapters),
         source=source,
         vq_source=vq_source,
         vocabulary_file=path,
@@ -188,6 +186,20 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         entries=contents.entries,
         adapters=tuple(adapters),
     )
+
+
+def _with_adapters(settings: ModelSettings, adapters: Sequence[Adapter]) -> ModelSettings:
+    """They add the words that they taught, and the lag that they were distilled for."""
+    if settings.words:
+        learnt = [word for adapter in adapters for word in adapter.words]
+        settings = replace(settings, words=tuple(dict.fromkeys([*settings.words, *learnt])))
+    lags = {adapter.lag: adapter.source.name for adapter in adapters if adapter.lag}
+    if len(lags) > 1:
+        listed = " and ".join(f"{name} for {lag}" for lag, name in lags.items())
+        raise OptionError("lora", f"these were distilled for different lags: {listed}. Give one.")
+    for lag in lags:
+        settings = replace(settings, defaults=overlay(settings.defaults, {"lag": lag}))
+    return settings
 
 
 def _model_or_adapter(where: str) -> Message:

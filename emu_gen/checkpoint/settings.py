@@ -27,7 +27,7 @@ class ModelSettings:
     size_digits: int = 2  # in each side of a size that the model chooses
     words: tuple[str, ...] = ()  # all that a small model knows. Empty: it knows any
     examples: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # prompts, by task
-    # Options of `emu-gen train`, under "lora" and under "full".
+    # Options of `emu-gen train`, under "lora" and under "full", and of `distill`, under its name.
     training: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
     def defaults_for(self, task: str) -> dict[str, Any]:
@@ -79,6 +79,7 @@ _READERS: dict[str, values.Reader] = {
     "words": lambda value: tuple(map(values.text, _list(value))),
     "examples": _by_task(_list),
     "training": lambda value: {
-        values.one_of(("lora", "full"))(k): _mapping(v) for k, v in _mapping(value).items()
+        values.one_of(("lora", "full", "distill"))(k): _mapping(v)
+        for k, v in _mapping(value).items()
     },
 }

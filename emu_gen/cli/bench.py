@@ -15,7 +15,7 @@ log = logging.getLogger("emu_gen")
 
 SHAPES = ("full", "4b", "medium", "full-flash", "medium-flash")
 USUAL = ("start", "baseline", "passes", "windows", "vq")
-SECTIONS = (*USUAL, "peers", "quality")
+SECTIONS = (*USUAL, "peers", "quality", "lags")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--only",
         metavar="LIST",
-        help=f"some of {','.join(SECTIONS)} (default: all but the last two)",
+        help=f"some of {','.join(SECTIONS)} (default: all but the last three)",
     )
     parser.add_argument("--size", metavar="WxH", help="of the timed pictures (default: 128x128)")
     parser.add_argument(

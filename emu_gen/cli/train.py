@@ -1,4 +1,7 @@
-"""`emu-gen train`: fine-tune a model on pictures, edit pairs or stories."""
+"""`emu-gen train`: fine-tune a model on pictures, edit pairs or stories.
+
+`distill` shares all but its data.
+"""
 
 import argparse
 import importlib.util
@@ -6,7 +9,8 @@ import logging
 import shlex
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +18,15 @@ from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.terminal import json_line, printable
-from emu_gen.messages import as_flag
+from emu_gen.messages import Message, as_flag
+from emu_gen.options import ModelOptions
 from emu_gen.tasks import INTERLEAVED
 from emu_gen.training.options import OPTIONS, TrainOptions
 
 if TYPE_CHECKING:
     from emu_gen.training.examples import DataSource
-    from emu_gen.training.run import Outcome
+    from emu_gen.training.processes import Processes
+    from emu_gen.training.run import Outcome, RunPlan
 
 log = logging.getLogger("emu_gen")
 
@@ -55,7 +61,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     data.add_argument("--encoding", metavar="NAME", help="of the captions (default: detected)")
     arguments.add_declared(parser.add_argument_group("training"), TrainOptions, OPTIONS)
-    model = ("model", "revision", "vq", "tokenizer", "device", "dtype")
+    add_base_arguments(parser)
+
+
+def add_base_arguments(parser: argparse.ArgumentParser, *more: str) -> None:
+    model = ("model", "revision", "vq", "tokenizer", "device", "dtype", *more)
     arguments.add_model_arguments(parser, model)
     parser.add_argument(
         "--quantize", metavar="int4", help="keep the base weights in 4 bits (QLoRA, with NF4)"
@@ -65,25 +75,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     given = arguments.gather(args)
-    model = arguments.model_options(given)
     options = TrainOptions(**{name: given[name] for name in OPTIONS if name in given})
-    as_json = arguments.read(given, "json", values.switch)
     if "data" not in given:
         raise InputError("no data. Give a folder, as in: emu-gen train my-pictures -o my-style")
+    model, folder = read_base_and_output(given)
+    data = _data_source(given)
+
+    from emu_gen.training.fine_tuning import plan_fine_tuning
+
+    return run_plan(partial(plan_fine_tuning, data, folder, model, options), folder, given)
+
+
+def read_base_and_output(given: Mapping[str, Any]) -> tuple[ModelOptions, Path]:
+    """It also checks that the libraries for training are installed."""
+    # Here `batch_size` counts a step's examples, and not the requests in a pass.
+    model = arguments.model_options({k: v for k, v in given.items() if k != "batch_size"})
     if (folder := arguments.read(given, "output", values.named_path)) is None:
         raise OptionError("output", "is required: give -o the folder to write")
     needed = _LIBRARIES + ("bitsandbytes",) * (model.quantize is not None)
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise InputError(f"training needs {', '.join(missing)}: pip install 'emu-gen[train]'")
-    data, began = _data_source(given), time.perf_counter()
+    return model, folder
 
+
+def run_plan(
+    make_plan: "Callable[[Processes], RunPlan]", folder: Path, given: Mapping[str, Any]
+) -> int:
+    as_json, began = arguments.read(given, "json", values.switch), time.perf_counter()
+
+    from emu_gen.training import run as training
     from emu_gen.training.processes import joined
-    from emu_gen.training.run import train
-    from emu_gen.training.samples import make_samples
 
     with joined() as processes:
         try:
-            outcome = train(data, folder, model, options, processes)
+            outcome = training.run(make_plan, folder, processes)
         except EmuError as error:
             if error is not processes.agreed_error or processes.size == 1:
                 raise
@@ -96,12 +121,21 @@ def run(args: argparse.Namespace) -> int:
     if processes.is_first:
         if outcome.was_finished:
             log.info("%s holds the finished result of this command.", folder)
-        else:
-            examples = outcome.held_out + outcome.training
-            make_samples(outcome.model, examples, outcome.hyperparameters, folder)
+        elif outcome.plan.sample_paths:
+            _make_samples(outcome.plan)
         report = _report(outcome, folder, time.perf_counter() - began)
         print(json_line(report) if as_json else printable(_describe(report)))
     return 0
+
+
+def _make_samples(plan: "RunPlan") -> None:
+    """The result is saved by now, so a failure here is only a note."""
+    log.info("The result is saved. Making samples in %s.", plan.sample_paths[0].parent)
+    training, held_out = plan.split()
+    try:
+        plan.make_samples(held_out + training)
+    except EmuError as error:
+        log.warning(Message("No sample pictures were made: ", error.message))
 
 
 def _data_source(given: Mapping[str, Any]) -> "DataSource":
@@ -135,34 +169,34 @@ def _columns(given: Any) -> dict[str, list[str]]:
 
 
 def _report(outcome: "Outcome", folder: Path, seconds: float) -> dict[str, Any]:
-    from emu_gen.training.samples import paths_for
-
-    samples = paths_for(folder, outcome.hyperparameters.samples)
+    plan, (training, held) = outcome.plan, outcome.plan.split()
     history, recent = outcome.history, outcome.history.losses[-10:]
     held_out = None
     if history.evaluations:
         before, after = history.evaluations[0], history.evaluations[-1]
         held_out = {
-            "examples": [example.name for example in outcome.held_out],
+            "examples": [plan.names[index] for index in held],
             "loss_before": before.loss,
             "loss": after.loss,
             "nats_per_code": after.nats_per_code,
         }
     return {
         "path": str(folder),
-        "model": outcome.model.model,
-        "full": outcome.hyperparameters.rank is None,
+        "model": plan.model.model,
+        "full": plan.hyperparameters.rank is None,
+        "lag": plan.hyperparameters.lag,
         "steps": len(history.losses),
-        "examples": len(outcome.training),
+        "examples": len(training),
         "loss": sum(recent) / len(recent),
         "held_out": held_out,
-        "samples": [str(path) for path in samples if path.is_file()],
+        "samples": [str(path) for path in plan.sample_paths if path.is_file()],
         "seconds": round(seconds, 3),
     }
 
 
 def _describe(report: Mapping[str, Any]) -> str:
-    loss = f"After step {report['steps']:,}: loss {report['loss']:.4f}"
+    measure = f"KL from raster order at lag {report['lag']}" if report["lag"] else "loss"
+    loss = f"After step {report['steps']:,}: {measure} {report['loss']:.4f}"
     if held_out := report["held_out"]:
         loss += f", held out {held_out['loss']:.4f} ({held_out['loss_before']:.4f} at the start)"
     flags = ["--model", report["model"], "--lora"] if not report["full"] else ["--model"]

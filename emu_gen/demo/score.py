@@ -61,6 +61,16 @@ def editing_trials(count: int) -> list[Trial]:
     return trials
 
 
+def practice_edits(count: int) -> list[Request]:
+    """Edits to learn from, with none of the prompts or the scenes that the demo is scored on."""
+    random, requests = Random("practice"), []
+    edits = [edit for edit in prompts.EDITS if not prompts.is_held_out(edit)]
+    for edit in random.choices(edits, k=count):
+        scene = scatter(edit.subjects(random.choice((1, 2, 2)), random), (SIDE, SIDE), random)
+        requests.append(Request(str(edit), images=(render(scene, random=random),)))
+    return requests
+
+
 def mask_trials(count: int) -> list[Trial]:
     """Each recolours one of two shapes, under a mask that is that shape's box and a thin margin."""
     random = Random("masked edits")

@@ -10,12 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from emu_gen.sizes import Grid
+from emu_gen.stream.wavefront import feeding_passes
+
 MICRO_BATCH_TOKENS = 4096  # with padding. A longer sequence goes through alone
 
 
 class TokenSequence(NamedTuple):
     ids: np.ndarray  # [length]
     answer_start: int  # the loss covers the ids from here on
+    grid: Grid | None = None  # in distilling, where the answer is a picture's first to last code
 
     @property
     def answer(self) -> np.ndarray:
@@ -89,3 +93,22 @@ def collate(
     code_rows = np.flatnonzero([] if first_code is None else targets >= first_code)
     arrays = ids, np.concatenate(rows), targets, code_rows
     return [torch.from_numpy(one).long().to(device) for one in arrays]
+
+
+def wavefront_mask(
+    sequences: Sequence[TokenSequence], lag: int, device: torch.device, dtype: torch.dtype
+) -> Tensor:
+    """[sequences, 1, length, length] for the ids of `collate`: 0 where a token sees another while
+    decoding with that lag, and -inf elsewhere."""
+    length = max(len(one.ids) for one in sequences) - 1
+    passes = torch.zeros(len(sequences), length, dtype=torch.int32)
+    for row, one in zip(passes, sequences, strict=True):
+        if one.grid is not None:
+            fed = feeding_passes(one.grid, lag)[:-1]  # the last code is only a target
+            row[one.answer_start - 1 : len(one.ids) - 1] = torch.tensor(fed)
+    passes = passes.to(device)
+    is_seen = (passes[:, None, :] <= passes[:, :, None]).tril_()
+    # On a GPU, attention copies a mask in every layer unless its rows are aligned.
+    shape = len(sequences), length, -(-length // 16) * 16
+    mask = torch.full(shape, -torch.inf, dtype=dtype, device=device)[..., :length]
+    return mask.masked_fill_(is_seen, 0)[:, None]

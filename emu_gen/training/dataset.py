@@ -59,9 +59,9 @@ class Dataset:
         processes = self._processes
         listing = {one.name: [_size(p) for p in one.pictures] for one in self.examples}
         self._check_same_everywhere(listing, faults)
-        own = self.examples[processes.rank :: processes.size]
-        share = [self._check_one(example) for example in self._progress(own, "Checking")]
-        checked = _interleaved(processes.gather(share))
+        checked = processes.share(
+            self.examples, lambda own: list(map(self._check_one, self._progress(own, "Checking")))
+        )
 
         def report() -> None:
             if found := [*faults, *(fault for one in checked for fault in one.faults)]:
@@ -113,19 +113,16 @@ class Dataset:
         return _Checked(digest.hexdigest(), length, tuple(faults))
 
     def encode(self, placement: Placement) -> list[EncodedExample]:
-        processes = self._processes
-        own = self.examples[processes.rank :: processes.size]
-
-        def encode_share() -> list[EncodedExample]:
+        def encode_share(own: Sequence[Example]) -> list[EncodedExample]:
             codec, encoded = ImageCodec(load_codec(self._checkpoint, placement), placement), []
-            cache = _cache_folder() / digests.of_vq(self._checkpoint)[:16]
+            cache = cache_folder() / digests.of_vq(self._checkpoint)[:16]
             for example in self._progress(own, "Encoding"):
                 area = self.area_of(example.task)
                 images = {one: self._codes(one, area, codec, cache) for one in example.pictures}
                 encoded.append(sequences.encode_example(self._checkpoint, example, images))
             return encoded
 
-        return _interleaved(processes.gather(processes.together(encode_share)))
+        return self._processes.share(self.examples, encode_share)
 
     def _codes(
         self, picture: PictureFile, area: int, codec: ImageCodec, cache: Path
@@ -139,10 +136,7 @@ class Dataset:
         except (OSError, ValueError, EOFError):
             image = codec.encode(self._prepare(picture.open(content), area, vq))
         np.save(stored := io.BytesIO(), np.array(image.codes, dtype=np.int32).reshape(image.grid))
-        try:
-            write_whole(path, stored.getvalue())
-        except EmuError:
-            log.warning("%s cannot be written, so the codes are not cached.", _cache_folder())
+        write_to_cache(path, stored.getvalue())
         return image
 
     def _progress(self, items: Sequence[T], doing: str) -> Iterable[T]:
@@ -150,9 +144,16 @@ class Dataset:
         return ProgressBar(items, doing, leave=False, delay=1, unit="example", disable=hidden)
 
 
-def _cache_folder() -> Path:
+def cache_folder() -> Path:
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return root / "emu-gen" / f"codes-v{CACHE_VERSION}"
+
+
+def write_to_cache(path: Path, content: bytes) -> None:
+    try:
+        write_whole(path, content)
+    except EmuError:
+        log.warning("%s cannot be written, so the codes are not cached.", cache_folder())
 
 
 def _size(picture: PictureFile) -> int | None:
@@ -160,9 +161,3 @@ def _size(picture: PictureFile) -> int | None:
         return picture.path.stat().st_size
     except (OSError, ValueError):
         return None
-
-
-def _interleaved(shares: Sequence[Sequence[T]]) -> list[T]:
-    """Undoes `items[rank::size]`."""
-    count = sum(map(len, shares))
-    return [shares[index % len(shares)][index // len(shares)] for index in range(count)]

@@ -59,6 +59,8 @@ def estimate(spec: NetworkSpec, tokens: int, processes: int) -> StepMemory:
     else:
         activations = tokens * (c.layers + 1) * saved
     activations += min(tokens, CHUNK_ROWS) * c.vocab_size * (4 + item)
+    if spec.is_distilled:  # the mask, which all heads and layers share, and the teacher's states
+        activations += item * tokens * (tokens + c.width)
     if spec.rank is None:  # the head in `dtype`, its gradient, and that again in float32
         activations += table * (2 * item + 4) + 4 * layer
     if processes > 1:  # the head, the embeddings, and the layers in use and being prefetched

@@ -5,7 +5,8 @@ Those libraries take seconds to import, so that waits until the data has been ch
 
 import math
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -13,13 +14,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.utils.checkpoint import checkpoint
 
 from emu_gen.io.offline_import import import_bitsandbytes
 from emu_gen.io.progress import ProgressBar
 from emu_gen.model.config import ModelConfig
-from emu_gen.training.loss import summed_cross_entropy
+from emu_gen.training.loss import summed_cross_entropy, summed_divergence
 
 if TYPE_CHECKING:
     from peft import LoraConfig
@@ -36,6 +37,7 @@ class NetworkSpec:
     rank: int | None  # None trains all the weights
     is_4bit: bool = False
     gradient_checkpointing: bool = True
+    is_distilled: bool = False  # by `Network.divergence`
 
 
 def lora_config(rank: int, base_model: str | None = None) -> "LoraConfig":
@@ -65,16 +67,41 @@ class Network(nn.Module):
         ids [sequences, length] are padded at the end, so causal attention needs no mask. `rows`
         [targets] picks, from all their positions in one line, those that predict `targets`.
         """
-        spec, first_code = self.spec, self.spec.config.first_code
-        is_mixed = spec.dtype != torch.float32
-        with torch.autocast(spec.device.type, spec.dtype, enabled=is_mixed, cache_enabled=False):
-            hidden = self.model(input_ids=ids, use_cache=False).last_hidden_state
-        hidden, head = hidden.flatten(0, 1)[rows], self.lm_head.weight.to(spec.dtype)
+        first_code = self.spec.config.first_code
+        hidden, head = self.hidden(ids, rows), self.lm_head.weight.to(self.spec.dtype)
         loss = summed_cross_entropy(hidden, head, targets)
         with torch.no_grad():
             codes = targets[code_rows] - first_code
             code_loss = summed_cross_entropy(hidden[code_rows], head[first_code:], codes)
         return torch.stack([loss, code_loss])
+
+    def divergence(self, ids: Tensor, rows: Tensor, mask: Tensor) -> Tensor:
+        """The sum over `rows` of KL(teacher ‖ student) over the codebook. The teacher is causal
+        and has the adapter off. The student has it on, and attends under `mask`."""
+        with torch.no_grad(), self._adapter_off():
+            teacher = self.hidden(ids, rows)
+        head = self.lm_head.weight[self.spec.config.first_code :]
+        return summed_divergence(self.hidden(ids, rows, mask), head, teacher)
+
+    def hidden(self, ids: Tensor, rows: Tensor, mask: Tensor | None = None) -> Tensor:
+        """[rows, width]. `mask` [sequences, 1, length, length] is added to attention's scores."""
+        spec = self.spec
+        is_mixed = spec.dtype != torch.float32
+        with torch.autocast(spec.device.type, spec.dtype, enabled=is_mixed, cache_enabled=False):
+            states = self.model(input_ids=ids, attention_mask=mask, use_cache=False)
+        return states.last_hidden_state.flatten(0, 1)[rows]
+
+    @contextmanager
+    def _adapter_off(self) -> Iterator[None]:
+        """By its scale. PEFT's own switch also changes `requires_grad`, which FSDP reads once."""
+        layers = [module for module in self.modules() if hasattr(module, "set_scale")]
+        try:
+            for layer in layers:
+                layer.set_scale("default", 0)  # type: ignore[operator]
+            yield
+        finally:
+            for layer in layers:
+                layer.set_scale("default", 1)  # type: ignore[operator]
 
     def trained(self) -> dict[str, nn.Parameter]:
         return {name: one for name, one in self.named_parameters() if one.requires_grad}
@@ -99,6 +126,7 @@ def build_network(
     _fill(network, body.norm, "model.norm", read, seed)
     _fill(network, network.lm_head, "lm_head", read, seed)
     _shard(network, network, mesh)
+    register_fsdp_forward_method(network, "divergence")
     # There is no dropout, and in evaluation mode bitsandbytes repacks its weights on a CPU.
     return network.train()
 

@@ -9,6 +9,7 @@ from emu_gen.io import values
 from emu_gen.io.declarations import declared, option, read_options
 from emu_gen.io.option_names import option_name
 from emu_gen.request import SEEDS
+from emu_gen.sizes import MAX_SIDE
 
 DEFAULT_RANK = 32
 _LORA = {"rank": DEFAULT_RANK, "learning_rate": 1e-4, "save_every": 50}
@@ -21,6 +22,7 @@ _BOTH = {
     "samples": 4,
 }
 _BATCH_SIZE = 4
+_PICTURES = 256
 _MOST_HELD_OUT = 32
 
 
@@ -71,7 +73,21 @@ class TrainOptions:
             raise OptionError("rank", "belongs to an adapter, and --full trains none")
 
 
+@dataclass(frozen=True, kw_only=True)
+class DistillOptions(TrainOptions):
+    lag: int | None = option(
+        values.whole(1, MAX_SIDE), "N", "codes by which each row starts after the one above"
+    )
+    pictures: int | None = option(
+        values.whole(1, 10**6),
+        "N",
+        "how many the model samples to learn from, going round the prompts with new seeds "
+        f"(default: {_PICTURES}, or one for each row if that is more)",
+    )
+
+
 OPTIONS = tuple(declared(TrainOptions))
+DISTILL_OPTIONS = tuple(name for name in declared(DistillOptions) if name != "full")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,6 +105,8 @@ class Hyperparameters:
     gradient_checkpointing: bool
     save_every: int
     samples: int
+    lag: int | None = None  # this and `pictures` are set only in distilling
+    pictures: int | None = None
 
     def defining(self) -> dict[str, Any]:
         """Those that decide the weights. A run is resumed only with the same ones."""
@@ -99,17 +117,22 @@ class Hyperparameters:
 def resolve(
     given: TrainOptions, own: Mapping[str, Any], examples: int, processes: int
 ) -> Hyperparameters:
-    """`own` holds the model's defaults: options under `lora` and under `full`."""
+    """`own` holds the model's defaults: options under `lora`, `full` and `distill`. In distilling,
+    `examples` counts the rows of the prompt file."""
+    kind = "distill" if isinstance(given, DistillOptions) else "full" if given.full else "lora"
     try:
-        listed = own.get("full" if given.full else "lora", {}).items()
-        defaults = TrainOptions(**{option_name(k, OPTIONS): v for k, v in listed})
+        names, listed = tuple(declared(given)), own.get(kind, {}).items()
+        defaults = type(given)(**{option_name(k, names): v for k, v in listed})
     except InputError as error:
         raise CheckpointError("the model's emu_gen.json: training: ", error.message) from None
     filled: dict[str, Any] = _BOTH | (_FULL if given.full else _LORA)
     filled["batch_size"] = max(_BATCH_SIZE, processes)
-    filled["held_out"] = min(examples // 10, _MOST_HELD_OUT)
     for options in (defaults, given):
         filled |= {k: v for k, v in asdict(options).items() if v is not None and k != "full"}
+    if isinstance(given, DistillOptions):
+        usual = max(examples, filled.get("pictures", _PICTURES))
+        examples = filled["pictures"] = given.pictures or usual
+    filled.setdefault("held_out", min(examples // 10, _MOST_HELD_OUT))
     if filled["held_out"] >= examples:
         raise OptionError(
             "held_out", f"there are only {examples:,} examples, so none would be left"

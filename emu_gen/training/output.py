@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,17 +21,19 @@ from emu_gen.tasks import SINGLE_IMAGE
 from emu_gen.training.network import Network, lora_config
 from emu_gen.training.processes import Processes, whole
 
+Settings = Mapping[str, Any]  # what the run adds to the result's emu_gen.json
+
 
 def write(
-    network: Network, base: Checkpoint, words: Sequence[str], folder: Path, processes: Processes
+    network: Network, base: Checkpoint, own: Settings, folder: Path, processes: Processes
 ) -> None:
     """The network as it is now: an adapter, or a model if all its weights are trained."""
     writer = _write_model if network.spec.rank is None else _write_adapter
-    writer(network, base, words, folder, processes)
+    writer(network, base, own, folder, processes)
 
 
 def _write_adapter(
-    network: Network, base: Checkpoint, words: Sequence[str], folder: Path, processes: Processes
+    network: Network, base: Checkpoint, own: Settings, folder: Path, processes: Processes
 ) -> None:
     """The files that PEFT's `save_pretrained` writes."""
     tensors = {
@@ -44,16 +46,16 @@ def _write_adapter(
         config = lora_config(network.spec.rank, base.name).to_dict()
         config |= {"inference_mode": True, "target_modules": sorted(config["target_modules"])}
         write_whole(folder / adapter_config.WEIGHTS_FILE, save(tensors, {"format": "pt"}))
-        if words:
-            own = {"format_version": settings.FORMAT_VERSION, "words": words}
-            _write_json(folder / settings.SETTINGS_FILE, own)
+        if own:
+            stored = {"format_version": settings.FORMAT_VERSION, **own}
+            _write_json(folder / settings.SETTINGS_FILE, stored)
         _write_json(folder / adapter_config.CONFIG_FILE, config)
 
     processes.on_first(write_files)
 
 
 def _write_model(
-    network: Network, base: Checkpoint, words: Sequence[str], folder: Path, processes: Processes
+    network: Network, base: Checkpoint, own: Settings, folder: Path, processes: Processes
 ) -> None:
     """The released layout, in the precision that it was trained in, with vocabulary and VQ."""
     parameters, dtype = network.trained(), network.spec.dtype
@@ -71,14 +73,14 @@ def _write_model(
             convert.copy_other_files(base, folder)
             for shard in set(shard_of.values()):  # safetensors lets only their owner read them
                 shutil.copymode(folder / INDEX, folder / shard)
-        _write_json(folder / settings.SETTINGS_FILE, _own_settings(base, words))
+        _write_json(folder / settings.SETTINGS_FILE, {**_base_settings(base), **own})
         stored = {"torch_dtype": str(dtype).removeprefix("torch.")}
         _write_json(folder / CONFIG_FILE, {**base.raw_config, **stored})
 
     processes.on_first(write_the_rest)
 
 
-def _own_settings(base: Checkpoint, words: Sequence[str]) -> dict[str, Any]:
+def _base_settings(base: Checkpoint) -> dict[str, Any]:
     """The base's, and its guidance: the new folder's name no longer says which model it was."""
     own: dict[str, Any] = {"format_version": settings.FORMAT_VERSION}
     if settings.SETTINGS_FILE in base.source.files:
@@ -87,7 +89,7 @@ def _own_settings(base: Checkpoint, words: Sequence[str]) -> dict[str, Any]:
         tasks = own.setdefault("tasks", {})
         for task in SINGLE_IMAGE:
             tasks[task] = {"guidance": base.defaults(task)["guidance"]} | tasks.get(task, {})
-    return own | ({"words": words} if words else {})
+    return own
 
 
 def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:

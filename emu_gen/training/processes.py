@@ -19,6 +19,7 @@ from emu_gen.io import torchrun
 from emu_gen.messages import Message
 from emu_gen.model.devices import KINDS
 
+Item = TypeVar("Item")
 Value = TypeVar("Value")
 
 # One process may download a model while the others wait. A process that dies is noticed at once.
@@ -63,6 +64,13 @@ class Processes:
         """Runs `work` on the first process, and gives its result or its error to all."""
         result: Any = self.together(lambda: work() if self.is_first else None)
         return self.gather(result)[0]
+
+    def share(
+        self, items: Sequence[Item], work: Callable[[Sequence[Item]], Sequence[Value]]
+    ) -> list[Value]:
+        """Each process works on its share of the items, and all get every result, in order."""
+        shares = self.gather(self.together(lambda: work(items[self.rank :: self.size])))
+        return [shares[index % self.size][index // self.size] for index in range(len(items))]
 
     def sum(self, numbers: Sequence[float]) -> list[float]:
         if self.size == 1:

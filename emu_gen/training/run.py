@@ -1,11 +1,12 @@
-"""One run from end to end: check everything, encode, train, and write the result."""
+"""One run of `train` or `distill` from end to end: check everything, train, write the result."""
 
 import gc
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,15 +18,13 @@ from emu_gen.families.catalog import check_task
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.tasks import INTERLEAVED
-from emu_gen.training import batches, digests, memory, output, samples, sequences
-from emu_gen.training.data import find_examples
-from emu_gen.training.dataset import Dataset
-from emu_gen.training.examples import DataSource, Example, faults_error
+from emu_gen.training import batches, digests, memory, output
+from emu_gen.training.batches import EncodedExample
 from emu_gen.training.history import History, plot
 from emu_gen.training.loop import PLOT_FILE, Trainer, run_steps
 from emu_gen.training.network import NetworkSpec, build_network
-from emu_gen.training.objective import NextToken
-from emu_gen.training.options import Hyperparameters, TrainOptions, resolve
+from emu_gen.training.objective import Divergence, NextToken
+from emu_gen.training.options import Hyperparameters, TrainOptions
 from emu_gen.training.processes import Processes
 from emu_gen.training.state import RunState
 from vq_decoder.memory import is_out_of_memory
@@ -33,58 +32,66 @@ from vq_decoder.memory import is_out_of_memory
 log = logging.getLogger("emu_gen")
 
 
-@dataclass(frozen=True)
-class Outcome:
+@dataclass(frozen=True, kw_only=True)
+class RunPlan:
+    """All in which `train` and `distill` differ. Making one reads no weights."""
+
     model: ModelOptions  # the base, with the default model filled in
+    checkpoint: Checkpoint
+    placement: Placement
     hyperparameters: Hyperparameters
+    names: Sequence[str]  # of the examples
+    tasks: Sequence[str]  # of the examples
+    longest: int  # in tokens
+    identity: Mapping[str, Any]  # of the examples, as `RunState` compares it
+    encode: Callable[[Mapping[str, str]], list[EncodedExample]]  # it gets `digests.of_base`
+    own_settings: output.Settings
+    sample_paths: Sequence[Path]
+    make_samples: Callable[[Sequence[int]], None]  # it gets the examples' indices, best first
+
+    def split(self) -> tuple[list[int], list[int]]:
+        h = self.hyperparameters
+        return batches.split(len(self.names), h.held_out, h.seed)
+
+
+class Outcome(NamedTuple):
+    plan: RunPlan
     history: History
-    training: list[Example]
-    held_out: list[Example]
     was_finished: bool  # by an earlier run of the same command
 
 
-def train(
-    data: DataSource, folder: Path, model: ModelOptions, options: TrainOptions, processes: Processes
-) -> Outcome:
+def run(make_plan: Callable[[Processes], RunPlan], folder: Path, processes: Processes) -> Outcome:
     """Every process calls it. All that can be checked without weights is checked first."""
     state = RunState(folder, processes)
     processes.on_first(state.check_output)
-    placement = processes.together(lambda: _place(model, options, processes))
-    examples, faults = processes.together(lambda: _find_some(data))
-    checkpoint = processes.together(lambda: _inspect(model, examples))
-    dataset = Dataset(checkpoint, examples, options.area, processes)
-    dataset.check(data.path, faults)
-    own = checkpoint.settings.training
-    h = processes.together(lambda: resolve(options, own, len(examples), processes.size))
-    is_4bit = placement.quantize is not None
+    plan = make_plan(processes)
+    checkpoint, placement, h = plan.checkpoint, plan.placement, plan.hyperparameters
     spec = NetworkSpec(
         checkpoint.config,
         placement.device,
         placement.dtype,
         h.rank,
-        is_4bit,
-        h.gradient_checkpointing,
+        is_4bit=placement.quantize is not None,
+        gradient_checkpointing=h.gradient_checkpointing,
+        is_distilled=h.lag is not None,
     )
     identity = {
         "weights": processes.together(lambda: digests.of_shard_starts(checkpoint)),
-        "data": dataset.digest,
+        **plan.identity,
         "quantize": placement.quantize,
         **h.defining(),
-        "areas": {task: dataset.area_of(task) for task in {one.task for one in examples}},
     }
-    kept, held = batches.split(len(examples), h.held_out, h.seed)
-    tokens = _tokens_a_pass(dataset.longest, h.batch_size, processes.size)
-    if h.samples:
-        processes.on_first(lambda: samples.check_folder(folder, h.samples, examples))
+    tokens = _tokens_a_pass(plan.longest, h.batch_size, processes.size)
     with state.opened(identity):
         if not (was_finished := state.is_finished):
             processes.together(lambda: memory.check_fits(spec, tokens, processes))
         processes.together(checkpoint.fetch)
-        processes.on_first(lambda: state.extend_identity(digests.of_base(checkpoint)))
+        base = processes.on_first(lambda: digests.of_base(checkpoint))
+        processes.on_first(lambda: state.extend_identity(base))
         if not was_finished:
-            log.info("Examples: %s. Held out: %d.", _describe(examples), len(held))
+            log.info("Examples: %s. Held out: %d.", _describe(plan.tasks), h.held_out)
             try:
-                _train(checkpoint, dataset, spec, h, state, processes)
+                _train(plan, base, spec, state, processes)
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
@@ -92,35 +99,31 @@ def train(
                 advice = memory.advice(spec, tokens, processes.size, room)
                 raise OutOfMemoryError("out of memory while training. ", advice) from None
             state.finish()
-    gc.collect()  # the network's hooks form cycles, and the samples need its memory
-    torch.cuda.empty_cache()
-    base = replace(model, model=model.model or checkpoint.name)
-    training, held_out = [examples[i] for i in kept], [examples[i] for i in held]
-    return Outcome(base, h, state.history, training, held_out, was_finished)
+    _release_memory()  # for the samples
+    return Outcome(plan, state.history, was_finished)
 
 
 def _train(
-    checkpoint: Checkpoint,
-    dataset: Dataset,
-    spec: NetworkSpec,
-    h: Hyperparameters,
-    state: RunState,
-    processes: Processes,
+    plan: RunPlan, base: Mapping[str, str], spec: NetworkSpec, state: RunState, processes: Processes
 ) -> None:
-    mesh = processes.mesh(spec.device)
-    read = processes.together(lambda: _reader(checkpoint))
-    encoded = dataset.encode(Placement(spec.device, spec.dtype))
-    torch.cuda.empty_cache()
-    kept, held = batches.split(len(encoded), h.held_out, h.seed)
+    mesh, h = processes.mesh(spec.device), plan.hyperparameters
+    read = processes.together(lambda: _reader(plan.checkpoint))
+    encoded = plan.encode(base)
+    _release_memory()
+    training, held_out = ([encoded[index] for index in part] for part in plan.split())
     network = build_network(spec, read, h.seed, mesh)
-    objective = NextToken([encoded[i] for i in kept], [encoded[i] for i in held], h, processes)
+    objective = (Divergence if spec.is_distilled else NextToken)(training, held_out, h, processes)
     run_steps(Trainer(network, objective, processes), h, state, processes)
-    words = sequences.known_words(checkpoint, dataset.examples)
-    output.write(network, checkpoint, words, state.output, processes)
+    output.write(network, plan.checkpoint, plan.own_settings, state.output, processes)
     processes.on_first(lambda: plot(state.history, state.output / PLOT_FILE))
 
 
-def _place(model: ModelOptions, options: TrainOptions, processes: Processes) -> Placement:
+def _release_memory() -> None:
+    gc.collect()  # hooks and compiled code form cycles
+    torch.cuda.empty_cache()
+
+
+def place_base(model: ModelOptions, options: TrainOptions, processes: Processes) -> Placement:
     if model.quantize not in (None, "int4"):
         raise OptionError("quantize", "training takes only int4, which keeps the base in NF4")
     if model.quantize and options.full:
@@ -139,22 +142,15 @@ def _place(model: ModelOptions, options: TrainOptions, processes: Processes) -> 
     return replace(placement, dtype=torch.float32) if placement.dtype == torch.half else placement
 
 
-def _find_some(data: DataSource) -> tuple[list[Example], list[str]]:
-    examples, faults = find_examples(data)
-    if not examples:
-        raise faults_error(data.path, faults)
-    return examples, faults
-
-
-def _inspect(model: ModelOptions, examples: Sequence[Example]) -> Checkpoint:
-    task = next((one.task for one in examples if one.task in INTERLEAVED), examples[0].task)
+def inspect_base(model: ModelOptions, tasks: Sequence[str]) -> Checkpoint:
+    task = next((one for one in tasks if one in INTERLEAVED), tasks[0])
     checkpoint = inspect(model, task)
     if checkpoint.family.diagonal:
         raise CheckpointError(
-            f"{checkpoint.name} decodes along diagonals, and only raster models can be trained. "
-            "Give one such as --model u0-4b."
+            f"{checkpoint.name} decodes along diagonals, and only raster models can be trained or "
+            "distilled. Give one such as --model u0-4b."
         )
-    for needed in dict.fromkeys(one.task for one in examples):
+    for needed in dict.fromkeys(tasks):
         check_task(checkpoint.name, checkpoint.family, needed)
     if checkpoint.is_converted:
         raise CheckpointError(
@@ -174,6 +170,5 @@ def _tokens_a_pass(longest: int, batch_size: int, processes: int) -> int:
     return max(longest, min(share, batches.MICRO_BATCH_TOKENS))
 
 
-def _describe(examples: Sequence[Example]) -> str:
-    tasks = Counter(example.task for example in examples)
-    return ", ".join(f"{count:,} {task}" for task, count in tasks.items())
+def _describe(tasks: Sequence[str]) -> str:
+    return ", ".join(f"{count:,} {task}" for task, count in Counter(tasks).items())

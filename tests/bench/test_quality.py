@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from emu_gen.bench import quality, real_weights
+from emu_gen.bench import lags, quality, real_weights
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import make_plan
@@ -47,3 +47,13 @@ def test_the_comparison_on_a_llama():
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
     kl = real_weights.compare(transformers.LlamaForCausalLM(config), torch.randint(50, (8, 32)))
     assert kl["int8"] < kl["fp8"] < kl["int4"] < kl["plain int4"]
+
+
+@pytest.mark.slow
+def test_smaller_lags_take_fewer_passes_and_diverge_further(monkeypatch):
+    monkeypatch.setattr(lags, "_SEEDS", 1)
+    found = {one.id: one.value for one in lags.figures(ModelOptions(model="demo", device="cpu"))}
+    # One more pass decides to start the picture.
+    assert [found[f"passes.{lag}"] - 1 for lag in (4, 2, 1)] == [36, 22, 15]
+    assert 0 < found["kl.4"] < found["kl.2"] < found["kl.1"]
+    assert 0 < found["kl.int8"] < found["kl.int4"] and found["seconds.off"] > 0

@@ -1,4 +1,4 @@
-"""LoRA steps at 1024×1024, on the cards that docs/performance.md names."""
+"""Steps of `train` and `distill` at 1024×1024, on the cards that docs/performance.md names."""
 
 import json
 import os
@@ -15,6 +15,8 @@ CASES = [
     (Case("u0-4b", 24, quick=True), "t2i"),
     (Case("u0-4b", 24), "x2i"),
     (Case("emu3.5", 48, "--quantize int4"), "t2i"),
+    (Case("u0-4b", 24, quick=True), "distill"),
+    (Case("emu3.5", 48, "--quantize int4"), "distill"),
 ]
 
 

@@ -1,6 +1,8 @@
-"""Runs `emu-gen train` at full size, in this process, and writes what it saw as JSON.
+"""Runs `emu-gen train` or `distill` at full size, in this process, and writes what it saw as JSON.
 
 python -m tests.cuda.training GIGABYTES TASK SCRATCH_FOLDER FLAGS...
+
+TASK is t2i, x2i or distill.
 """
 
 import json
@@ -15,11 +17,13 @@ from tests.cuda import null_gpu, probes
 from tests.cuda.cards import CARDS
 from tests.cuda.scenario import write_photograph
 
+PROMPT = {"prompt": "A red fox asleep in the snow", "size": "1024x1024"}
 
-def run(scratch, flags, is_edit):
+
+def run(scratch, flags, task):
     write_photograph(scratch / "photo.jpg", (1024, 1024))
     row = {"file_name": "photo.jpg", "text": "A red fox asleep in the snow"}
-    row |= {"reference": "photo.jpg"} if is_edit else {}
+    row |= {"reference": "photo.jpg"} if task == "x2i" else {}
     (table := scratch / "metadata.jsonl").write_text(f"{json.dumps(row)}\n" * 2)
     estimates, estimate = [], memory.estimate
 
@@ -30,7 +34,12 @@ def run(scratch, flags, is_edit):
     memory.estimate = recorded_estimate
     # The second step is the first to run beside the optimiser's state.
     steps = ["--steps", "2", "--batch-size", "1", "--held-out", "1", "--samples", "0"]
-    exit_code = main(["train", str(table), "-o", str(scratch / "adapter"), *steps, *flags])
+    command = ["train", str(table)]
+    if task == "distill":
+        (prompts := scratch / "prompts.json").write_text(json.dumps([PROMPT]))
+        command = ["distill", str(prompts), "--lag", "8", "--pictures", "2", "--no-compile"]
+        probes.end_text_after(0)
+    exit_code = main([*command, "-o", str(scratch / "adapter"), *steps, *flags])
     peak = probes.peak_since_last_call()
     return {"exit_code": exit_code, "peak": peak, "estimate": estimates[0].total / probes.GIB}
 
@@ -43,5 +52,5 @@ if __name__ == "__main__":
         null_gpu.skip_reading_weights()
         digests.of_files = lambda paths: [path.name for path in paths]
     probes.cap_memory(CARDS[int(gigabytes)])
-    report = run(Path(scratch), flags, is_edit=task == "x2i")
+    report = run(Path(scratch), flags, task)
     (Path(scratch) / "report.json").write_text(json.dumps(report))

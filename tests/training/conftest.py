@@ -18,3 +18,10 @@ def pictures(tmp_path):
         Image.fromarray(random.integers(256, size=shape, dtype="u1")).save(folder / f"{index}.png")
         (folder / f"{index}.txt").write_text("a fox" + " and a cub" * index)
     return folder
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    """With a limit on text, of which the tiny model's random weights would write a great deal."""
+    (path := tmp_path / "foxes.csv").write_text("prompt,max_text_tokens\na fox,0\nits cub,2\n")
+    return path

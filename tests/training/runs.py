@@ -9,6 +9,13 @@ def command(data, model, output, *flags):
     return [str(one) for one in ("train", data, "--model", model, "-o", output, *usual, *flags)]
 
 
+def distill_command(model, output, *flags):
+    usual = ["--device", "cpu", "--area", "64x64", "--steps", 4, "--batch-size", 3, "--samples", 0]
+    usual += ["--learning-rate", 1e-3, "--held-out", 1, "--unconditional", 0.3]
+    usual += ["--lag", 2, "--pictures", 6]
+    return [str(one) for one in ("distill", "--model", model, "-o", output, *usual, *flags)]
+
+
 def weights(folder):
     return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
 

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from emu_gen.model.config import EMU35
-from emu_gen.training.loss import CHUNK_ROWS, summed_cross_entropy
+from emu_gen.training.loss import CHUNK_ROWS, summed_cross_entropy, summed_divergence
 
 
 @pytest.mark.parametrize("trains_head", [False, True])
@@ -19,6 +19,19 @@ def test_the_loss_and_its_gradients_are_those_of_cross_entropy(trains_head):
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(
         torch.autograd.grad(ours, inputs), torch.autograd.grad(theirs, inputs)
+    )
+
+
+def test_the_divergence_and_its_gradient_are_torchs():
+    torch.manual_seed(0)
+    hidden, teacher = torch.randn(2, 2 * CHUNK_ROWS + 7, 16)
+    head = 8 * torch.randn(300, 16)
+    ours = summed_divergence(hidden.requires_grad_(), head, teacher) / 3
+    logs = [(one @ head.T).log_softmax(1) for one in (hidden, teacher)]
+    theirs = torch.nn.functional.kl_div(*logs, reduction="sum", log_target=True) / 3
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(
+        torch.autograd.grad(ours, hidden), torch.autograd.grad(theirs, hidden)
     )
 
 
@@ -47,3 +60,8 @@ def test_the_loss_of_a_full_size_picture_takes_under_a_gibibyte(dtype):
     with PeakBytes(hidden, head, targets) as memory:
         summed_cross_entropy(hidden, head, targets).backward()
     assert CHUNK_ROWS * EMU35.vocab_size * 4 < memory.peak < 2**29
+
+    codes, teacher = head[EMU35.first_code :], torch.empty_like(hidden)
+    with PeakBytes(hidden, head, teacher) as memory:
+        summed_divergence(hidden, codes, teacher).backward()
+    assert CHUNK_ROWS * len(codes) * 4 < memory.peak < 0.6 * 2**30

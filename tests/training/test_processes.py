@@ -13,7 +13,7 @@ import pytest
 from torch.distributed import TCPStore
 
 from tests.cli.commands import reports, succeeds
-from tests.training.runs import assert_same_weights, command
+from tests.training.runs import assert_same_weights, command, distill_command
 
 ROOT = Path(__file__).parents[2]
 TORCHRUN = ROOT / "tests" / "parallel" / "loopback_torchrun.py"
@@ -56,6 +56,17 @@ def test_two_processes_under_torchrun_train_what_one_does(pictures, tiny, tmp_pa
     assert done.stderr.count("Training needs") == 1
     one = reports(capsys, *command(pictures, tiny, tmp_path / "one", "--full"))
     assert json.loads(done.stdout)["held_out"]["loss"] == pytest.approx(one["held_out"]["loss"])
+    assert_same_weights(tmp_path / "one", tmp_path / "two")
+
+
+@pytest.mark.slow
+def test_two_processes_distil_what_one_does(
+    tiny, prompts, tmp_path, capsys, start_nodes, monkeypatch
+):
+    for node in start_nodes(distill_command(tiny, tmp_path / "two", prompts), tmp_path, tmp_path):
+        assert node.wait() == 0, node.stderr.read()
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
+    succeeds(capsys, *distill_command(tiny, tmp_path / "one", prompts))
     assert_same_weights(tmp_path / "one", tmp_path / "two")
 
 

@@ -39,6 +39,7 @@ SETTINGS = {
     "training": {
         "lora": _TRAINING | {"learning_rate": 4e-3},
         "full": _TRAINING | {"learning_rate": 1e-3},
+        "distill": _TRAINING | {"learning_rate": 2e-3, "steps": 500, "pictures": 600},
     },
 }
 
