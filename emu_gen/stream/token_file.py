@@ -9,6 +9,8 @@ from pathlib import Path
 
 from emu_gen.errors import InputError, StreamError
 from emu_gen.io import files
+from emu_gen.io.text import decode_text
+from emu_gen.messages import Message
 from emu_gen.stream import spelling
 from emu_gen.stream.parser import Parser, Segment
 from emu_gen.stream.tokenizer import Tokenizer
@@ -38,7 +40,7 @@ def read_segments(
         raise InputError(f"{name} is {what}, not a token stream. {_FORMS}")
     elif name.lower().endswith(".pb"):
         raise InputError(f"{name} is a story file, not a token stream. `decode` unpacks it.")
-    elif spelling.is_spelled(text := files.decode_text(data, name, _utf_16(data)).strip()):
+    elif spelling.is_spelled(text := decode_text(data, name, _utf_16(data)).strip()):
         tokenizer = tokenizer or Tokenizer.of_bytes()
         ids = spelling.unspell(text, vocabulary, tokenizer)
     else:
@@ -63,10 +65,11 @@ class StreamFileError(StreamError):
         self.args = (name, error, cut_off)
         self.name, self.cut_off = name, cut_off
 
-    def __str__(self) -> str:
+    @property
+    def message(self) -> Message:
         can_salvage = self.cut_off and (self.row or 0) > 1
         remedy = ". `decode --partial` renders the finished rows." if can_salvage else ""
-        return f"{self.name}: {super().__str__()}{remedy}"
+        return Message(f"{self.name}: ", super().message, remedy)
 
 
 def write_tokens(
@@ -95,8 +98,9 @@ def _from_npy(data: bytes, name: str) -> list[int]:
 
     try:
         array = np.load(io.BytesIO(data), allow_pickle=False)
-    except Exception as error:  # a damaged header raises many kinds
-        cause = "holds Python objects" if "pickle" in str(error) else "is damaged or cut off"
+    except Exception:  # a damaged header raises many kinds
+        has_objects = b"'|O'" in data.partition(b"\n")[0]  # the header's name for their dtype
+        cause = "holds Python objects" if has_objects else "is damaged or cut off"
         raise InputError(f"{name} {cause}. Save the ids again, as an integer array.") from None
     if sum(side > 1 for side in array.shape) > 1:
         raise InputError(f"{name} has the shape {array.shape}. Save one stream, as one row of ids.")

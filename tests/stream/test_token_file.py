@@ -133,6 +133,7 @@ def test_a_cut_off_image_points_to_partial():
     ) as caught:
         read(json.dumps(IDS[:15]))
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+    assert caught.value.message == str(caught.value)  # which is what a command prints
 
 
 @pytest.mark.parametrize(
