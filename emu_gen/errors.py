@@ -4,10 +4,12 @@ from emu_gen.messages import Message, Option, Part
 
 
 class EmuError(Exception):
-    """The base of all our errors. The command line exits with 1.
+    """The base of all our errors.
 
     The arguments are the parts of its `message`, which `str` gives in Python's spelling.
     """
+
+    exit_code = 1
 
     @property
     def message(self) -> Message:
@@ -18,7 +20,9 @@ class EmuError(Exception):
 
 
 class InputError(EmuError):
-    """The caller's input is at fault. The command line exits with 2."""
+    """The caller's input is at fault."""
+
+    exit_code = 2
 
 
 class OptionError(InputError):

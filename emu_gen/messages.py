@@ -4,6 +4,7 @@
 `Use dtype="float32".` in Python. Plain parts are never changed, so a user's own text is safe there.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -56,6 +57,11 @@ class Message(str):
     @classmethod
     def joined(cls, separator: str, parts: Iterable[Part]) -> "Message":
         return cls(*[piece for part in parts for piece in (separator, part)][1:])
+
+    @classmethod
+    def of_record(cls, record: logging.LogRecord) -> "Message":
+        """What was logged. `getMessage` alone would lose the references to options."""
+        return record.msg if isinstance(record.msg, Message) else cls(record.getMessage())
 
     def render(self, spell: Spelling) -> str:
         return _render(self.parts, spell)

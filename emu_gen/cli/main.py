@@ -15,8 +15,7 @@ from emu_gen.cli.other_model import command_that_fits
 from emu_gen.cli.ranks import on_rank_0
 from emu_gen.errors import DoesNotFitError, EmuError, InputError
 from emu_gen.io.signals import sigterm_as_interrupt
-from emu_gen.io.terminal import printable
-from emu_gen.messages import as_flag
+from emu_gen.io.terminal import print_error
 
 COMMANDS = {
     "generate": "make a picture, or a story with pictures",
@@ -103,16 +102,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         try:
             status = _run(list(sys.argv[1:] if argv is None else argv))
         except EmuError as error:
-            _report(error.message.render(as_flag))
-            return 2 if isinstance(error, InputError) else 1
+            print_error(error.message)
+            return error.exit_code
         except KeyboardInterrupt:
-            _report("terminated" if stop.number == signal.SIGTERM else "interrupted")
+            print_error("terminated" if stop.number == signal.SIGTERM else "interrupted")
             return stop.exit_code
         out.flush()
         if out.error is None:
             return status
         if not isinstance(out.error, BrokenPipeError):  # `| head` has all that it wanted
-            _report(f"cannot write to standard output: {str(out.error.strerror).lower()}")
+            print_error(f"cannot write to standard output: {str(out.error.strerror).lower()}")
         return status or 1
 
 
@@ -126,7 +125,3 @@ def _run(argv: Sequence[str]) -> int:
                 if (command := command_that_fits(args, argv)) is None:
                     raise
                 raise DoesNotFitError(error.message, f"\nThis fits: {command}") from None
-
-
-def _report(message: str) -> None:
-    print(f"emu-gen: {printable(message)}", file=sys.stderr)

@@ -25,8 +25,7 @@ def collecting_notes() -> Iterator[list[str]]:
 
     def collect(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
-            note = record.msg
-            notes.append(note.render(as_flag) if isinstance(note, Message) else record.getMessage())
+            notes.append(Message.of_record(record).render(as_flag))
         return True
 
     loggers = [logging.getLogger(name) for name in ("emu_gen", "vq_decoder")]

@@ -2,7 +2,10 @@
 
 import json
 import re
+import sys
 from typing import Any
+
+from emu_gen.messages import Message, as_flag
 
 # Control characters other than tab and line feed, the marks that reorder a line, and surrogates.
 _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -11,6 +14,11 @@ _UNSAFE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800
 def printable(text: str) -> str:
     """Escapes control characters, as in `\\x1b`. Works on streamed pieces too."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def print_error(message: str) -> None:
+    """Says on standard error why a command ends. Options are spelled as flags."""
+    print(f"emu-gen: {printable(Message(message).render(as_flag))}", file=sys.stderr, flush=True)
 
 
 def json_line(value: Any) -> str:

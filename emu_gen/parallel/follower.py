@@ -24,8 +24,7 @@ class _LogToRank0(logging.Handler):
         self._link = link
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = record.msg if isinstance(record.msg, Message) else Message(record.getMessage())
-        self._link.send(LogLine(record.levelno, text))
+        self._link.send(LogLine(record.levelno, Message.of_record(record)))
 
 
 def follow(link: Link) -> None:

@@ -1,14 +1,12 @@
 """Exits the process when a rank has failed and no exception can be raised. Loads no torch."""
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from emu_gen.errors import EmuError, InputError
-from emu_gen.io.terminal import printable
-from emu_gen.messages import as_flag
+from emu_gen.errors import EmuError
+from emu_gen.io.terminal import print_error
 
 DELAY = 5.0  # seconds
 
@@ -31,12 +29,8 @@ def schedule(failure: EmuError, in_collective: Callable[[], bool]) -> threading.
 
     def exit_if_stuck() -> None:
         if _always or in_collective():
-            print(
-                f"emu-gen: {printable(failure.message.render(as_flag))}",
-                file=sys.stderr,
-                flush=True,
-            )
-            os._exit(2 if isinstance(failure, InputError) else 1)
+            print_error(failure.message)
+            os._exit(failure.exit_code)
 
     timer = threading.Timer(DELAY, exit_if_stuck)
     timer.daemon = True

@@ -31,7 +31,7 @@ class ActorReply(NamedTuple):
     method: str | None
     value: Any = None
     error: EmuError | None = None
-    notes: Sequence[tuple[int, Message | str]] = ()  # logging levels and messages
+    notes: Sequence[tuple[int, Message]] = ()  # logging levels and messages
 
 
 class BatchActor:
@@ -60,10 +60,7 @@ class BatchActor:
             value, failure = getattr(self, method)(*arguments), None
         except EmuError as error:
             value, failure = None, error
-        notes = [
-            (one.levelno, one.msg if isinstance(one.msg, Message) else one.getMessage())
-            for one in handler.buffer
-        ]
+        notes = [(record.levelno, Message.of_record(record)) for record in handler.buffer]
         return ActorReply(socket.gethostname(), method, value, failure, notes)
 
     def check(self, rows: list[PromptRow]) -> checks.CheckedRows:
