@@ -11,9 +11,8 @@ from torch import nn
 
 from vq_decoder import strips, winograd
 from vq_decoder.blocks import Attention, Downsample, Head, Residual, Upsample
-from vq_decoder.codebook import SCORES_AT_ONCE
 from vq_decoder.config import VQConfig
-from vq_decoder.model import Part, hollow_model
+from vq_decoder.model import SCORES_AT_ONCE, Part, hollow_model
 
 # The controller's folder, and its files for the limit and the use, in cgroup v2 and v1.
 _CGROUPS = {

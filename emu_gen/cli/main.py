@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from emu_gen import __version__
-from emu_gen.cli import mistakes, stdio
-from emu_gen.cli.notes import showing_notes
+from emu_gen.cli import arguments, mistakes, stdio
 from emu_gen.cli.other_model import command_that_fits
-from emu_gen.cli.ranks import on_rank_0
 from emu_gen.errors import DoesNotFitError, EmuError, InputError
+from emu_gen.io import torchrun, values
 from emu_gen.io.signals import sigterm_as_interrupt
 from emu_gen.io.terminal import print_error
+from emu_gen.parallel import forced_exit
 
 COMMANDS = {
     "generate": "make a picture, or a story with pictures",
@@ -116,12 +116,23 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(argv: Sequence[str]) -> int:
-    with showing_notes():
+    with stdio.showing_notes():
         args = _parse(argv)
-        with on_rank_0(args):
+        _continue_only_on_rank_0(args)
+        with forced_exit.always():
             try:
                 return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
             except DoesNotFitError as error:
                 if (command := command_that_fits(args, argv)) is None:
                     raise
                 raise DoesNotFitError(error.message, f"\nThis fits: {command}") from None
+
+
+def _continue_only_on_rank_0(args: argparse.Namespace) -> None:
+    """Under torchrun only rank 0 runs the command, so only it prints, writes or binds a port."""
+    if hasattr(args, "tensor_parallel") and torchrun.launch() is not None:
+        ranks = arguments.read(arguments.gather(args), "tensor_parallel", values.whole(1), 1)
+        if ranks > 1:
+            from emu_gen.parallel.launch import follow_unless_rank_0
+
+            follow_unless_rank_0(ranks)

@@ -3,15 +3,15 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TextIO, cast
 
 from tqdm import tqdm
 
 from emu_gen.cli import stdio
 from emu_gen.cli.destination import Destination
-from emu_gen.cli.progress import RowBar
 from emu_gen.errors import EmuError
+from emu_gen.io.progress import ProgressBar
 from emu_gen.io.signals import deferring_interrupts
 from emu_gen.io.terminal import printable
 from emu_gen.media.story_page import ENDINGS
@@ -27,24 +27,57 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("emu_gen")
 
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n}/{total}{unit}, {rate_noinv_fmt}, {remaining} left"
+
+
+class _RowBar:
+    """A bar for the rows of the pictures being drawn, with the rate and the time left."""
+
+    def __init__(self, pictures: int) -> None:
+        """`pictures` are expected in all, each of the first one's height. 0 counts one by one."""
+        self._pictures = pictures
+        self._bar: ProgressBar | None = None
+        self._rows: dict[Hashable, int] = {}
+
+    def update(self, picture: Hashable, rows: int, of: int, unit: str = "rows") -> None:
+        if self._bar is None:
+            self._bar = ProgressBar(
+                desc="Drawing",
+                total=of * max(self._pictures, 1),
+                unit=f" {unit}",
+                bar_format=_BAR,
+                leave=False,
+                smoothing=0.1,
+            )
+        added = rows - self._rows.get(picture, 0)
+        self._rows[picture] = rows
+        self._bar.total = max(self._bar.total or 0, self._bar.n + added + of - rows)
+        self._bar.update(added)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        self._bar, self._rows = None, {}
+
 
 class Session:
     def __init__(
         self,
         pipeline: "Pipeline | RemotePipeline",
         requests: Sequence[Request],
-        places: Sequence[Destination],
+        destinations: Sequence[Destination],
         out: TextIO,
         server: str | None = None,
         plan: "Plan | None" = None,
     ) -> None:
         """`out` takes the answer's text and the paths. `server` is a remote pipeline's URL."""
         self._server, self._plan = server, plan
-        self._pipeline, self._requests, self._places, self._out = pipeline, requests, places, out
+        self._pipeline, self._requests, self._out = pipeline, requests, out
+        self._destinations = destinations
         self._task = requests[0].task
         self._single = self._task in SINGLE_IMAGE
         self._streams = not self._single and len(requests) == 1  # several texts would mix
-        self._bar = RowBar(len(requests) if self._single else 0)
+        self._bar = _RowBar(len(requests) if self._single else 0)
         self._open: set[int] = set()
         self._final_tokens: dict[int, list[int]] = {}  # of open answers that have left the pipeline
         self._images: dict[tuple[int, int], dict[str, Any]] = {}
@@ -70,7 +103,7 @@ class Session:
                 for events in passes:
                     with deferring_interrupts():
                         self._handle_all(events)
-                    if stdio.output_is_lost() and not self._places[0].is_saved:
+                    if stdio.output_is_lost() and not self._destinations[0].is_saved:
                         return  # nobody can read the rest of the answer
         except KeyboardInterrupt:
             ending = "interrupted"
@@ -103,7 +136,7 @@ class Session:
                 self._final_tokens[cast(int, event.key)] = tokens
         for index in {cast(int, one.key) for one in events if isinstance(one, Picture | Done)}:
             try:
-                self._places[index].save_tokens(self._tokens_of(index))
+                self._destinations[index].save_tokens(self._tokens_of(index))
             except EmuError as error:  # the picture may still be saved
                 self._errors.append(error)
         for event in events:
@@ -114,18 +147,20 @@ class Session:
 
     def _abandon(self, index: int, ending: str) -> None:
         """Keeps what an unfinished answer has made. A failed one saves its tokens unasked."""
-        place, tokens = self._places[index], self._tokens_of(index)
+        destination, tokens = self._destinations[index], self._tokens_of(index)
         self._pipeline.cancel(index)
         self._open.discard(index)
         if not tokens:
             return
-        if path := place.rescue_tokens(tokens, unasked=ending == "failed" and place.is_saved):
+        if path := destination.rescue_tokens(
+            tokens, unasked=ending == "failed" and destination.is_saved
+        ):
             log.warning("The tokens are saved. To render them: emu-gen decode --partial %s", path)
         with contextlib.suppress(EmuError):  # the cause of the stop is the error to report
-            place.finish(ending)
+            destination.finish(ending)
 
     def _handle(self, index: int, event: Event) -> None:
-        place = self._places[index]
+        destination = self._destinations[index]
         if isinstance(event, Progress):
             self._end_line()
             self._bar.update((index, event.index), event.done, event.total, event.unit)
@@ -135,7 +170,7 @@ class Session:
             print(printable(event.text), end="", file=stream, flush=True)
             self._line_open = event.kind == "text"
         elif isinstance(event, Passage):
-            place.add_text(event.kind, event.text)
+            destination.add_text(event.kind, event.text)
             if self._single:
                 log.info("The model wrote: %s", event.text)
             elif self._streams and event.kind != "text":
@@ -159,7 +194,7 @@ class Session:
         self._out.flush()
 
     def _save(self, index: int, picture: Picture) -> None:
-        path = self._places[index].add_picture(picture.image, picture.settings)
+        path = self._destinations[index].add_picture(picture.image, picture.settings)
         seed = self._requests[index].seed
         self._images[index, picture.index] = {
             "path": str(path),
@@ -172,8 +207,8 @@ class Session:
             self._show(str(path))
 
     def _finish(self, index: int, result: Result) -> None:
-        place = self._places[index]
-        place.finish(result.ended)
+        destination = self._destinations[index]
+        destination.finish(result.ended)
         self._open.discard(index)
         del self._final_tokens[index]
         self._texts[index] = [one for one in result.segments if isinstance(one, TextSegment)]
@@ -188,7 +223,7 @@ class Session:
         if result.ended != "complete":
             log.info("The answer ended because %s.", ENDINGS[result.ended])
         if self._task in INTERLEAVED:
-            log.info("The whole answer is in %s.", place.path)
+            log.info("The whole answer is in %s.", destination.path)
 
     def report(self) -> dict[str, Any]:
         texts = [one for index in sorted(self._texts) for one in self._texts[index]]
@@ -206,6 +241,8 @@ class Session:
         if self._logprobs:
             report["logprobs"] = [x for _, own in sorted(self._logprobs.items()) for x in own]
         if self._task in INTERLEAVED:
-            answers = enumerate(self._places)
-            report["answers"] = [{"path": str(p.path), "ended": self._ended[i]} for i, p in answers]
+            report["answers"] = [
+                {"path": str(destination.path), "ended": self._ended[index]}
+                for index, destination in enumerate(self._destinations)
+            ]
         return report

@@ -7,12 +7,15 @@ import io
 import logging
 import os
 import sys
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
 from emu_gen.errors import InputError
 from emu_gen.io import files
+from emu_gen.io.terminal import printable
 from emu_gen.io.text import decode_text
+from emu_gen.messages import Message, as_flag
 
 log = logging.getLogger("emu_gen")
 
@@ -75,6 +78,40 @@ def guarded() -> Iterator[Output]:
 
 def output_is_lost() -> bool:
     return isinstance(sys.stdout, Output) and sys.stdout.error is not None
+
+
+class _Notes(logging.Handler):
+    """Says each thing once, however many requests it is true of."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._recent: deque[str] = deque(maxlen=100)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        text = (
+            record.msg.render(as_flag) if isinstance(record.msg, Message) else self.format(record)
+        )
+        if (note := printable(text)) not in self._recent:
+            self._recent.append(note)
+            tqdm.write(note, file=sys.stderr)  # above a progress bar, not through it
+
+
+@contextlib.contextmanager
+def showing_notes() -> Iterator[None]:
+    """Prints what the library logs on standard error."""
+    handler = _Notes()
+    levels = {logger: logger.level for logger in map(logging.getLogger, ("emu_gen", "vq_decoder"))}
+    for logger in levels:
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        for logger, level in levels.items():
+            logger.removeHandler(handler)
+            logger.setLevel(level)
 
 
 def piped_options(args: argparse.Namespace) -> dict[str, Any]:

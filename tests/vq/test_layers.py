@@ -6,8 +6,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from vq_decoder import blocks, codebook, fast, norm, strips, winograd
+from vq_decoder import blocks, fast, norm, strips, winograd
 from vq_decoder.blocks import Downsample, Head, Residual, Upsample
+from vq_decoder.model import Codebook
 
 
 @pytest.fixture(autouse=True)
@@ -43,8 +44,8 @@ def test_attention_in_chunks_is_the_whole_softmax(monkeypatch):
 
 
 def test_a_code_is_the_largest_dot_product_and_not_the_nearest_row(monkeypatch):
-    monkeypatch.setattr(codebook, "SCORES_AT_ONCE", 4)
-    table = codebook.Codebook(2, 2)
+    monkeypatch.setattr("vq_decoder.model.SCORES_AT_ONCE", 4)
+    table = Codebook(2, 2)
     table.embedding.weight.copy_(torch.tensor([[1.0, 1.0], [9.0, 0.0]]))
     latents = torch.tensor([[1.0, 1.0], [0.0, 1.0], [1.0, 0.0]]).T.reshape(1, 2, 1, 3)
     assert table.search(latents).tolist() == [[[1, 0, 1]]]

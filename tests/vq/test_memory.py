@@ -7,7 +7,7 @@ from emu_gen.bench.measure import peak_bytes
 from tests.vq.networks import LITTLE, levels_apart, random_codes, random_pixels
 from vq_decoder import EMU35, Codec, fast, memory, strips
 from vq_decoder.blocks import attend
-from vq_decoder.codebook import Codebook
+from vq_decoder.model import Codebook
 
 STRIDE_16 = replace(LITTLE, ch_mult=(1, 1, 1, 1, 2), resolution=256)
 
