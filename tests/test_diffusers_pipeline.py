@@ -263,3 +263,9 @@ def test_an_argument_of_the_wrong_kind_gets_one_short_line(pipe, call, cause):
     with pytest.raises(InputError, match=cause) as caught:
         call(pipe)
     assert len(str(caught.value)) < 160 and "\n" not in str(caught.value)
+
+
+def test_a_lag_is_an_option(pipe):
+    square = SMALL | {"height": 96, "width": 96, "seed": 2}
+    plain, wide, short = (pipe("a", lag=lag, **square).tokens for lag in ("off", 6, 1))
+    assert plain == wide != short

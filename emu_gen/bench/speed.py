@@ -86,6 +86,7 @@ class Speed:
                 label, ratio = "sampling, against the baseline", self._baseline / sampling
                 yield Figure("picture.against_baseline", label, ratio, "× faster")
             if not model.is_diagonal:
+                yield from self._with_lags(model, runner, sampling)
                 yield self._worst_case_of_auto(model, runner)
             if thorough:
                 yield from self._batch_of_pictures(timer, alone)
@@ -129,6 +130,16 @@ class Speed:
             yield Figure(*names, best(self.context) / long, "×")
         else:
             yield Figure(*names, None, detail=NO_ROOM)
+
+    def _with_lags(self, model: BenchModel, runner: Runner, serial: float) -> Iterator[Figure]:
+        for lag in (lag for lag in (8, 4) if lag < self.grid.columns):
+            name, (time, _) = (
+                f"picture.lag.{lag}",
+                picture_seconds(model, runner, self.grid, lag=lag),
+            )
+            yield Figure(name, f"sampling a {self.grid} picture at lag {lag}", time, "s")
+            label = f"sampling at lag {lag}, against serial"
+            yield Figure(f"{name}.against_serial", label, serial / time, "× faster")
 
     def _worst_case_of_auto(self, model: BenchModel, runner: Runner) -> Figure:
         """Greedy codes share no noise, so on random weights no guess holds."""

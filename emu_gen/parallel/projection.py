@@ -14,6 +14,7 @@ from emu_gen.engine import cost
 from emu_gen.engine.cost import GPU_RATES, PassCost, Rates, pass_cost
 from emu_gen.engine.graphs import ROW_BUCKETS
 from emu_gen.engine.methods.diagonal import rows_of
+from emu_gen.engine.methods.wavefront import waves
 from emu_gen.engine.methods.window import WINDOWS, assumed_codes
 from emu_gen.families.catalog import FLASHAR, U0_4B
 from emu_gen.model.config import EMU35, ModelConfig
@@ -33,6 +34,7 @@ from emu_gen.sizes import Grid
 from vq_decoder import EMU35 as VQ
 
 RANKS = (2, 4, 8)
+LAGS = (16, 8, 4, 1)
 PICTURE = Grid(64, 64)
 CONTEXT = PICTURE.tokens // 2  # on average, over a picture
 GUESSES_THAT_HOLD = (1.0, 0.5)  # of those assumed. These give the two ends of each range
@@ -108,13 +110,22 @@ def _sampling(
         return _at_best_window(partial(one_pass, jobs=jobs, context=prefix + CONTEXT), share)
     # The first pass feeds the prompt's last token, and the last diagonal is never fed.
     lengths = [1] + [len(rows_of(PICTURE, diagonal)) for diagonal in range(sum(PICTURE) - 2)]
+    return len(lengths), _seconds(one_pass, lengths, jobs, prefix)
+
+
+def _seconds(one_pass: PassCost, lengths: list[int], jobs: int = 1, prefix: int = 0) -> float:
+    """For passes that feed so many tokens to each branch, and are padded to a graph's shape."""
     seconds = 0.0
     for index, length in enumerate(lengths):
         rows = 2 * jobs * length
         padding = next((size for size in ROW_BUCKETS if size >= rows), rows) - rows
         padded = replace(one_pass, multiply=one_pass.multiply * (rows + padding) / rows)
         seconds += padded(length, jobs, prefix + sum(lengths[: index + 1]))
-    return len(lengths), seconds
+    return seconds
+
+
+def _rounded(seconds: float) -> str:
+    return f"{seconds:.1f}" if seconds < 9.95 else f"{seconds:.0f}"
 
 
 def _one_card_cells(config: ModelConfig, card: AssumedCard, scheme: str | None) -> Iterator[str]:
@@ -136,7 +147,7 @@ def _one_card_cells(config: ModelConfig, card: AssumedCard, scheme: str | None) 
             prefill + _sampling(config, one_pass, jobs, prefix, share)[1] / jobs
             for share in GUESSES_THAT_HOLD
         )
-        yield _range(times, lambda time: f"{time:.1f}" if time < 9.95 else f"{time:.0f}") + " s"
+        yield _range(times, _rounded) + " s"
 
 
 def _markdown(head: list[str], rows: Iterable[list[str]]) -> str:
@@ -194,6 +205,28 @@ def one_card() -> str:
     )
 
 
+def with_lags() -> str:
+    """Seconds a picture. The passes are exact, so no rate of guesses comes into it."""
+    lengths = {lag: list(map(len, waves(PICTURE, lag))) for lag in LAGS}
+
+    def cells(one_pass: PassCost) -> list[str]:
+        return [f"{_rounded(_seconds(one_pass, one))} s" for one in lengths.values()]
+
+    rows = (
+        [
+            name,
+            card.name,
+            scheme or card.half,
+            *cells(pass_cost(config, _placement(1, scheme), card.rates)),
+        ]
+        for name, config, cases in _ONE_CARD
+        if not config.vertical_layers
+        for card, scheme in cases
+    )
+    head = (f"Lag {lag}: {len(one):,} passes" for lag, one in lengths.items())
+    return _markdown(["Model", "Card", "Weights", *head], rows)
+
+
 def assumptions() -> Iterator[str]:
     """The cards, and what depends on the weights' format."""
     yield _markdown(
@@ -219,4 +252,4 @@ def assumptions() -> Iterator[str]:
 
 
 if __name__ == "__main__":
-    print(one_card(), *tables(), *assumptions(), sep="\n\n")
+    print(one_card(), with_lags(), *tables(), *assumptions(), sep="\n\n")

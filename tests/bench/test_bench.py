@@ -157,3 +157,13 @@ def test_the_demo_needs_a_third_of_the_passes_at_window_32(capsys, monkeypatch):
 )
 def test_bad_options(capsys, options, message):
     assert message in refuses(capsys, "bench", *options)
+
+
+@pytest.mark.slow
+def test_a_lag_is_set_beside_serial_sampling(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(speed, "bandwidth", lambda device: 1e10)
+    options = "--only", "passes", "--size", "80x32", "--context", 20
+    rows = reports(capsys, "bench", "--model", tiny, "--device", "cpu", *options)["rows"]
+    found = {row["id"]: row["value"] for row in rows}
+    assert found["picture.lag.4.against_serial"] == found["picture"] / found["picture.lag.4"]
+    assert "picture.lag.8" not in found  # which would be raster order

@@ -232,3 +232,10 @@ def test_the_install_command_upgrades_transformers_too(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     with pytest.raises(ImportError, match=r'pip install .* "transformers>=5"'), installed(FOLDER):
         pass
+
+
+def test_a_lag_is_given_among_the_options(comfy, model, library):
+    inputs = SMALL | {"options": "max_text_tokens=0, lag=1"}
+    [image] = comfy.run("EmuGenerate", model=model, seed=1, **inputs)
+    assert same(image, library.generate(Request(**SMALL_REQUEST, seed=1, lag=1)).images)
+    assert not same(image, library.generate(Request(**SMALL_REQUEST, seed=1)).images)

@@ -38,18 +38,20 @@ class Case(NamedTuple):
     quick: bool = False  # runs without FULL=1
     brief: bool = False  # makes one picture and one edit, with no batch and no server
     commands: bool = False  # also runs `generate` and `edit`, each of which loads the model again
+    lag: int | None = None
 
     @property
     def has_graphs(self):
         return CARDS[self.gigabytes].sm >= 80
 
     def __str__(self):
-        options = self.options.replace("--", "").split()
+        options = self.options.replace("--", "").split() + [f"lag-{self.lag}"] * bool(self.lag)
         return "-".join([self.model, f"{self.gigabytes}GB", *options])
 
 
 CASES = [
     Case("u0-4b", 8, "--quantize int4", quick=True, commands=True),
+    Case("u0-4b", 8, "--quantize int4", quick=True, brief=True, lag=4),
     Case("u0-4b", 15, quick=True, brief=True),
     Case("u0-4b", 15, "--quantize int4", brief=True),
     Case("u0-4b", 24, "--quantize int4 --max-autotune", brief=True),

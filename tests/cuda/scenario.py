@@ -74,9 +74,9 @@ def run_stage(pipeline, activity, *batches):
 
 def stages(case, photograph, other_photograph):
     """Each stage's name and its batches."""
-    yield "picture", [[PICTURE]]
+    yield "picture", [[replace(PICTURE, lag=case.lag)]]
     if case.brief:
-        yield "edit", [[edit_of(photograph)]]
+        yield "edit", [[replace(edit_of(photograph), lag=case.lag)]]
         return
     # The stand-in vocabulary has a token for each letter.
     yield "longer prompts", [[replace(PICTURE, prompt=PICTURE.prompt + "x" * n)] for n in (1, 200)]
@@ -109,16 +109,17 @@ def run(case, folder, scratch):
     photo = write_photograph(scratch / "photo.jpg", (4032, 3024))
     other = write_photograph(scratch / "other.jpg", (3024, 4032))
     activity = probes.Activity()
-    picture = check(flags)
+    lag = ["--lag", str(case.lag or "off")]
+    picture = check([*flags, *lag])
     # The edit runs in a pipeline that was loaded for a picture, and keeps that one's placement.
     offload = "--offload" if picture["placement"]["offload"] else "--no-offload"
-    edit = check([*flags, offload, "--image", str(photo)])
+    edit = check([*flags, *lag, offload, "--image", str(photo)])
     report = {"check": {"picture": picture, "edit": edit}}
     if not case.fits:
         report["exit_code"] = main(["generate", "a fox", "-o", str(scratch / "fox.png"), *flags])
         return report | {"peak": probes.peak_since_last_call()}
 
-    pipeline = Pipeline.load(options, [PICTURE])
+    pipeline = Pipeline.load(options, [replace(PICTURE, lag=case.lag)])
     report["stranded"] = (torch.cuda.memory_reserved() - torch.cuda.memory_allocated()) / GIB
     report["offload"] = pipeline.placement.offload
     report["fast_paths"] = {one.name: one.passed for one in pipeline.engine.runner.checks}

@@ -80,6 +80,13 @@ def test_a_picture_takes_one_pass_a_diagonal_and_warm_up_captured_them_all(case,
     assert (stage["passes"], stage["captured"]) == (64 + 64 - 1, 0)
 
 
+@for_cases(lambda case: case.lag)
+def test_a_picture_takes_one_pass_a_wave_and_warm_up_captured_them_all(case, report):
+    stage = report["stages"]["picture"]
+    assert stage["passes"] - (63 * case.lag + 64) in range(34)  # the rest are text
+    assert stage["captured"] == 0
+
+
 @for_cases()
 def test_check_estimates_the_peak(case, report):
     for name in ["picture", "edit"] if case.edits else ["picture"]:

@@ -69,7 +69,7 @@ ATTENTION_FAULTS = {
     "a wavefront hides the token itself": (
         SPLIT,
         "<= own[:, None]",
-        "< (own + 1 - by_position)[:, None]",
+        "< own[:, None]",
     ),
     "every span goes by position": (SPLIT, "tl.load(tiles + 5)", "(tl.load(tiles + 5) | 1)"),
     "another sequence's positions": (SPLIT, "positions += tl.load(tiles + 2)", "pass"),
@@ -296,7 +296,7 @@ CPU_FAULTS = {
     "a wavefront hides the token itself": (
         SPLIT,
         "<= own[:, None]",
-        "< (own + 1 - by_position)[:, None]",
+        "< own[:, None]",
     ),
     "every span goes by position": (SPLIT, "tl.load(tiles + 5)", "(tl.load(tiles + 5) | 1)"),
     "another sequence's positions": (SPLIT, "positions += tl.load(tiles + 2)", "pass"),

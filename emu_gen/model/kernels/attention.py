@@ -51,7 +51,7 @@ def attend_split(  # type: ignore[no-untyped-def]
     start = tl.load(tiles + 2) + head.to(tl.int64) * slots
     cached = tl.load(tiles + 3).to(tl.int32)
     seen_by_all = tl.load(tiles + 4).to(tl.int32)
-    by_position = tl.load(tiles + 5).to(tl.int32)  # if 0, every position counts as 0
+    by_position = tl.load(tiles + 5).to(tl.int32)
 
     token, member = tl.arange(0, ROWS) // GROUP, tl.arange(0, ROWS) % GROUP
     live = token < count
@@ -61,7 +61,8 @@ def attend_split(  # type: ignore[no-untyped-def]
 
     length = tl.maximum(cached + count, seen_by_all)
     seen = tl.maximum(cached + token + 1, seen_by_all)  # by each row
-    own = tl.load(positions + cached + token, mask=token < count * by_position, other=0)
+    # Each row's position, or one that hides nothing.
+    own = tl.load(positions + cached + token, mask=token < count * by_position, other=2**31 - 1)
     share = tl.cdiv(tl.cdiv(length, tl.num_programs(2)), BLOCK) * BLOCK
     last = tl.minimum((split + 1) * share, length)
     # Finite, so that a row which sees nothing in this split gives zeros and not NaN.
@@ -78,8 +79,9 @@ def attend_split(  # type: ignore[no-untyped-def]
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if INT8:
             scores *= tl.load(key_scales + start + index, mask=used, other=0.0)[None, :]
-        theirs = tl.load(positions + index, mask=index < last * by_position, other=0)
-        visible = used[None, :] & (index[None, :] < seen[:, None])
+        theirs = tl.load(positions + index, mask=used, other=0)
+        # Comparing `index` itself would take more registers than a thread has.
+        visible = tl.arange(0, BLOCK)[None, :] < (seen - first)[:, None]
         visible &= theirs[None, :] <= own[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))

@@ -74,6 +74,9 @@ function load(settings) {
   // A size, a shape or a reference replaces the default shape, however that is given.
   if (request.size || settings.references) delete defaults.aspect;
   if (request.aspect || settings.references) delete defaults.size;
+  // A result that names no lag was made with none.
+  request.lag ??= "off";
+  defaults.lag ??= "off";
   // Beside a size, the area applies only to references.
   if (!request.area || (request.size && !settings.references)) request.area = defaults.area;
   const differing = Object.keys({ ...defaults, ...request }).filter(

@@ -164,3 +164,23 @@ def test_a_masked_edit_is_made_again_from_the_gallery_and_its_picture_asks_for_t
     make(page, "a")
     again = Image.open(downloaded(page)[1])
     assert again.tobytes() == Image.open(io.BytesIO(picture)).tobytes()
+
+
+def test_a_result_with_no_lag_is_reused_with_none_where_the_model_has_one(page):
+    def with_a_default_lag(route):
+        models = route.fetch().json()
+        models["data"][0]["tasks"]["t2i"]["defaults"]["lag"] = 2
+        route.fulfill(json=models)
+
+    page.get_by_text("More settings").click()
+    pictures = {}
+    for lag in ("1", "off"):
+        field(page, "Lag").fill(lag)
+        make(page, "a")
+        pictures[lag] = downloaded(page)[1].read_bytes()
+        page.keyboard.press("Escape")
+    page.route("**/v1/models", with_a_default_lag)
+    for lag, picture in pictures.items():
+        drop(page, "Reuse its settings", "a.png", picture)
+        expect(field(page, "Lag")).to_have_value(lag)
+        expect(page.locator("#warning")).to_be_hidden()
