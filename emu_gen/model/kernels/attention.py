@@ -72,16 +72,17 @@ def attend_split(  # type: ignore[no-untyped-def]
     keys += start * SIZE
     values += start * SIZE
     for first in range(split * share, last, BLOCK):
-        index = first + tl.arange(0, BLOCK)
+        within = tl.arange(0, BLOCK)
+        index = first + within
         used = index < last
-        offsets = index[:, None] * SIZE + lanes
-        k = tl.load(keys + offsets, mask=used[:, None], other=0).to(q.dtype)
+        # Here and in the mask, using `index` would take more registers than a thread has.
+        offsets = within[:, None] * SIZE + lanes
+        k = tl.load(keys + first * SIZE + offsets, mask=used[:, None], other=0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
         if INT8:
             scores *= tl.load(key_scales + start + index, mask=used, other=0.0)[None, :]
         theirs = tl.load(positions + index, mask=used, other=0)
-        # Comparing `index` itself would take more registers than a thread has.
-        visible = tl.arange(0, BLOCK)[None, :] < (seen - first)[:, None]
+        visible = within[None, :] < (seen - first)[:, None]
         visible &= theirs[None, :] <= own[:, None]
         scores = tl.where(visible, scores, float("-inf"))
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -91,7 +92,7 @@ def attend_split(  # type: ignore[no-untyped-def]
         peak = new_peak
         if INT8:
             weights *= tl.load(value_scales + start + index, mask=used, other=0.0)[None, :]
-        v = tl.load(values + offsets, mask=used[:, None], other=0).to(q.dtype)
+        v = tl.load(values + first * SIZE + offsets, mask=used[:, None], other=0).to(q.dtype)
         result = tl.dot(weights.to(q.dtype), v, result * decay[:, None], input_precision="ieee")
 
     total = tl.maximum(total, 1e-30)
