@@ -237,12 +237,12 @@ function comparisonWith({ name, digests, mask }) {
   const lines = Array.from({ length: Math.max(digests.length, slots.length) }, (_, index) => {
     const [number, own] = [index + 1, slots[index]?.reference?.digests];
     if (!slots[index]) return `Add the picture that was reference ${number} of ${name}.`;
-    if (index >= digests.length) return `${name} had no reference ${number}.`;
     if (!own) return "";
+    const places = digests.flatMap((digest, at) => (digest && own.includes(digest) ? at + 1 : []));
+    if (places.includes(number)) return `Reference ${number} is the one that ${name} had.`;
+    if (places[0]) return `Reference ${number} was reference ${places[0]} of ${name}.`;
+    if (index >= digests.length) return `${name} had no reference ${number}.`;
     if (!digests[index]) return `${name} is too old to tell whether reference ${number} is right.`;
-    if (own.includes(digests[index])) return `Reference ${number} is the one that ${name} had.`;
-    const place = digests.findIndex((digest) => digest && own.includes(digest)) + 1;
-    if (place) return `Reference ${number} was reference ${place} of ${name}. Move it there.`;
     return `Reference ${number} is not the one that ${name} had, so the result will differ.`;
   });
   const lacksMask = mask && !slots[0]?.reference?.mask;

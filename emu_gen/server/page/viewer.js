@@ -92,9 +92,10 @@ viewer.onkeydown = ({ key, target, altKey, metaKey, shiftKey }) => {
   if (target instanceof HTMLInputElement || altKey || metaKey || shiftKey) return;
   if (key === "ArrowLeft" || key === "ArrowRight") step(key === "ArrowLeft" ? -1 : 1);
 };
-// The backdrop counts as the dialog itself. A drag that only ends there is selecting text.
-viewer.onpointerdown = ({ target }) => {
-  isPressedOutside = target === viewer;
+// Events on the backdrop come to the dialog. A drag that only ends there is selecting text.
+viewer.onpointerdown = ({ x, y }) => {
+  const { left, right, top, bottom } = viewer.getBoundingClientRect();
+  isPressedOutside = x < left || x > right || y < top || y > bottom;
 };
 viewer.onclick = ({ target }) => {
   if (target === viewer && isPressedOutside) viewer.close();

@@ -4,13 +4,16 @@ import base64
 import os
 import re
 import shutil
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory, mkdtemp
 
 import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.server.servers import KEY, file_of
+from tests.server.servers import KEY, file_of, wait_until
 
 FIREFOX = os.environ.get("EMU_GEN_TEST_FIREFOX")  # Its path, to use it in place of Chromium.
 QUIET = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
@@ -39,7 +42,14 @@ def _chromium(playwright):
 
 def _firefox(playwright):
     """This channel drives an ordinary Firefox, through WebDriver BiDi."""
-    return playwright.firefox.launch(channel="moz-firefox", executable_path=FIREFOX)
+    return playwright.firefox.launch(
+        channel="moz-firefox", executable_path=FIREFOX, downloads_path=_downloads().name
+    )
+
+
+@cache
+def _downloads():
+    return TemporaryDirectory()
 
 
 @contextmanager
@@ -115,9 +125,21 @@ def make(page, prompt):
 
 def downloaded(page, name="Download", place="#stage"):
     """The name that the page suggests, and the file."""
+    if FIREFOX:  # It saves the file, but Playwright does not report that.
+        folder = Path(_downloads().name)
+        press(page.locator(place), name)
+        [file] = wait_until(lambda: _finished_files(folder))
+        return file.name, file.rename(Path(mkdtemp(dir=folder)) / file.name)
     with page.expect_download() as download:
         press(page.locator(place), name)
     return download.value.suggested_filename, download.value.path()
+
+
+def _finished_files(folder):
+    """While Firefox writes a `.part` file, an empty one holds the name."""
+    with suppress(FileNotFoundError):
+        files = [path for path in folder.iterdir() if not path.is_dir()]
+        return all(file.suffix != ".part" and file.stat().st_size for file in files) and files
 
 
 def choose_files(page, files):
@@ -143,5 +165,7 @@ def drop(page, zone, name, data):
 
 
 def paste(page, name, data):
-    script = "(data) => document.dispatchEvent(new ClipboardEvent('paste', {clipboardData: data}))"
+    script = """(clipboardData) => {
+        document.dispatchEvent(Object.assign(new Event("paste"), { clipboardData }));
+    }"""
     page.evaluate(script, _transfer(page, name, data))

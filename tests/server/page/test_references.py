@@ -13,6 +13,7 @@ from emu_gen.server import app
 from tests.photos import changed, photo
 from tests.server.page.browser import (
     BLUE,
+    FIREFOX,
     PHONE,
     RED,
     choose_files,
@@ -79,6 +80,8 @@ def paint_by_mouse(page, x, y):
 
 
 def paint_by_finger(page, x, y):
+    if FIREFOX:
+        pytest.skip("needs Chromium's own protocol")
     send = partial(page.context.new_cdp_session(page).send, "Input.dispatchTouchEvent")
     for kind, offset in (("touchStart", 0), ("touchMove", 20), ("touchMove", 30)):
         send({"type": kind, "touchPoints": [{"x": x + offset, "y": y}]})

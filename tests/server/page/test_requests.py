@@ -193,6 +193,12 @@ def test_on_a_phone_errors_and_results_come_into_view(browser, server, monkeypat
         other.connection.close()
 
 
+def test_the_form_fits_a_small_phone(page):
+    page.set_viewport_size({"width": 320, "height": 568})
+    tasks = page.locator("#composer .segments")
+    assert tasks.evaluate("(one) => one.scrollWidth <= one.clientWidth")
+
+
 def tab_to(page, target):
     for _ in range(40):
         page.keyboard.press("Tab")
