@@ -17,11 +17,10 @@ from emu_gen.checkpoint import convert_target, layout, merging, vq
 from emu_gen.checkpoint.headers import CONVERTED_INDEX
 from emu_gen.checkpoint.identify import CONVERTED_TYPE, FORMAT_VERSION
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.checkpoint.reader import read_fused
+from emu_gen.checkpoint.reader import read_fused, read_tensor
 from emu_gen.checkpoint.settings import FORMAT_VERSION as SETTINGS_VERSION
 from emu_gen.checkpoint.settings import SETTINGS_FILE
 from emu_gen.checkpoint.source import Faulty, ModelSource
-from emu_gen.checkpoint.weights import read_tensor
 from emu_gen.defaults import overlay
 from emu_gen.errors import EmuError, OptionError
 from emu_gen.io.files import writing

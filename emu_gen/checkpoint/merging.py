@@ -9,8 +9,7 @@ from torch.nn.functional import pad
 
 from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.adapter import Adapter
-from emu_gen.checkpoint.reader import Hook, TensorReader
-from emu_gen.checkpoint.weights import read_block, read_tensor
+from emu_gen.checkpoint.reader import Hook, TensorReader, read_block, read_tensor
 from emu_gen.model.adapted import AdaptedLinear
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer

@@ -7,7 +7,6 @@ import argparse
 import importlib.util
 import logging
 import shlex
-import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -17,8 +16,8 @@ from typing import TYPE_CHECKING, Any
 from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
-from emu_gen.io.terminal import json_line, printable
-from emu_gen.messages import Message, as_flag
+from emu_gen.io.terminal import json_line, print_error, printable
+from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 from emu_gen.tasks import INTERLEAVED
 from emu_gen.training.options import OPTIONS, TrainOptions
@@ -114,10 +113,9 @@ def run_plan(
                 raise
             # The launcher stops all processes when one exits, so none may exit before this is said.
             if processes.is_first:
-                text = printable(error.message.render(as_flag))
-                print(f"emu-gen: {text}", file=sys.stderr, flush=True)
+                print_error(error.message)
             processes.gather(None)
-            return 2 if isinstance(error, InputError) else 1
+            return error.exit_code
     if processes.is_first:
         if outcome.was_finished:
             log.info("%s holds the finished result of this command.", folder)

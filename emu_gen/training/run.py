@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
-from emu_gen.checkpoint.weights import read_tensor
+from emu_gen.checkpoint.reader import read_tensor
 from emu_gen.errors import CheckpointError, OptionError, OutOfMemoryError
 from emu_gen.families.catalog import check_task
 from emu_gen.model.placement import Placement, place

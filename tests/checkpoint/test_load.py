@@ -5,11 +5,10 @@ import numpy as np
 import pytest
 import torch
 
-from emu_gen.checkpoint import layout, load, weights
+from emu_gen.checkpoint import layout, load, reader
 from emu_gen.checkpoint.load import load_codec, load_model
 from emu_gen.checkpoint.preflight import inspect
-from emu_gen.checkpoint.reader import read_fused
-from emu_gen.checkpoint.weights import read_ahead
+from emu_gen.checkpoint.reader import read_ahead, read_fused
 from emu_gen.demo.scenes import Shape, render
 from emu_gen.errors import CheckpointError
 from emu_gen.model.config import EMU35, ModelConfig
@@ -45,7 +44,7 @@ def test_the_full_size_model_consumes_every_listed_tensor_and_no_other():
 
 
 def test_fused_tensors_are_the_stored_ones_stacked_and_padded(tiny, monkeypatch):
-    monkeypatch.setattr(weights, "BLOCK", 9999)
+    monkeypatch.setattr(reader, "BLOCK", 9999)
     stored, fused = all_tensors(tiny), dict(read_fused(checked(tiny)))
 
     def layer(*names):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from emu_gen.checkpoint import weights
+from emu_gen.checkpoint import reader
 from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.reader import TensorReader, read_fused
 from emu_gen.errors import CheckpointError
@@ -63,13 +63,13 @@ def test_the_slices_make_up_the_whole(folder, tmp_path, stored):
 
 
 def test_a_rank_reads_its_own_share_and_no_more(folder, monkeypatch):
-    read, fill = [], weights._fill
+    read, fill = [], reader._fill
 
     def count(target, *arguments):
         read.append(target.nbytes)
         return fill(target, *arguments)
 
-    monkeypatch.setattr(weights, "_fill", count)
+    monkeypatch.setattr(reader, "_fill", count)
     own = slices(folder, 1)
     for name in ("layers.0.qkv", "layers.0.gate_up", "layers.0.down", "layers.0.out"):
         read.clear()

@@ -12,7 +12,7 @@ from PIL import Image
 from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.bench.quality import guided_logits, kl_divergence
 from emu_gen.checkpoint.preflight import inspect
-from emu_gen.checkpoint.weights import read_tensor
+from emu_gen.checkpoint.reader import read_tensor
 from emu_gen.cli.main import main
 from emu_gen.demo.score import evaluate
 from emu_gen.engine.forward import Forward

@@ -81,9 +81,9 @@ def _lines(function):
 def skip_reading_weights():
     """No copy to the null GPU looks at its source, so 68 GB of zeros need not be read. The host
     tensors are still allocated, and everything on the device happens as usual."""
-    from emu_gen.checkpoint import weights
+    from emu_gen.checkpoint import reader
 
-    patch.object(weights, "_fill", lambda target, *_: target).start()
+    patch.object(reader, "_fill", lambda target, *_: target).start()
 
 
 def replace_cudnn():
