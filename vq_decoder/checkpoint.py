@@ -12,10 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from vq_decoder.config import VQConfig, VQError, is_lfs_pointer, read_config
+from vq_decoder.config import WEIGHT_FILES, VQConfig, VQError, is_lfs_pointer, read_config
 from vq_decoder.model import VQModel, hollow_model
 
-WEIGHT_FILES = ("model.safetensors", "model.ckpt")
 # The discriminator, the perceptual loss and averaged copies, which training leaves in a file.
 _TRAINING_ONLY = ("loss.", "model_ema.")
 

@@ -11,7 +11,9 @@ log = logging.getLogger("vq_decoder")
 
 GROUPS = 32
 EPSILON = 1e-6
+# The release holds the network twice. One file of each pair is enough.
 CONFIG_FILES = ("config.json", "config.yaml")
+WEIGHT_FILES = ("model.safetensors", "model.ckpt")
 _HUB_ID = "BAAI/Emu3.5-VisionTokenizer"
 _FIXED = {"in_channels": 3, "out_ch": 3, "double_z": False}
 

@@ -22,7 +22,8 @@ class Figure:
     def met(self) -> bool | None:
         if self.target is None or self.value is None:
             return None
-        return bool(_RELATIONS[self.target[0]](self.value, self.target[1]))
+        relation, bound = self.target
+        return bool(_RELATIONS[relation](self.value, bound))
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self) | {"met": self.met}
@@ -31,8 +32,8 @@ class Figure:
         """The value comes first, so that lines printed one at a time still form columns."""
         remarks = [self.kind] * (self.kind != "measured") + [self.detail] * bool(self.detail)
         if self.target is not None and self.value is not None:
-            verdict = "met" if self.met else "MISSED"
-            remarks.append(f"target {self.target[0]} {self.target[1]:g}: {verdict}")
+            relation, bound = self.target
+            remarks.append(f"target {relation} {bound:g}: {'met' if self.met else 'MISSED'}")
         line = f"{_number(self.value):>9} {self.unit:<8} {self.label}"
         return f"{line} ({'; '.join(remarks)})" if remarks else line
 

@@ -21,14 +21,14 @@ from vq_decoder import Codec, VQConfig, VQModel, checkpoint
 from vq_decoder.model import random_model, to_pixels
 from vq_decoder.trial import decibels
 
-Source = VQConfig | str | Path  # noise weights of a config, or a folder
+Weights = VQConfig | str | Path  # noise weights of a config, or a folder
 MB = 1e6
 
 
-def figures(source: Source, device: torch.device, compile: bool) -> Iterator[Figure]:
+def figures(weights: Weights, device: torch.device, compile: bool) -> Iterator[Figure]:
     on_cpu = not KINDS[device.type].wide
     grid, repeats = (Grid(8, 8), 3) if on_cpu else (Grid(51, 80), 10)
-    model = _model(source, device)
+    model = _model(weights, device)
     codes = _codes(model.config, grid)
 
     # The baseline goes first, because the codec rearranges the weights. It keeps PyTorch's
@@ -61,7 +61,7 @@ def figures(source: Source, device: torch.device, compile: bool) -> Iterator[Fig
     yield from _memory(codec, model, grid)
 
     release()  # The starts come last, because a cold one compiles everything again.
-    described = source.to_dict() if isinstance(source, VQConfig) else str(source)
+    described = weights.to_dict() if isinstance(weights, VQConfig) else str(weights)
     starts = in_new_processes(__name__, [described, str(device), grid, compile], 1 + compile)
     for name, start in zip(("cold", "warm"), starts, strict=False):
         yield Figure(f"vq.start.{name}", f"a {name} start, with the first picture", start, "s")
@@ -81,10 +81,10 @@ def _memory(codec: Codec, model: VQModel, grid: Grid) -> Iterator[Figure]:
     yield Figure("vq.memory.search", "memory of the codebook search at 64*64", search / MB, "MB")
 
 
-def _model(source: Source, device: str | torch.device) -> VQModel:
-    if isinstance(source, VQConfig):
-        return random_model(source, device)
-    return checkpoint.load(source, device)
+def _model(weights: Weights, device: str | torch.device) -> VQModel:
+    if isinstance(weights, VQConfig):
+        return random_model(weights, device)
+    return checkpoint.load(weights, device)
 
 
 def _codes(config: VQConfig, grid: Grid) -> Tensor:
@@ -95,9 +95,9 @@ def _codes(config: VQConfig, grid: Grid) -> Tensor:
 def _time_start(job: str) -> float:
     """Loading and the first picture, in a new process."""
     described, device, grid, compile = json.loads(job)
-    source = VQConfig.from_dict(described) if isinstance(described, dict) else described
+    weights = VQConfig.from_dict(described) if isinstance(described, dict) else described
     began = time.perf_counter()
-    codec = Codec(_model(source, device), compile=compile)
+    codec = Codec(_model(weights, device), compile=compile)
     codec.decode(_codes(codec.config, Grid(*grid)))
     return time.perf_counter() - began
 

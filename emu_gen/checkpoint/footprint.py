@@ -88,10 +88,10 @@ def estimate(
     for encode, grid in ((True, demand.encode_grid), (False, demand.decode_grid)):
         if grid is not None and placement.rank == 0:
             whole, strips = _vq_work(vq_config, placement, grid, encode)
-            ways = [strips] if low_memory else [whole, strips]
+            needs = [strips] if low_memory else [whole, strips]
             if placement.kind.own_memory:  # Where an allocation fails, the cache is released.
-                ways.append(strips - releasable)
-            vq_work = max(vq_work, next((way for way in ways if way <= spare), ways[-1]))
+                needs.append(strips - releasable)
+            vq_work = max(vq_work, next((need for need in needs if need <= spare), needs[-1]))
     vq += max(0, vq_work - working)
     # Loading is over before the cache and the VQ network come.
     working += max(0, loading - weights - cache - working - vq)

@@ -8,10 +8,7 @@ import vq_decoder
 from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError
 from vq_decoder import VQConfig, VQError
-
-# The release holds the network twice. One copy of each is enough.
-_CONFIGS = ("config.json", "config.yaml")
-_WEIGHTS = ("model.safetensors", "model.ckpt")
+from vq_decoder.config import CONFIG_FILES, WEIGHT_FILES
 
 
 @contextmanager
@@ -23,11 +20,11 @@ def as_our_errors() -> Iterator[None]:
 
 
 def read_config(source: ModelSource) -> VQConfig:
-    names = [name for name in _CONFIGS if name in source.files]
+    names = [name for name in CONFIG_FILES if name in source.files]
     if not names:
         raise CheckpointError(
-            f"{source.where()} has no {' or '.join(_CONFIGS)}, so it is no VQ network, or an "
-            f"unfinished one. {source.remedy()}"
+            f"{source.where()} has no {' or '.join(CONFIG_FILES)}, so it is no VQ network, or "
+            f"an unfinished one. {source.remedy()}"
         )
     with as_our_errors():
         try:
@@ -40,9 +37,11 @@ def read_config(source: ModelSource) -> VQConfig:
 
 def weight_files(source: ModelSource) -> list[str]:
     """The weights to use. A copy that is already downloaded wins over safetensors."""
-    names = [name for name in _WEIGHTS if name in source.files]
+    names = [name for name in WEIGHT_FILES if name in source.files]
     if not names:
-        raise CheckpointError(f"{source.where()} has no {' or '.join(_WEIGHTS)}. {source.remedy()}")
+        raise CheckpointError(
+            f"{source.where()} has no {' or '.join(WEIGHT_FILES)}. {source.remedy()}"
+        )
     return sorted(names, key=lambda name: bool(source.absent([name])))[:1]
 
 

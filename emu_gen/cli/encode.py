@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     is_single = len(named) == 1 and sources == named
     # A pipe can be read only once. Files are read again later, so that memory stays flat.
     piped = {source: open_picture(source) for source in sources if not source.is_file()}
-    default_area, _ = scale = streams.reference_scale(options)
+    scale = streams.reference_scale(options)
     for source in sources:  # a bad picture or area is refused before anything loads
         streams.reference_grid(piped.get(source) or open_picture(source), area, scale)
     paths = [_output(given, sources[0])] if is_single else _outputs(given, sources)
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         network = codec.network
         for source, path in zip(sources, paths, strict=True):
             picture, stride = piped.get(source) or open_picture(source), network.config.stride
-            sized = prepare(picture, area or default_area, stride, network.fingerprint, not area)
+            sized = prepare(picture, area or scale.area, stride, network.fingerprint, not area)
             image = codec.encode(sized)
             ids = image_tokens(vocabulary, image.grid, image.codes)
             write_tokens(path, ids, vocabulary, tokenizer)

@@ -137,7 +137,8 @@ def piped_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: [data if one == "-" else one for one in args.image] if name == "image" else data}
 
 
-def _read_input(what: str, limit: int = files.TEXT_LIMIT) -> bytes:
+def _read_input(what: str) -> bytes:
+    limit = files.TEXT_LIMIT
     if sys.stdin is not None and sys.stdin.isatty():
         log.info("Reading %s from standard input. End it with Ctrl-D.", what)
     try:

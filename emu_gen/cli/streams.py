@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emu_gen.errors import OutOfMemoryError
 from emu_gen.io import values
@@ -44,22 +44,24 @@ def names_a_folder(name: object) -> bool:
     return str(name).endswith("/") or values.path(str(name)).is_dir()
 
 
-def reference_grid(picture: "Image", area: int | None, scale: tuple[int, int]) -> Grid:
-    """The grid that an edit would give this picture. Not from the pipeline, which loads torch.
+class ReferenceScale(NamedTuple):
+    area: int  # the pixels that an edit gives each reference
+    stride: int  # pixels a side of one code
 
-    `scale` comes from `reference_scale`.
-    """
+
+def reference_grid(picture: "Image", area: int | None, scale: ReferenceScale) -> Grid:
+    """The grid that an edit would give this picture. Not from the pipeline, which loads torch."""
     from emu_gen.media.metadata import stored_codes
     from emu_gen.media.pictures import ignore
 
     if area is None and (own := stored_codes(picture, None, ignore)):
         return own.grid
-    default, stride = scale
-    return check_sides("area", grid_for_reference(*picture.size, area or default, stride), stride)
+    grid = grid_for_reference(*picture.size, area or scale.area, scale.stride)
+    return check_sides("area", grid, scale.stride)
 
 
-def reference_scale(options: ModelOptions) -> tuple[int, int]:
-    """The area that an edit gives its references, and the stride, from the configs alone."""
+def reference_scale(options: ModelOptions) -> ReferenceScale:
+    """From the configs alone."""
     from emu_gen.checkpoint import locate, vq
     from emu_gen.checkpoint.settings import read_settings
     from emu_gen.families.emu35 import SINGLE
@@ -70,7 +72,7 @@ def reference_scale(options: ModelOptions) -> tuple[int, int]:
         defaults = defaults | read_settings(model).defaults_for("x2i")
     if options.vq is not None or (model is not None and model.inner("vq")):
         stride = vq.read_config(locate.vq_source(options, model)).stride
-    return int(defaults["area"]), stride
+    return ReferenceScale(int(defaults["area"]), stride)
 
 
 @contextlib.contextmanager

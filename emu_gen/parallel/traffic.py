@@ -39,6 +39,7 @@ class Interconnect(NamedTuple):
 NVLINK = Interconnect(250e9, 15e-6)
 PCIE = Interconnect(12e9, 30e-6)
 LOOPBACK = Interconnect(1e9, 250e-6)
+_WITH_NVLINK = ((8, 0), (9, 0), (10, 0), (10, 3))  # the compute capabilities of data-centre cards
 
 
 def exchange_cost(
@@ -63,11 +64,6 @@ def _interconnect(placement: Placement) -> Interconnect:
     """By the kind of card. A measurement would make a seed unrepeatable."""
     if not placement.kind.cuda_api:
         return LOOPBACK
-    has_nvlink = torch.cuda.get_device_capability(placement.device) in (
-        (8, 0),
-        (9, 0),
-        (10, 0),
-        (10, 3),
-    )
+    has_nvlink = torch.cuda.get_device_capability(placement.device) in _WITH_NVLINK
     is_slotted = "pcie" in torch.cuda.get_device_name(placement.device).lower()
     return NVLINK if has_nvlink and not is_slotted else PCIE

@@ -1,7 +1,6 @@
 """Parses a JSON or multipart body into its fields, and the bytes of its references and mask."""
 
 import base64
-import binascii
 import json
 import re
 from typing import Annotated, Any, NamedTuple
@@ -12,7 +11,7 @@ from starlette.requests import Request
 
 from emu_gen.io.declarations import aliases_of
 from emu_gen.request import MAX_REFERENCES, Encoded
-from emu_gen.request import Request as OurRequest
+from emu_gen.request import Request as ModelRequest
 from emu_gen.server.errors import ApiError, bad_field
 from emu_gen.server.planning import RequestPlanner
 from emu_gen.sizes import MAX_SIDE, Grid
@@ -22,7 +21,7 @@ MAX_TEXT = 32_000  # characters in one field. It is OpenAI's limit for a prompt.
 MAX_JSON_VALUES = 100_000
 _PARSED_AT_ONCE = 64 * 1024  # A larger body waits for the reader thread.
 
-_ALIASES = aliases_of(OurRequest)
+_ALIASES = aliases_of(ModelRequest)
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _NOT_FETCHED = (
     "the server fetches no URL and opens no path or file id. Upload the picture itself, or give "
@@ -79,15 +78,15 @@ def _from_json(data: bytearray) -> RequestBody:
         is_list = _our_name(name) == "images" and isinstance(value, list)
         if value is not None:
             items += [(name, one) for one in value] if is_list else [(name, value)]
-    return _sorted(items)
+    return _separate_pictures(items)
 
 
 def _our_name(name: str) -> str:
     return "images" if re.fullmatch(r"images?(\[\d*\])?", name) else _ALIASES.get(name, name)
 
 
-def _sorted(items: list[tuple[str, Any]]) -> RequestBody:
-    """Separates the pictures from the other fields. A form's files come as bytes."""
+def _separate_pictures(items: list[tuple[str, Any]]) -> RequestBody:
+    """`items` are the body's names and values. A form's files come as bytes."""
     listed = [(name, value) for name, value in items if _our_name(name) == "images"]
     if len(listed) > MAX_REFERENCES:
         raise bad_field("image", f"{len(listed)} references, and the limit is {MAX_REFERENCES}")
@@ -128,7 +127,7 @@ async def _from_form(request: Request) -> RequestBody:
         ]
     finally:
         await form.close()
-    return _sorted(items)
+    return _separate_pictures(items)
 
 
 def _text(name: str, value: Any) -> Any:
@@ -150,5 +149,5 @@ def _picture(name: str, given: Any) -> bytes:
     try:
         encoded = url[start.end() :].encode("ascii").translate(None, b" \t\r\n")
         return base64.b64decode(encoded, validate=True)
-    except (binascii.Error, ValueError):
+    except ValueError:
         raise bad_field(name, "the data: URL is not valid base64") from None

@@ -50,7 +50,7 @@ class EngineLoop:
         self.stopped_at: float | None = None  # by time.monotonic
         self._aborted = False
         self._changed = threading.Condition()  # guards the next three
-        self._places: dict[Submission, int] = {}  # answers being planned, waiting or running
+        self._reserved: dict[Submission, int] = {}  # answers being planned, waiting or running
         self._arrived: dict[Submission, Sequence[Plan]] = {}  # not yet given to the pipeline
         self._closed: list[Submission] = []
         self._answers: dict[AnswerKey, AnswerState] = {}  # those in the pipeline
@@ -70,7 +70,7 @@ class EngineLoop:
 
     @contextmanager
     def submission(self) -> Iterator[Submission]:
-        """It holds no place in the queue until its body has arrived and it reserves some.
+        """It takes no room in the queue until its body has arrived and it calls `reserve`.
 
         Leaving the block cancels whatever is unfinished.
         """
@@ -79,22 +79,22 @@ class EngineLoop:
             if self.stopping:
                 raise self.shutting_down()
             self._check_room(submission, 1)  # so that nobody uploads in vain
-            self._places[submission] = 0
+            self._reserved[submission] = 0
         try:
             yield submission
         finally:
             with self._changed:
-                del self._places[submission]
+                del self._reserved[submission]
                 self._closed.append(submission)
                 self._changed.notify()
 
     def _reserve(self, submission: Submission, count: int) -> None:
         with self._changed:
             self._check_room(submission, count)
-            self._places[submission] = count
+            self._reserved[submission] = count
 
     def _check_room(self, submission: Submission, count: int) -> None:
-        others = sum(self._places.values()) - self._places.get(submission, 0)
+        others = sum(self._reserved.values()) - self._reserved.get(submission, 0)
         if others and others + count > self.capacity:  # An idle server takes any n.
             raise self.retry_later(429, "queue_full", "the queue is full. Try again shortly.")
 
@@ -139,7 +139,7 @@ class EngineLoop:
         finally:
             self.stop(now=True)
             with self._changed:
-                for submission in self._places:
+                for submission in self._reserved:
                     submission.post(Failed(AnswerKey(submission, 0), error_for_callers, []))
 
     def _wait_for_work(self) -> bool:
@@ -147,7 +147,7 @@ class EngineLoop:
             while not (self._aborted or self._answers or self._arrived or self._closed):
                 if (failure := self.pipeline.failure) is not None:
                     raise failure
-                if self.stopping and not self._places:
+                if self.stopping and not self._reserved:
                     return False
                 self._changed.wait(_WAKE)
         return not self._aborted
@@ -261,8 +261,8 @@ class EngineLoop:
         del self._answers[key]
         self.metrics.answers.labels(outcome).inc()
         with self._changed:
-            if key.submission in self._places:
-                self._places[key.submission] -= 1
+            if key.submission in self._reserved:
+                self._reserved[key.submission] -= 1
 
     def _show_rows(self) -> None:
         watched = []

@@ -79,7 +79,7 @@ class Submission:
     _updates: "asyncio.Queue[Update]" = field(default_factory=asyncio.Queue)
 
     def reserve(self, count: int) -> None:
-        """Takes places in the queue for `count` answers, or raises if there are none."""
+        """Takes room in the queue for `count` answers, or raises if there is none."""
         self._reserve(self, count)
 
     def start(self, plans: Sequence[Plan], subscription: Subscription) -> None:

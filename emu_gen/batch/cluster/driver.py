@@ -48,8 +48,9 @@ def check(pool: WorkerPool, rows: list[PromptRow], count: int) -> list[Request]:
     replies: list[ActorReply] = []
     deadline = time.monotonic() + _START_SECONDS
     while len(replies) < count and (answer := pool.next_reply(deadline - time.monotonic())):
-        replies.append(answer[1])
-        if answer[1].error is not None:
+        _, reply = answer
+        replies.append(reply)
+        if reply.error is not None:
             deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
     if failed := [reply for reply in replies if reply.error is not None]:
         raise _combined_error(failed)
