@@ -1,5 +1,6 @@
 """The nodes. Each turns its inputs into requests, and leaves the checking to emu-gen."""
 
+import re
 from typing import Any
 
 import torch
@@ -74,7 +75,7 @@ def _request(
         "guidance": guidance or None,
         "negative_prompt": inputs.get("negative_prompt") or None,
     }
-    for pair in filter(str.strip, options.split(",")):
+    for pair in filter(str.strip, re.split(r",(?!\s*\d)", options)):  # A value may be 0,0,64,0.
         key, equals, value = pair.partition("=")
         if not equals:
             raise InputError(f"options: write {pair.strip()!r} as NAME=VALUE")
@@ -152,22 +153,33 @@ class EmuConnect(io.ComfyNode):
 
 
 class EmuGenerate(io.ComfyNode):
-    """Makes pictures from text. Picture i of a batch has the seed plus i."""
+    """Makes pictures from text, or draws the masked part of such a picture again. Picture i of a
+    batch has the seed plus i."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:
         count = io.Int.Input("batch_size", default=1, min=1, max=64)
-        inputs = [*_common_inputs(), count, *_picture_inputs(), _options_input()]
+        redo = [
+            io.Image.Input("image", optional=True, tooltip="an earlier result of this prompt"),
+            io.Mask.Input("mask", optional=True, tooltip="the part of it to draw again"),
+        ]
+        inputs = [*_common_inputs(), count, *_picture_inputs(), _options_input(), *redo]
         return _schema(cls, "Generate", inputs, [io.Image.Output()])
 
     @classmethod
-    def execute(cls, model: Model, batch_size: int, **inputs: Any) -> io.NodeOutput:
-        first = _request(task="t2i", **inputs)
+    def execute(
+        cls, model: Model, batch_size: int, mask: torch.Tensor | None = None, **inputs: Any
+    ) -> io.NodeOutput:
+        images, masks = _pop_references(inputs), [] if mask is None else tensors.to_masks(mask)
+        if len(images) != len(masks) or len(images) > 1:
+            raise InputError("to draw a part again, give one image and one mask")
+        first = _request(task="t2i", images=images, mask=masks[0] if masks else None, **inputs)
         return _draw(model, [first.variant(index) for index in range(batch_size)])
 
 
 class EmuEdit(io.ComfyNode):
-    """Edits a picture, or combines up to three. A batch gives one edit for each of its pictures."""
+    """Edits a picture, or combines up to three. A batch gives one edit for each of its pictures.
+    Its options include extend=16:9 and mask_padding=all."""
 
     @classmethod
     def define_schema(cls) -> io.Schema:

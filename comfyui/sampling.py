@@ -11,6 +11,7 @@ from PIL import Image
 
 from emu_gen import Pipeline, Request
 from emu_gen.client import RemotePipeline
+from emu_gen.media.colours import to_srgb
 from emu_gen.pipeline import Done, Failed, Progress, Result
 from emu_gen.pipeline.previews import PreviewBudget, at_full_size, is_worth_showing
 from emu_gen.pipeline.stepping import run_passes
@@ -60,7 +61,7 @@ class _Display:
 
     def finish(self, picture: Image.Image) -> None:
         """ComfyUI leaves the last preview on the node, so that one is a finished picture."""
-        self._show(self._bar.total, self._bar.total, picture)
+        self._show(self._bar.total, self._bar.total, to_srgb(picture))
 
     def _show(self, done: int, total: int, picture: Image.Image | None) -> None:
         preview = None if picture is None else ("JPEG", picture, args.preview_size)

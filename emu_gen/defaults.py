@@ -14,7 +14,7 @@ _RIVALS = {
     "image": ("images",),
 }
 NO_DEFAULTS: Mapping[str, Any] = {}
-_EDIT_ONLY = ("mask", "mask_mode", "keep_size")
+_EDIT_ONLY = ("mask", "mask_mode", "mask_padding", "extend", "keep_size")
 
 
 def overlay(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,6 +54,8 @@ def _unsuited(options: Mapping[str, Any], shape_edits: bool) -> set[str]:
     has_references = bool(options.get("images") or options.get("image"))
     task = str(options.get("task") or ("x2i" if has_references else "t2i")).strip().lower()
     unsuited: set[str] = set() if task == "x2i" else set(_EDIT_ONLY)
+    if task == "t2i" and has_references:  # A part of that picture is drawn again.
+        unsuited -= {"mask", "mask_mode"}
     if task == "ask":
         unsuited.update(Request.IMAGE_ONLY)
     elif task not in INTERLEAVED:

@@ -59,7 +59,6 @@ _IGNORED_WHEN_CALLED = {
     "sigmas": _NO_DIFFUSION,
     "eta": _NO_DIFFUSION,
     "strength": f"{_NO_DIFFUSION}. Say in the prompt how much is to change",
-    "padding_mask_crop": "the model always sees the whole picture",
     "max_sequence_length": "the prompt is always read in full",
     "guidance_rescale": _NO_DIFFUSION,
     "clip_skip": _NO_ENCODER,

@@ -55,6 +55,15 @@ def _lag(value: Any) -> int | str:
         ) from None
 
 
+def _padding(value: Any) -> int | str:
+    if (word := str(value).strip().lower()) in ("auto", "all"):
+        return word
+    try:
+        return int(values.whole(0, 10**6)(value))
+    except ValueError:
+        raise ValueError(f"must be pixels, all or auto, not {values.shown(value)}") from None
+
+
 _share = values.real(0, 1, above=True)
 
 
@@ -80,7 +89,7 @@ class Request:
         default=(),
         metadata=other_names("reference_image", "i input init_image init_img reference ref img"),
     )
-    # The part of the first reference that may change. See `mask_mode`.
+    # The part of the first reference that may change. See `mask_mode`, and `is_redo`.
     mask: "PictureInput | None" = field(default=None, metadata=other_names("mask_image"))
     mask_mode: str | None = option(
         values.one_of(MASK_MODES),
@@ -88,6 +97,22 @@ class Request:
         "what may change: alpha is the mask's transparent part, white its white part, and painted "
         "all that is not transparent. Needed only where a mask is ambiguous",
         pictures_only=True,
+    )
+    mask_padding: int | str | None = option(
+        _padding,
+        "N",
+        "pixels of the source around the mask that the model sees, or all (default: auto, a "
+        "quarter of the mask's longer side, and all where that would gain little detail)",
+        pictures_only=True,
+        aliases="padding_mask_crop",
+    )
+    extend: tuple[int, int, int, int] | str | None = option(
+        values.extension,
+        "L,T,R,B",
+        "add these pixels around the first reference, or as many as reach a shape such as 16:9, "
+        "and draw them",
+        pictures_only=True,
+        lookalikes="outpaint pad",
     )
     embed_references: bool | None = option(
         values.switch,
@@ -220,11 +245,11 @@ class Request:
     def _check_together(self) -> None:
         if self.task == "x2i" and not self.images:
             raise OptionError("images", "an edit needs a reference picture")
-        if self.task == "t2i" and self.images:
+        if self.task == "t2i" and self.images and not self.is_redo:
             raise OptionError("images", "t2i takes no reference. Use the task x2i.")
-        if self.task != "x2i" and (self.mask is not None or self.keep_size):
-            name = "keep_size" if self.mask is None else "mask"
-            if self.task == "t2i":
+        if self.task != "x2i" and (self.extend or (self.keeps_size and not self.is_redo)):
+            name = "extend" if self.extend else "keep_size" if self.mask is None else "mask"
+            if self.task == "t2i" and not self.images:
                 raise OptionError(
                     name, "applies to an edit. Give the picture with ", Option("images"), "."
                 )
@@ -238,6 +263,21 @@ class Request:
             for name in self.IMAGE_ONLY:
                 if getattr(self, name) is not None:
                     raise OptionError(name, "applies to pictures, and ask answers in text only")
+
+    @property
+    def is_redo(self) -> bool:
+        """Whether the masked part of a picture is drawn again from the prompt alone, which t2i
+        does if it has one picture and a mask. That picture is then no reference for the model."""
+        return self.task == "t2i" and len(self.images) == 1 and self.mask is not None
+
+    @property
+    def is_blended(self) -> bool:
+        """Whether only a part of the result is new, and the rest has the first picture's pixels."""
+        return self.mask is not None or self.extend is not None
+
+    @property
+    def keeps_size(self) -> bool:
+        return self.is_blended or bool(self.keep_size)
 
     @classmethod
     def from_options(cls, options: Mapping[Any, Any]) -> "Request":

@@ -269,3 +269,13 @@ def test_a_lag_is_an_option(pipe):
     square = SMALL | {"height": 96, "width": 96, "seed": 2}
     plain, wide, short = (pipe("a", lag=lag, **square).tokens for lag in ("off", 6, 1))
     assert plain == wide != short
+
+
+def test_padding_mask_crop_and_a_source_with_alpha(pipe):
+    source, mask = photo(150, 100).convert("RGBA"), box_mask((150, 100), (60, 30, 90, 60))
+    source.putpixel((0, 0), (0, 0, 0, 0))
+    options = {"mask_image": mask, "area": "32x32", "seed": 1, "max_text_tokens": 0}
+    output = pipe("a", source, padding_mask_crop=5, output_type="np", **options)
+    assert "the 40×40 pixels from x=55, y=25" in output.results[0].notes[0]
+    assert output.images.shape == (1, 100, 150, 3) and (output.images[0, 0, 0] == 1).all()
+    assert pipe("a", source, padding_mask_crop=None, **options).images[0].mode == "RGBA"

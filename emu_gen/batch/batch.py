@@ -52,6 +52,8 @@ class Batch:
         drawn = secrets.randbelow(2**32) if known is None else known
         if header is not None:
             rows = with_stored_offsets(rows, folder, drawn)
+        if folder.mask_padding() == "all":
+            rows = list(map(_uncropped, rows))
         batch = cls(source, rows, folder, model, drawn, seed is not None, limit)
         if header is not None:
             batch._check_model(header["model"])
@@ -168,6 +170,13 @@ class Batch:
     def count(self) -> Counter[str]:
         """Items by status."""
         return Counter(self.folder.state(item)["status"] for item in self.items())
+
+
+def _uncropped(row: PromptRow) -> PromptRow:
+    """Its digest stays, so that its results do."""
+    if row.request.mask is None or row.request.mask_padding is not None:
+        return row
+    return replace(row, request=replace(row.request, mask_padding="all"))
 
 
 def _file_id(path: Path) -> tuple[int, int] | None:

@@ -100,7 +100,14 @@ class BatchFolder:
 
     def _header(self, seed: int, model: Record) -> bytes:
         header = {"format": "emu-gen batch", "version": VERSION, "layout": self.layout.name}
-        return json.dumps(header | {"seed": seed, "model": model}, indent=2).encode() + b"\n"
+        header |= {"seed": seed, "model": model, "mask_padding": self.mask_padding()}
+        return json.dumps(header, indent=2).encode() + b"\n"
+
+    def mask_padding(self) -> str:
+        """For rows that give none. emu-gen 0.1.0 always showed the model the whole picture, and a
+        batch that it began goes on in that way."""
+        header = self.read_header()
+        return "auto" if header is None or header.get("mask_padding") == "auto" else "all"
 
     def check_present(self) -> None:
         """Without this, writing would create a removed folder again, with a part of the batch."""

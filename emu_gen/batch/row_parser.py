@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.batch import columns, names, sweeps
+from emu_gen.batch.mask_folder import MaskFolder
 from emu_gen.batch.prompt_files import read_raw_rows
 from emu_gen.batch.rows import (
     MAX_OUTPUTS,
@@ -29,7 +30,7 @@ from emu_gen.tables.rows import Place, RowErrors
 
 log = logging.getLogger("emu_gen")
 
-_EDIT_ONLY = ("mask", "keep_size")
+_EDIT_ONLY = ("mask", "extend", "keep_size")
 
 
 def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list[PromptRow]:
@@ -63,6 +64,8 @@ class _RowParser:
         self._options = options
         # A pipe has no folder.
         self._folder = path.absolute().parent if path and path.is_file() else Path.cwd()
+        masks = options.defaults.get("mask")
+        self._masks = MaskFolder(masks) if masks and masks.is_dir() else None
         self._hashes: dict[Path, str] = {}
         self._namings: dict[object, dict[str, str]] = {}  # Rows with the same columns share one.
         self._next_offset: dict[bytes, int] = {}
@@ -70,7 +73,7 @@ class _RowParser:
         self._unknown: dict[str, Any] = {}  # a value from each unknown column
         self._unknown_at: dict[str, list[Place]] = {}
         self._unused_pictures: dict[str, None] = {}  # columns that name pictures, in rows with none
-        self._uses_prompt_flag = self._has_edits = self._has_masks = False
+        self._uses_prompt_flag = self._has_edits = self._has_masks = self._has_blends = False
 
     def parse(
         self,
@@ -168,10 +171,15 @@ class _RowParser:
     def _request(self, own: dict[str, Any]) -> Request:
         # In a file of mixed tasks, a flag applies only to the rows whose task accepts it.
         request = Request.from_options(with_defaults(own, self._options.defaults, shape_edits=True))
+        if self._masks and request.mask and "mask" not in own:
+            request = replace(request, mask=self._masks.mask_for(Path(str(request.images[0]))))
         if request.mask_mode and request.mask is None and "mask_mode" not in own:
             request = replace(request, mask_mode=None)
-        self._has_edits |= request.task == "x2i"
+        if request.mask_padding is not None and not (request.is_blended or "mask_padding" in own):
+            request = replace(request, mask_padding=None)
+        self._has_edits |= request.task == "x2i" or request.is_redo
         self._has_masks |= request.mask is not None
+        self._has_blends |= request.is_blended
         return request
 
     def _hash(self, path: Path) -> str:
@@ -182,6 +190,8 @@ class _RowParser:
 
     def report_columns(self, errors: RowErrors) -> None:
         """What shows only once every row has been read."""
+        if self._masks:
+            self._masks.check_complete()
         given, seen = self._options.columns, {normalise(key) for key in self._meanings}
         if absent := [theirs for _, theirs in given.renamed if normalise(theirs) not in seen]:
             listed = ", ".join(itertools.islice(self._meanings, 20)) or "none"
@@ -204,6 +214,8 @@ class _RowParser:
                 raise OptionError(name, "applies to edits, and no row has a picture to edit")
         if "mask_mode" in self._options.defaults and not self._has_masks:
             log.warning("--mask-mode has no effect, because no row has a mask.")
+        if "mask_padding" in self._options.defaults and not self._has_blends:
+            log.warning("--mask-padding has no effect, because no row has a mask.")
         if "prompt" in self._options.defaults and not self._uses_prompt_flag:
             log.warning("--prompt has no effect, because every row has a prompt of its own.")
         for key in self._unused_pictures:

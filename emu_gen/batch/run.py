@@ -113,10 +113,11 @@ def _open(batch: Batch, options: BatchOptions) -> tuple[Batch, BatchProgress]:
     if progress.total and draws_seed and not options.dry_run:
         log.info("Seed %d.", batch.seed)
     suffix = batch.folder.layout.format
-    if progress.total and suffix != "png" and any(row.request.mask for row in batch.rows):
-        from emu_gen.media.metadata import lossy_mask_note
+    if progress.total and any(row.request.is_blended for row in batch.rows):
+        from emu_gen.media.metadata import lossy_mask_notes
 
-        log.warning(lossy_mask_note(f"--format {suffix}"))
+        for note in lossy_mask_notes(suffix, f"--format {suffix}"):
+            log.warning(note)
     return batch, progress
 
 

@@ -66,13 +66,15 @@ def write_references(folder: BatchFolder, row: PromptRow, request: Request) -> N
 
 
 def write_result(folder: BatchFolder, item: BatchItem, picture: "Image") -> str | None:
-    """Returns the copy's path, or None if the sheet can show the result itself.
+    """Returns the copy's path, or None if a browser can show the result itself.
 
     It is named after the output, so that no copy of a result that was replaced stays behind.
     """
+    from emu_gen.media.pictures import ignore, open_picture
+
     name = _result_name(item.name)
-    if picture.width * picture.height > _LARGE:
-        folder.write(folder.home / name, [_shrunk(picture.copy())])
+    if picture.width * picture.height > _LARGE or folder.layout.format == "tif":
+        folder.write(folder.home / name, [_shrunk(open_picture(picture, _LARGE, note=ignore))])
         return name
     with files.writing(folder.home / name):
         (folder.home / name).unlink(missing_ok=True)

@@ -12,6 +12,7 @@ from emu_gen.batch import identity, thumbnails
 from emu_gen.batch.folder import BatchFolder, Record
 from emu_gen.batch.layouts import BatchItem
 from emu_gen.errors import EmuError
+from emu_gen.media.colours import to_srgb
 from emu_gen.media.metadata import picture_bytes
 from emu_gen.media.story import PAGE, SEGMENTS, StoryFolder
 from emu_gen.messages import Message, as_flag
@@ -169,5 +170,5 @@ def _grid(pictures: list[Image.Image]) -> Image.Image:
     side = pictures[0].width
     grid = Image.new("RGB", (2 * side, 2 * side))
     for index, picture in enumerate(pictures):
-        grid.paste(picture, (index % 2 * side, index // 2 * side))
+        grid.paste(to_srgb(picture), (index % 2 * side, index // 2 * side))
     return grid

@@ -15,7 +15,7 @@ from emu_gen.tasks import TASKS
 SETTINGS_FILE = "emu_gen.json"
 FORMAT_VERSION = 1
 ANY_WORD = "*"  # among `words`: the model was taught more, which are not listed
-_PER_REQUEST = ("prompt", "image", "images", "mask", "keep_size", "task", "logprobs")
+_PER_REQUEST = ("prompt", "image", "images", "mask", "extend", "keep_size", "task", "logprobs")
 _USERS_OWN = ("mask_mode", "embed_references")  # A model must not make pictures hold their sources.
 _OPTIONS = [name for name in request.OPTIONS if name not in _PER_REQUEST + _USERS_OWN]
 

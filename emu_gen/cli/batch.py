@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="?",
         metavar="FILE",
         help="prompts as text, CSV, Excel, JSON, JSON Lines or YAML; or a folder of .txt files; "
-        "or with --prompt, a folder of pictures",
+        "or with --prompt, a folder of pictures, for which --mask may be a folder of masks",
     )
     parser.add_argument("-o", "--output", metavar="DIR", help="the same command resumes it")
     parser.add_argument("-n", metavar="N", help="answers for each row (default: 1; benchmarks: 4)")
@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--limit", metavar="N", help="make the first N rows only (default: all)")
     parser.add_argument("--layout", metavar="NAME", help="plain (default), geneval or dpg")
-    parser.add_argument("--format", metavar="NAME", help="png (default), jpg or webp")
+    parser.add_argument("--format", metavar="NAME", help="png (default), jpg, webp or tif")
     add_prompt_file_arguments(parser)
     parser.add_argument(
         "--metadata",
@@ -186,8 +186,8 @@ def row_options(given: Mapping[str, Any]) -> RowOptions:
 
 
 def _format(value: Any) -> str:
-    name = str(value).lower().lstrip(".").replace("jpeg", "jpg")
-    return str(values.one_of(("png", "jpg", "webp"))(name))
+    name = str(value).lower().lstrip(".").replace("jpeg", "jpg").replace("tiff", "tif")
+    return str(values.one_of(("png", "jpg", "webp", "tif"))(name))
 
 
 def _paths(value: Any) -> list[Any]:

@@ -14,7 +14,8 @@ from emu_gen.cli import arguments
 from emu_gen.cli.streams import OUTPUTS, input_files, names_a_folder, output_path
 from emu_gen.errors import EmuError, OptionError
 from emu_gen.io import files, values
-from emu_gen.media.metadata import FORMATS, format_for, lossy_mask_note, save_picture
+from emu_gen.media.colours import to_srgb
+from emu_gen.media.metadata import FORMATS, format_for, lossy_mask_notes, save_picture
 from emu_gen.media.settings import Settings
 from emu_gen.media.story import StoryFolder, embedded_references
 from emu_gen.request import Request
@@ -140,7 +141,7 @@ class _StoryFile(Destination):
         self._parts.append(TextSegment(kind, (), text))
 
     def add_picture(self, image: Image, settings: Settings) -> Path:
-        self._parts.append(image)
+        self._parts.append(to_srgb(image))
         self.finish("")
         return self.path
 
@@ -212,7 +213,7 @@ def _destination(
             raise OptionError("output", f"{request.task} gives text and pictures. Name a folder.")
         return _Story(fresh("") if output is None or number else output, request, metadata)
     if output is not None and suffix and not suffix[1:].isdecimal():  # `v1.2` is a folder
-        if request.mask is not None and format_for(output) != "PNG":
-            log.warning(lossy_mask_note(str(output)))
+        for note in lossy_mask_notes(format_for(output), str(output)) if request.is_blended else ():
+            log.warning(note)
         return _PictureFile(_numbered(output, number), metadata)
     return _PictureFile(fresh(".png"), metadata)

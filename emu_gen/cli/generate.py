@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser, without: Collection[str] = ()
     if "pictures" not in without:
         parser.add_argument("-n", metavar="N", help="make N, with seeds that count up (default: 1)")
         parser.add_argument(
-            "--from", metavar="PICTURE", help="replay the settings stored in a picture; flags win"
+            "--from",
+            metavar="PICTURE",
+            help="replay the settings stored in a picture; flags win. With --mask, draw that part "
+            "of it again",
         )
         parser.add_argument(
             "--metadata",
@@ -66,7 +69,9 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
     if (source := given.get("from")) is not None:
         if not isinstance(source, bytes):
             source = arguments.read(given, "from", values.named_path)
-        stored, made_with = stored_options(source, own, loads_model=server is None)
+        stored, made_with = stored_options(
+            source, overlay(own, {"task": task}), loads_model=server is None
+        )
         given = overlay(stored, own)
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.defaults import overlay
-from emu_gen.errors import InputError
+from emu_gen.errors import InputError, OptionError
 from emu_gen.families.catalog import DEMO, DEMOS, known_model
 from emu_gen.media.metadata import is_unaltered, read_settings
 from emu_gen.media.pictures import LARGE_PICTURE, name_of, read_file
@@ -19,6 +19,7 @@ log = logging.getLogger("emu_gen")
 
 # A picture must never make us open a path, nor put the user's own references into the result.
 _STORED = set(OPTIONS) - {"image", "images", "mask", "embed_references"}
+_SHAPE = ("size", "aspect", "area")
 
 
 def stored_options(
@@ -35,21 +36,22 @@ def stored_options(
         raise InputError(f"{path} holds no emu-gen settings, so there is nothing to replay")
     if unknown := [name for name in settings.request if name not in _STORED]:
         raise InputError(f"{path} uses {', '.join(unknown)}, which this release does not know")
-    model, options = (
-        settings.model,
-        {"lag": "off"} | settings.request,
-    )  # whatever the default is now
+    model, options = settings.model, {"lag": "off"} | settings.request  # whatever the default is
     options |= {name: model[name] for name in PRECISION_OPTIONS if model.get(name)}
-    key = None
+    key, is_drawn = None, options.get("task") == given.get("task", "t2i") == "t2i"
     if "image" in given:
-        key = _compare_references(path, settings, given["image"])
+        is_kept = bool(overlay(options, given).get("keep_size")) or "mask" in given
+        key = _compare_references(path, settings, given["image"], is_kept)
+    elif is_drawn and "mask" in given:  # A part of the picture is drawn again, at its own size.
+        options = {name: one for name, one in options.items() if name not in _SHAPE}
+        options["images"] = [source if isinstance(source, Path) and source.is_file() else data]
     elif settings.references:
-        options["images"] = _embedded_references(data, path, settings, "mask" in given)
+        options["images"] = _embedded_references(data, path, settings, given)
     if settings.mask and "mask" not in given:
         options["mask"] = _stored_mask(path, settings.mask, key)
         if "image" in given:
             log.info("The mask stored in %s is used. --mask gives another.", path)
-    if "image" in given and options.get("task") == "t2i":
+    if "image" in given and options.get("task") == "t2i" and not settings.mask:
         del options["task"]  # it becomes an edit
     if "size" in overlay(options, given) and not settings.references and "image" not in given:
         options.pop("area", None)  # a stored default with no effect, which would draw a note
@@ -80,7 +82,7 @@ def _is_ours(name: str) -> bool:
 
 
 def _embedded_references(
-    data: bytes, path: str, settings: Settings, has_new_mask: bool
+    data: bytes, path: str, settings: Settings, given: Mapping[str, Any]
 ) -> list[Encoded]:
     if not all(one.codes for one in settings.references):
         count = len(settings.references)
@@ -88,9 +90,15 @@ def _embedded_references(
         raise InputError(f"{path} does not hold {which} with --image.")
     vq = str(settings.model.get("vq"))
     embedded = [Encoded(one.grid, one.codes, vq, digest=one.digest) for one in settings.references]
-    if settings.request.get("keep_size") and not has_new_mask:
+    # The codes show one part of the source, and these options could choose another.
+    is_cropped = settings.request.get("mask_padding", "all") != "all"
+    moving = {"mask", "mask_padding", "extend", *(["area"] if is_cropped else [])}
+    if settings.is_blended and (moved := sorted(moving & given.keys())):
+        cause = f"{path} holds only the codes of its source. Give the source with --image."
+        raise OptionError(moved[0], cause)
+    if settings.request.get("keep_size") and not moving & given.keys():
         # The result stands in for its source, whose size it has, and its pixels outside the mask.
-        if settings.mask and not is_unaltered(data):
+        if settings.is_blended and not is_unaltered(data):
             raise InputError(
                 f"{path} is a masked edit that was compressed or altered, so it no longer has its "
                 "source's pixels. Give the source with --image."
@@ -99,10 +107,11 @@ def _embedded_references(
     return embedded
 
 
-def _compare_references(path: str, settings: Settings, given: Any) -> bytes | None:
+def _compare_references(path: str, settings: Settings, given: Any, is_kept: bool) -> bytes | None:
     """Says where `--image` differs from the picture's references. Flags win, so that is no error.
 
-    Returns the key of the first reference, if it is the right one.
+    Returns the key of the first reference, if it is the right one. `is_kept` says how the edit
+    will read that one, which then need not be read twice.
     """
     if not settings.references:
         return None
@@ -116,7 +125,7 @@ def _compare_references(path: str, settings: Settings, given: Any) -> bytes | No
     for index, (source, digest) in enumerate(zip(sources, digests, strict=False)):
         if digest is None:
             continue
-        picture, origin, _ = read_reference(source, index)
+        picture, origin, *_ = read_reference(source, index, is_kept=is_kept and index == 0)
         assert not isinstance(picture, Encoded)
         if origin.digest not in digests and picture.width * picture.height > LARGE_PICTURE:
             origin = read_reference(source, index, LARGE_PICTURE).origin  # as a server reads it

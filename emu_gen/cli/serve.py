@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--config", metavar="FILE", help="options in YAML; flags win over it")
     arguments.add_model_arguments(parser)
-    callers_own = ("image", "task", "seed", "keep_size", "mask_mode", "logprobs")
+    callers_own = ("image", "task", "seed", "keep_size", "mask_mode", "extend", "logprobs")
     arguments.add_request_arguments(parser, callers_own)
 
 

@@ -1,6 +1,7 @@
 """A request as the fields of `/v1/answers`, and that route's events and errors as our own."""
 
 import base64
+import contextlib
 import io
 import logging
 from collections.abc import Hashable
@@ -13,8 +14,9 @@ from PIL import Image
 from emu_gen.errors import EmuError, InputError, OptionError, OutOfMemoryError
 from emu_gen.io import files
 from emu_gen.media.masks import UNNAMED, MaskError
-from emu_gen.media.metadata import read_settings
-from emu_gen.media.pictures import PictureError, name_of, open_picture, opened
+from emu_gen.media.metadata import attach, read_settings
+from emu_gen.media.originals import open_original
+from emu_gen.media.pictures import PictureError, ignore, name_of, open_picture, opened
 from emu_gen.media.settings import Settings
 from emu_gen.messages import Message, Option
 from emu_gen.pipeline.events import Diagonals, Done, Event, Passage, Picture, Result, Rows, Text
@@ -29,9 +31,18 @@ _MAX_FILE = 2048 * files.MIB
 
 def to_fields(request: Request) -> dict[str, Any]:
     mask = {} if request.mask is None else {"mask": _picture_field(request.mask)}
-    pictures = {"image": [_picture_field(one) for one in request.images]} | mask
+    pictures: dict[str, Any] = {"image": [_picture_field(one) for one in request.images]} | mask
+    if request.is_blended and _is_cmyk(request.images[0]):
+        pictures["output_format"] = "tiff"  # A PNG cannot hold it.
     # Whatever the server's default, only the user may put their references into a result.
     return {"embed_references": False} | request.options() | pictures
+
+
+def _is_cmyk(picture: Reference) -> bool:
+    file = picture.picture if isinstance(picture, Encoded) else picture
+    with contextlib.suppress(InputError), opened(file or b"") as image:  # The server says why not.
+        return image.mode == "CMYK"
+    return False
 
 
 def _picture_field(picture: Reference) -> str | dict[str, Any]:
@@ -40,7 +51,9 @@ def _picture_field(picture: Reference) -> str | dict[str, Any]:
         pixels = {} if picture.picture is None else {"picture": _picture_field(picture.picture)}
         return {name: getattr(picture, name) for name in ("grid", "codes", "vq", "digest")} | pixels
     if isinstance(picture, Image.Image):
-        picture.save(out := io.BytesIO(), "PNG", compress_level=1)
+        details = {key: picture.info[key] for key in ("exif", "dpi") if key in picture.info}
+        format = "TIFF" if picture.mode == "CMYK" else "PNG"
+        picture.save(out := io.BytesIO(), format, compress_level=1, **details)
         data = out.getvalue()
     else:
         data = picture if isinstance(picture, bytes) else files.read_bytes(Path(picture), _MAX_FILE)
@@ -117,7 +130,9 @@ class RemoteAnswer:
 
     def _picture(self, event: dict[str, Any]) -> Picture:
         with opened(base64.b64decode(event["b64_json"])) as file:
-            image, settings = open_picture(file), read_settings(file)
+            image, settings = open_original(file, "the result", ignore)[1], read_settings(file)
+        if settings is not None:
+            attach(image, settings)
         if settings is None:  # from `serve --no-metadata`
             settings = Settings({}, {}, self._grid, ())
         self._preview = None

@@ -1,7 +1,7 @@
 """Scores a loaded demo model from its pixels, on prompts that were kept out of training."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import cycle, islice
 from random import Random
@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING
 from PIL import Image
 
 from emu_gen.demo import judge, prompts
-from emu_gen.demo.scenes import SIDE, render, scatter
+from emu_gen.demo.scenes import SIDE, Scene, Shape, render, scatter
 from emu_gen.errors import InputError
 from emu_gen.request import Request
 
 if TYPE_CHECKING:
     from emu_gen.pipeline import Pipeline
+
+
+PHOTOGRAPH = 4000, 3000
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,15 @@ def evaluate(pipeline: "Pipeline", count: int = 100) -> dict[str, float]:
         verdicts = [t.is_right(r.images[0]) for t, r in zip(trials, results, strict=True)]
         scores[name] = sum(verdicts) / count
     return scores
+
+
+def evaluate_small_masks(pipeline: "Pipeline", count: int = 100) -> float:
+    """The share that is right of `count` edits of a small part of 12 megapixels.
+
+    It is apart from `evaluate`, and runs one edit at a time, because the pictures are so large.
+    """
+    trials = small_mask_trials(count)
+    return sum(t.is_right(pipeline.generate(t.request).images[0]) for t in trials) / count
 
 
 def drawing_trials(count: int) -> list[Trial]:
@@ -84,3 +96,33 @@ def mask_trials(count: int) -> list[Trial]:
         request = Request(str(edit), images=(render(scene, random=random),), mask=mask, seed=seed)
         trials.append(Trial(request, partial(judge.shows, scene=edit.apply(scene))))
     return trials
+
+
+def small_mask_trials(count: int) -> Iterator[Trial]:
+    """Each recolours a shape of 200 to 400 pixels, anywhere in a large picture. The mask leaves a
+    margin of 10% to 30% of the shape on each side."""
+    random = Random("small masks")
+    edits = [edit for edit in prompts.EDITS if edit.new_colour and prompts.is_held_out(edit)]
+    for seed, edit in enumerate(islice(cycle(edits), count)):
+        side = random.randint(200, 400)
+        left, top = (random.randint(0, extent - side) for extent in PHOTOGRAPH)
+        shape = Shape(*edit.subjects(1, random)[0], left, top, side, side)
+        a, b, c, d = (round(side * random.uniform(0.1, 0.3)) for _ in range(4))
+        mask = Image.new("1", PHOTOGRAPH)
+        mask.paste(1, (left - a, top - b, left + side + c, top + side + d))
+        source = render((shape,), PHOTOGRAPH, random)
+        request = Request(str(edit), images=(source,), mask=mask, seed=seed)
+        yield Trial(request, partial(_shows_nearby, scene=edit.apply((shape,))))
+
+
+def _shows_nearby(picture: Image.Image, scene: Scene) -> bool:
+    """Judges the square around the scene's one shape, which holds the mask, at the demo's size."""
+    [shape], side = scene, 2 * scene[0].width
+    left, top = (
+        max(0, min(round(middle - side / 2), extent - side))
+        for middle, extent in zip(shape.centre, picture.size, strict=True)
+    )
+    box = left, top, left + side, top + side
+    part = picture.resize((SIDE, SIDE), Image.Resampling.BOX, box)
+    x, y = (round(offset * SIDE / side) for offset in (shape.left - left, shape.top - top))
+    return judge.shows(part, (replace(shape, left=x, top=y, width=SIDE // 2, height=SIDE // 2),))

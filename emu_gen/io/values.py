@@ -1,5 +1,6 @@
 """Option values, read from typed values or from text. A reader raises ValueError with the cause."""
 
+import contextlib
 import math
 import numbers
 import os
@@ -164,6 +165,21 @@ def aspect(value: Any) -> float | str:
             f"size, such as {width:.0f}x{width:.0f}. For a long strip, write {width:g}:1."
         )
     return width / height
+
+
+def extension(value: Any) -> tuple[int, ...] | str:
+    """Pixels to add at the left, top, right and bottom, or a shape to reach, as `W:H`."""
+    with contextlib.suppress(ValueError):
+        if isinstance(value, str) and ":" in value:
+            aspect(value)
+            return ":".join(f"{_to_float(side):g}" for side in value.split(":"))
+        sides = tuple(whole(0, 10**6)(side) for side in _parts(value, ","))
+        if len(sides) == 4 and any(sides):
+            return sides
+    raise ValueError(
+        "must be the pixels to add as LEFT,TOP,RIGHT,BOTTOM, such as 200,0,200,0, or a shape, "
+        f"such as 16:9, not {shown(value)}"
+    )
 
 
 def read_value(name: str, value: Any, read: Reader) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from emu_gen.media.colours import to_srgb
+
 _CHANNELS = (1, 3, 4)
 
 
@@ -50,5 +52,5 @@ def _to_uint8(array: np.ndarray) -> np.ndarray:
 
 
 def to_floats(picture: Image.Image) -> np.ndarray:
-    """float32 [H, W, 3], from 0 to 1."""
-    return np.asarray(picture, dtype=np.float32) / 255
+    """float32 [H, W, 3], from 0 to 1, in sRGB and on white."""
+    return np.asarray(to_srgb(picture), dtype=np.float32) / 255

@@ -6,6 +6,7 @@ A mask here is a Pillow image in mode 1, white where the picture may change.
 import numpy as np
 from PIL import Image, ImageChops, ImageFilter
 
+from emu_gen.media import colours
 from emu_gen.sizes import Grid
 
 _SEAM = 0.25  # the standard deviation of the blur that fades the seam's correction, in codes
@@ -24,17 +25,19 @@ def codes_to_sample(mask: Image.Image, grid: Grid) -> np.ndarray:
 def blend(edit: Image.Image, source: Image.Image, mask: Image.Image, grid: Grid) -> Image.Image:
     """`edit`, resized, inside the mask, and exactly `source` outside it.
 
-    The seam is worked on at the smaller of the two sizes, so a large photograph costs little more.
+    Both are in the source's colour space. Only the source may have alpha or 16 bits. The seam is
+    worked on at the smaller of the two sizes, so a large photograph costs little more.
     """
     if edit.width > source.width:
         edit = edit.resize(source.size, Image.Resampling.LANCZOS)
-    result = source.copy()
-    result.info = {}
-    result.paste("black", mask=mask)  # so that a removed object cannot show through
+    around = colours.flattened(source)
+    around.paste(0, mask=mask)  # so that a removed object cannot show through
     outside = ImageChops.invert(mask.convert("L")).resize(edit.size, Image.Resampling.BOX)
-    around = result.resize(edit.size, Image.Resampling.BOX)
+    around = around.resize(edit.size, Image.Resampling.BOX)
     edit = _hide_seam(edit, around, outside, _SEAM * edit.width / grid.columns)
-    result.paste(edit.resize(source.size, Image.Resampling.LANCZOS), mask=mask)
+    edit = colours.in_mode(edit.resize(source.size, Image.Resampling.LANCZOS), source.mode)
+    result = source.copy()
+    result.paste(edit, mask=mask)
     return result
 
 
@@ -55,7 +58,7 @@ def _hide_seam(
         levels = np.array(new, np.float32)
         levels += fade * _fill(np.asarray(old) - levels * known, known)
         bands.append(Image.fromarray(np.rint(levels).clip(0, 255).astype(np.uint8)))
-    return Image.merge("RGB", bands)
+    return Image.merge(edit.mode, bands)
 
 
 def _any_in_cells(flags: np.ndarray, cells: int) -> np.ndarray:

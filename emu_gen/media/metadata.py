@@ -1,4 +1,4 @@
-"""Pictures that carry their settings: in text chunks for PNG, in EXIF for JPEG and WebP."""
+"""Pictures that carry their settings: in text chunks for PNG, and in EXIF for the other formats."""
 
 import hashlib
 import io
@@ -6,12 +6,26 @@ import logging
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import Image, PngImagePlugin
+from PIL.ExifTags import IFD, Base
 
 from emu_gen.errors import InputError
 from emu_gen.io import files, values
-from emu_gen.media.pictures import PictureInput, TakesNotes, ignore, name_of, open_picture, opened
+from emu_gen.media import colours
+from emu_gen.media.originals import INCHES, dpi_of, kept_exif
+from emu_gen.media.pictures import (
+    MAKER_NOTE,
+    SETTINGS_CHUNK,
+    PictureInput,
+    TakesNotes,
+    ignore,
+    name_of,
+    open_picture,
+    opened,
+    settings_record,
+)
 from emu_gen.media.settings import Settings, from_json, to_json, to_parameters
 from emu_gen.messages import Message
 from emu_gen.stream.parser import ImageSegment
@@ -19,8 +33,14 @@ from emu_gen.stream.parser import ImageSegment
 log = logging.getLogger("emu_gen")
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-_CHUNK = "emu-gen"
-_MAKER_NOTE = b"emu-gen\0"
+FORMATS |= {".tif": "TIFF", ".tiff": "TIFF"}
+LOSSLESS = ("PNG", "TIFF")
+_LACKING_MODES = {
+    "PNG": ("CMYK",),
+    "TIFF": (),
+    "JPEG": ("LA", "RGBA", "I;16"),
+    "WEBP": ("L", "LA", "I;16", "CMYK"),
+}
 _MAX_JPEG_EXIF = 65533
 _HASHED_ROWS = 256
 _MAX_SIDES = {"JPEG": 65_500, "WEBP": 16_383}
@@ -28,19 +48,26 @@ _MAX_SIDES = {"JPEG": 65_500, "WEBP": 16_383}
 
 def format_for(path: Path) -> str:
     if path.suffix.lower() not in FORMATS:
-        raise InputError(f"{path}: a picture's name must end in .png, .jpg or .webp")
+        raise InputError(f"{path}: a picture's name must end in .png, .jpg, .webp or .tif")
     return FORMATS[path.suffix.lower()]
 
 
-def lossy_mask_note(name: str) -> Message:
-    """For a masked edit that is saved as a JPEG or a WebP."""
-    return Message(f"{name} is lossy. Only a PNG keeps the pixels outside the mask.")
+def lossy_mask_notes(format: str, name: str) -> list[Message]:
+    """For a masked edit that is to be saved in this format, which the user knows by `name`."""
+    lossy = Message(f"{name} is lossy. Only PNG and TIFF keep the pixels outside the mask.")
+    return [] if _kind(format) in LOSSLESS else [lossy]
+
+
+def _kind(format: str) -> str:
+    if (kind := FORMATS.get(f".{format.lower().lstrip('.')}")) is None:
+        raise InputError(f"the picture format must be png, jpeg, webp or tiff, not {format!r}")
+    return kind
 
 
 def save_picture(
     image: Image.Image, path: str | os.PathLike[str], settings: Settings | None = None
 ) -> None:
-    """Writes a PNG, JPEG or WebP, by the name's ending, either whole or not at all."""
+    """Writes a PNG, JPEG, WebP or TIFF, by the name's ending, either whole or not at all."""
     path = values.path(path)
     files.write_whole(path, picture_bytes(image, format_for(path), settings))
 
@@ -52,31 +79,42 @@ def picture_bytes(
     quality: int = 95,
     note: TakesNotes = log.warning,
 ) -> bytes:
-    """`format` is png, jpeg or webp, in either case. With no settings, the file has no metadata."""
+    """`format` is png, jpeg, webp or tiff, in either case.
+
+    The file keeps the picture's profile and dpi. With settings, it keeps `kept_exif` too.
+    """
     if not isinstance(image, Image.Image):
         raise InputError(f"the picture must be one Pillow image, not {type(image).__name__}")
     if not isinstance(settings, Settings | None):
         raise InputError(f"the settings must be one picture's, not {type(settings).__name__}")
-    kind = FORMATS.get(f".{format.lower().lstrip('.')}")
-    if kind is None:
-        raise InputError(f"the picture format must be png, jpeg or webp, not {format!r}")
+    kind = _kind(format)
     if kind in _MAX_SIDES and max(image.size) > _MAX_SIDES[kind]:
         raise InputError(
             f"the picture is {image.width}×{image.height}, and {kind} holds at most "
             f"{_MAX_SIDES[kind]:,} pixels a side. Save it as PNG."
         )
-    out = io.BytesIO()
+    image, out = _storable(image, kind, note), io.BytesIO()
+    exif = _exif(image, kind, settings)
+    if kind == "JPEG" and len(exif.tobytes()) > _MAX_JPEG_EXIF:
+        note(Message("The settings are too long for a JPEG and are left out. A PNG has room."))
+        exif = kept_exif(image)
+        exif = exif if len(exif.tobytes()) <= _MAX_JPEG_EXIF else Image.Exif()
+    given = {
+        "exif": exif or None,
+        "dpi": dpi_of(image),
+        "icc_profile": image.info.get("icc_profile"),
+    }
+    options: dict[str, Any] = {name: value for name, value in given.items() if value}
     if kind == "PNG":
-        chunks = PngImagePlugin.PngInfo()
+        options["pnginfo"] = chunks = PngImagePlugin.PngInfo()
         for key, text in (_chunks(image, settings) if settings else {}).items():
             chunks.add_text(key, text)  # not compressed: Pillow refuses to inflate above 1 MiB
-        image.save(out, kind, pnginfo=chunks)
+    elif kind == "TIFF":
+        # Pillow cannot write EXIF into a compressed TIFF.
+        options |= {"compression": "raw", "tiffinfo": dict(options.pop("exif", {}))}
     else:
-        exif = _exif(image, settings) if settings else b""
-        if kind == "JPEG" and len(exif) > _MAX_JPEG_EXIF:
-            note(Message("The settings are too long for a JPEG and are left out. A PNG has room."))
-            exif = b""
-        image.save(out, kind, exif=exif, quality=quality, subsampling=0)
+        options |= {"quality": quality, "subsampling": 0}
+    image.save(out, kind, **options)
     return out.getvalue()
 
 
@@ -89,7 +127,7 @@ def attach(image: Image.Image, settings: Settings) -> None:
 def read_settings(source: PictureInput, name: str | None = None) -> Settings | None:
     """None for a picture that is not ours. Raises for damaged settings, or a newer format."""
     with opened(source, name) as image:
-        record = _record(image)
+        record = settings_record(image)
     return None if record is None else from_json(record, name or name_of(source))[0]
 
 
@@ -134,9 +172,9 @@ def reference_digest(picture: Image.Image) -> str:
 
 
 def is_unaltered(source: PictureInput) -> bool:
-    """Whether the picture is a PNG of ours that still has the pixels it was saved with."""
+    """Whether the picture is a PNG or TIFF of ours that still has the pixels it was saved with."""
     with opened(source) as image:
-        if (record := _record(image)) is None:
+        if (record := settings_record(image)) is None:
             return False
         settings, digest = from_json(record, name_of(source))
         shown = open_picture(image, note=ignore)  # upright, so a rotation counts
@@ -144,11 +182,14 @@ def is_unaltered(source: PictureInput) -> bool:
 
 
 def _chunks(image: Image.Image, settings: Settings) -> dict[str, str]:
-    if settings.mask:  # its codes do not give its pixels, so a later edit must encode it afresh
+    if settings.is_blended:  # its codes do not give its pixels, so a later edit encodes it afresh
         settings = replace(settings, codes=())
+    # The digest says whether the codes still hold, or the picture can stand in for its source.
+    stands_in = settings.is_blended and any(one.codes for one in settings.references)
+    digest = _digest(colours.to_srgb(image), settings) if settings.codes or stands_in else None
     return {
         "parameters": to_parameters(settings, image.size),
-        _CHUNK: to_json(settings, _digest(image.convert("RGB"), settings)),
+        SETTINGS_CHUNK: to_json(settings, digest),
     }
 
 
@@ -166,25 +207,37 @@ def _hash(picture: Image.Image, text: str) -> bytes:
     return hashed.digest()
 
 
-def _exif(image: Image.Image, settings: Settings) -> bytes:
-    """Without the picture's own codes, since lossy saving alters the pixels."""
-    comment = b"UNICODE\0" + to_parameters(settings, image.size).encode("utf-16-be")
-    exif = Image.Exif()
-    exif[ExifTags.IFD.Exif] = {
-        ExifTags.Base.UserComment: comment,  # where AUTOMATIC1111 looks
-        ExifTags.Base.MakerNote: _MAKER_NOTE + to_json(settings, None).encode(),
-    }
-    return exif.tobytes()
+def _exif(image: Image.Image, kind: str, settings: Settings | None) -> Image.Exif:
+    exif = kept_exif(image) if settings else Image.Exif()
+    if kind == "WEBP" and (dpi := dpi_of(image)):  # WebP has no other place for it.
+        exif.update({Base.XResolution: dpi[0], Base.YResolution: dpi[1]})
+        exif[Base.ResolutionUnit] = INCHES
+    if settings and kind != "PNG":
+        # Lossy saving alters the pixels, so only a TIFF keeps the picture's own codes.
+        is_exact = kind in LOSSLESS
+        record = _chunks(image, settings)[SETTINGS_CHUNK] if is_exact else to_json(settings, None)
+        comment = b"UNICODE\0" + to_parameters(settings, image.size).encode("utf-16-be")
+        exif[IFD.Exif] = exif.get(IFD.Exif, {}) | {
+            Base.UserComment: comment,  # where AUTOMATIC1111 looks
+            Base.MakerNote: MAKER_NOTE + record.encode(),
+        }
+    return exif
 
 
-def _record(image: Image.Image) -> str | bytes | None:
-    if image.format == "PNG":
-        image.load()  # some tools move the text behind the pixels
-    if _CHUNK in image.info:
-        return str(image.info[_CHUNK])
-    try:
-        note = image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.MakerNote)
-    except Exception:  # unreadable EXIF is not ours
-        return None
-    is_ours = isinstance(note, bytes) and note.startswith(_MAKER_NOTE)
-    return note[len(_MAKER_NOTE) :] if note and is_ours else None
+def _storable(image: Image.Image, kind: str, note: TakesNotes) -> Image.Image:
+    """The picture in a mode that the format has. A note says what that loses."""
+    if image.mode not in _LACKING_MODES[kind]:
+        return image
+    if image.mode == "CMYK":
+        note(Message(f"{kind} cannot hold CMYK, so the colours become sRGB. TIFF can."))
+    elif image.mode == "I;16":
+        note(Message(f"{kind} cannot hold 16 bits, so the picture has 8. PNG and TIFF can."))
+    elif kind == "JPEG":
+        note(Message("JPEG cannot hold transparency, so that part is white. PNG and TIFF can."))
+    if kind == "JPEG":
+        return colours.flattened(image)
+    converted = colours.to_srgb(image.convert("L") if image.mode == "LA" else image)
+    if image.mode == "LA":
+        converted.putalpha(image.getchannel("A"))
+    converted.info = {key: value for key, value in image.info.items() if key != "icc_profile"}
+    return converted

@@ -35,6 +35,7 @@ _MAX_BYTES = 2048 * files.MIB  # 200 megapixels of uncompressed 16-bit RGBA fit
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF")
 _RARE_FORMATS = ("JPEG2000", "ICO", "PPM", "PSD", "QOI", "TGA")
 _IS_RAW = "is a camera's RAW file. Develop it, and export it as PNG, TIFF or JPEG."
+SETTINGS_CHUNK, MAKER_NOTE = "emu-gen", b"emu-gen\0"  # They mark our JSON in a PNG, and in EXIF.
 _TILE_SIDE = 1024
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _UPRIGHT = {
@@ -94,11 +95,26 @@ def open_picture(
         else:
             picture = _shrink(image, colours.to_rgb, max_pixels)
         picture = upright(picture, image)
-        picture.info = {k: v for k, v in image.info.items() if k in ("emu-gen", "parameters")}
+        ours = {SETTINGS_CHUNK: settings_record(image), "parameters": image.info.get("parameters")}
+        picture.info = {key: text for key, text in ours.items() if text is not None}
         picture.filename = name  # type: ignore[attr-defined]  # for later notes about it
         if image is not source:
             image.close()  # frees its pixels before the next thread reads a picture
         return picture
+
+
+def settings_record(image: Image.Image) -> str | None:
+    """The JSON of our settings, if the picture has it."""
+    if image.format == "PNG":
+        image.load()  # some tools move the text behind the pixels
+    if SETTINGS_CHUNK in image.info:
+        return str(image.info[SETTINGS_CHUNK])
+    try:
+        note = image.getexif().get_ifd(ExifTags.IFD.Exif).get(ExifTags.Base.MakerNote)
+    except Exception:  # unreadable EXIF is not ours
+        return None
+    is_ours = isinstance(note, bytes) and note.startswith(MAKER_NOTE)
+    return note[len(MAKER_NOTE) :].decode(errors="replace") if note and is_ours else None
 
 
 def check_picture(data: bytes) -> None:

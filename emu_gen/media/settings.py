@@ -64,6 +64,11 @@ class Settings:
     index: int = 0  # which picture of its answer this is
     mask: StoredMask | None = None
 
+    @property
+    def is_blended(self) -> bool:
+        """Whether only a part is new, and the rest has the pixels of the first reference."""
+        return self.mask is not None or "extend" in self.request
+
 
 class NewerFormatError(InputError):
     """The settings are whole, but a later release wrote them."""
@@ -85,7 +90,7 @@ def to_json(settings: Settings, digest: str | None) -> str:
         record[key] = base64.b64encode(mask.data).decode()
     if digest and settings.codes:
         record["codes"] = _pack(settings.codes)
-    if digest and (settings.codes or settings.mask):
+    if digest:
         record["sha256"] = digest
     return json.dumps(record, separators=(",", ":"))
 
@@ -106,6 +111,8 @@ def from_json(text: str | bytes, name: str) -> tuple[Settings, str | None]:
             raise ValueError  # we never store a path, and a replay must not open one
         references = tuple(map(_reference, record["references"]))
         index = _whole(record["index"], 0)
+        if version == 1 and "mask" in record:  # The model then always saw the whole picture.
+            request["mask_padding"] = "all"
         settings = Settings(request, model, grid, _codes(record), references, index, _mask(record))
         return settings, record.get("sha256")
     except (ValueError, TypeError, LookupError, RecursionError):

@@ -1,10 +1,11 @@
-"""Removes the metadata from a picture's file without decoding it, so a JPEG loses nothing."""
+"""Removes the metadata from a picture. Only a TIFF is written anew, so a JPEG loses nothing."""
 
 import contextlib
 
 from PIL import ExifTags
 
 from emu_gen.errors import InputError
+from emu_gen.media.metadata import picture_bytes
 from emu_gen.media.pictures import opened
 
 _SIGNATURES = (b"emu-gen", "emu-gen".encode("utf-16-be"))  # An EXIF comment is in UTF-16.
@@ -17,6 +18,9 @@ def without_settings(data: bytes, name: str) -> bytes:
     """The file with no text, EXIF or XMP. One that names emu-gen nowhere is returned as it is."""
     if not any(signature in data for signature in _SIGNATURES):
         return data
+    if data.startswith((b"II*\0", b"MM\0*")):
+        with opened(data, name) as image:
+            return picture_bytes(image.copy(), "tiff")  # A copy has none of the file's tags.
     strip = {b"\x89P": _strip_png, b"\xff\xd8": _strip_jpeg, b"RI": _strip_webp}.get(data[:2])
     if strip is None or _is_turned(data):
         raise InputError(

@@ -25,6 +25,9 @@ def notes_on(asked: Request, plan: "Plan", guidance_is_given: bool) -> list[str]
         notes.append(f"{checkpoint.name} was trained at {size} only. Other sizes may look worse.")
     if family.guidance_note and asked.task in SINGLE_IMAGE and not guidance_is_given:
         notes.append(family.guidance_note)
+    if asked.mask_padding not in (None, "auto") and plan.request.mask_padding is None:
+        cause = "This is no edit" if asked.task != "x2i" else "There is no mask"
+        notes.append(Message(f"{cause}, so ", Option("mask_padding"), " has no effect."))
     if asked.size and asked.area and not asked.images:
         notes.append("The size is given and there is no reference, so the area has no effect.")
     elif (area := asked.area) and area <= _LONGEST_USUAL_SIDE:
@@ -58,8 +61,16 @@ def _on_shape(asked: Request, plan: "Plan") -> Iterator[str]:
         return
     sampled = size_text(grid, stride)
     if plan.canvas is not None:
-        own = "the first reference's {}×{}".format(*plan.canvas.size)
-        if grid.pixels(stride) != plan.canvas.size:
+        whose = "the extended picture's" if asked.extend else "the first reference's"
+        own = "{} {}×{}".format(whose, *plan.canvas.size)
+        if crop := plan.canvas.crop:
+            left, top = crop.left - plan.canvas.frame.left, crop.top - plan.canvas.frame.top
+            part = "the {}×{} pixels from x={}, y={}".format(*crop.size, left, top)
+            yield Message(
+                f"The model sees {part}, at {sampled}. ",
+                *(Option("mask_padding", "all"), " shows it the whole picture."),
+            )
+        elif grid.pixels(stride) != plan.canvas.size:
             yield f"The edit is sampled at {sampled}, and resized to {own}."
         # Inpainting clients often send a size out of habit, so this is not an error.
         overruled = {
@@ -67,7 +78,8 @@ def _on_shape(asked: Request, plan: "Plan") -> Iterator[str]:
             Option("aspect"): asked.aspect is not None,
             Option("keep_size", False): asked.keep_size is False,
         }
-        reason: Part = Option("keep_size") if asked.mask is None else "a mask"
+        reason: Part = Option("extend" if asked.extend else "keep_size")
+        reason = reason if asked.mask is None else "a mask"
         for option in (option for option, is_overruled in overruled.items() if is_overruled):
             yield Message("With ", reason, f" the result has {own}, so ", option, " has no effect.")
     elif request.size not in (None, grid.pixels(stride)):

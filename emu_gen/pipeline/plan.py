@@ -71,8 +71,13 @@ class Plan:
         return self.request.window if isinstance(self.request.window, int) else None
 
     @property
+    def shown(self) -> list[ImageSegment | Unencoded]:
+        """The references that are in the prompt."""
+        return [] if self.request.is_redo else self.references
+
+    @property
     def lengths(self) -> Lengths:
-        grids = [one.grid for one in self.references]
+        grids = [one.grid for one in self.shown]
         return _lengths(self.prompt, grids, self.guidance, self.rules)
 
     @property
@@ -89,7 +94,7 @@ class Plan:
         o = self.request.options()
         fixed = self.canvas.fixed_codes(images[0]) if self.canvas else ()
         return JobSpec(
-            self.prompt.with_images(write(images, self.checkpoint.vocabulary)),
+            self.prompt.with_images(write(images[: len(self.shown)], self.checkpoint.vocabulary)),
             replace(self.rules, fixed_codes=fixed),
             o["seed"],
             self.guidance,
@@ -114,12 +119,14 @@ def make_plan(
     task, stride = request.task, checkpoint.vq_config.stride
     given = with_defaults(request.options() | {"images": request.images}, check_options(defaults))
     options = resolve(given, checkpoint)
-    if request.mask is not None or request.keep_size:
-        options |= {"keep_size": True, "size": None, "aspect": None}
-    resolved, area = replace(request, **options).seeded(), options["area"]
     read, canvas, said = references.read_inputs(request, max_pixels)
     notes: list[str] = [*said]
     pictures = [one.picture for one in read]
+    options |= _canvas_options(request, options, canvas)
+    resolved, area = replace(request, **options).seeded(), options["area"]
+    if canvas and resolved.mask_padding is not None:
+        canvas = canvas.cropped(resolved.mask_padding, area)
+        pictures[0] = pictures[0] if isinstance(pictures[0], Encoded) else canvas.view(pictures[0])
     prepared = [
         references.prepare(one, area, stride, vq, "area" not in given, notes.append)
         for one in pictures
@@ -145,6 +152,23 @@ def resolve(given: Mapping[str, Any], checkpoint: Checkpoint) -> dict[str, Any]:
     makers = check_options(checkpoint.family.tasks[task])
     stack = settings.defaults_for(task), makers, {"window": "auto"}
     return with_defaults(given, *stack) | ({"max_images": 1} if task in SINGLE_IMAGE else {})
+
+
+def _canvas_options(
+    request: Request, options: Mapping[str, Any], canvas: Canvas | None
+) -> dict[str, Any]:
+    """The options that the first reference settles, where the result keeps its size."""
+    settled: dict[str, Any] = {"mask_padding": None}
+    if canvas is not None:
+        settled |= {"keep_size": True, "size": None, "aspect": None}
+    if canvas is not None and request.is_redo:  # Its prompt is for the whole picture, at its size.
+        settled["area"] = request.area or canvas.size[0] * canvas.size[1]
+    elif request.is_blended and isinstance(request.images[0], Encoded):
+        # Codes show the whole picture, unless the request that comes with them says otherwise.
+        settled["mask_padding"] = request.options().get("mask_padding", "all")
+    elif request.is_blended:
+        settled["mask_padding"] = options.get("mask_padding", "auto")
+    return settled
 
 
 def lag_in(options: Mapping[str, Any]) -> int | None:
@@ -204,7 +228,7 @@ def prompt_for(request: Request, checkpoint: Checkpoint) -> Prompt:
     if checkpoint.settings.words:
         text, negative = " ".join(plain_words(text)), " ".join(plain_words(negative))
     tokenizer, vocabulary = checkpoint.tokenizer, checkpoint.vocabulary
-    has_images = bool(request.images)
+    has_images = bool(request.images) and not request.is_redo
     return checkpoint.family.prompt(tokenizer, vocabulary, request.task, text, negative, has_images)
 
 

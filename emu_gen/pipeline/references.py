@@ -9,11 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from PIL import ImageOps
 from PIL.Image import Image, Resampling
 
 from emu_gen.errors import InputError, OptionError
 from emu_gen.media import masks
 from emu_gen.media.metadata import digest_of, reference_key, stored_codes
+from emu_gen.media.originals import open_original
 from emu_gen.media.pictures import (
     PictureError,
     PictureInput,
@@ -23,7 +25,7 @@ from emu_gen.media.pictures import (
     read_file,
 )
 from emu_gen.messages import Message, Option
-from emu_gen.pipeline.canvas import Canvas
+from emu_gen.pipeline.canvas import Canvas, border_for
 from emu_gen.request import MAX_REFERENCES, Encoded, Reference, Request
 from emu_gen.sizes import Grid, check_sides, grid_for_reference
 from emu_gen.stream.parser import ImageSegment
@@ -54,6 +56,8 @@ class ReadReference(NamedTuple):
     picture: Image | Encoded  # It may be cached, so the caller must not alter it.
     origin: Origin
     notes: tuple[Message, ...] = ()
+    original: Image | None = None  # See `open_original`. It is there if the result keeps its size.
+    losses: tuple[Message, ...] = ()  # of the original
 
 
 class Inputs(NamedTuple):
@@ -64,57 +68,82 @@ class Inputs(NamedTuple):
 
 def read_inputs(request: Request, max_pixels: int | None = None) -> Inputs:
     """A reference above `max_pixels` is shrunk, unless the result is to keep its size."""
-    keeps_size = request.mask is not None or request.keep_size
     read = [
-        read_reference(one, index, None if keeps_size and index == 0 else max_pixels)
+        read_reference(one, index, max_pixels, is_kept=request.keeps_size and index == 0)
         for index, one in enumerate(request.images)
     ]
     notes = [note for one in read for note in one.notes]
     if request.mask_mode and request.mask is None:
         notes.append(Message("There is no mask, so ", Option("mask_mode"), " has no effect."))
-    canvas = _canvas(request, read[0].picture, notes.append) if keeps_size else None
+    canvas = _canvas(request, read[0], notes) if request.keeps_size else None
     return Inputs(read, canvas, notes)
 
 
-def read_reference(source: Reference, index: int, max_pixels: int | None = None) -> ReadReference:
-    """`index` counts the request's references from 0."""
+def read_reference(
+    source: Reference, index: int, max_pixels: int | None = None, is_kept: bool = False
+) -> ReadReference:
+    """`index` counts the request's references from 0. One that `is_kept` is read whole."""
     if isinstance(source, Encoded):
         return ReadReference(source, Origin(source.digest))
     name = name_of(source, f"image {index + 1}")
     try:
-        return _once(source, _read_picture, name, max_pixels)
+        return _once(source, _read_picture, name, None if is_kept else max_pixels, is_kept)
     except PictureError as error:
         raise PictureError(name, error.fault, index) from error.__cause__
 
 
-def _read_picture(source: PictureInput, name: str, max_pixels: int | None) -> ReadReference:
+def _read_picture(
+    source: PictureInput, name: str, max_pixels: int | None, is_kept: bool
+) -> ReadReference:
     notes: list[Message] = []
-    picture = open_picture(source, max_pixels, name=name, note=notes.append)
+    if is_kept:
+        picture, original, losses = open_original(source, name, notes.append)
+    else:
+        picture = open_picture(source, max_pixels, name=name, note=notes.append)
+        original, losses = None, []
     key = reference_key(picture)
-    return ReadReference(picture, Origin(digest_of(key), key), tuple(notes))
+    origin = Origin(digest_of(key), key)
+    return ReadReference(picture, origin, tuple(notes), original, tuple(losses))
 
 
-def _canvas(request: Request, first: Image | Encoded, note: TakesNotes) -> Canvas:
-    if isinstance(first, Encoded):
-        if first.picture is None:
-            raise OptionError(
-                "keep_size" if request.mask is None else "mask",
-                "needs the first reference itself, and only its codes are stored. Give it with ",
-                Option("images"),
-                ".",
-            )
-        first = open_picture(first.picture, note=note)
-    if request.mask is None:
-        return Canvas(first.size)
-    # A picture that is its own mask is being extended, or has a hole.
-    is_own_mask = request.mask_mode is None and request.mask == request.images[0]
-    name = name_of(request.mask, masks.UNNAMED)
+def _canvas(request: Request, first: ReadReference, notes: list[Message]) -> Canvas:
+    picture, original, losses = first.picture, first.original, first.losses
+    if isinstance(picture, Encoded):
+        picture, original = _stand_in(request, picture, notes.append)
+    assert original is not None
+    notes += losses if request.is_blended else ()
+    mask = None if request.mask is None else _mask(request, request.mask, picture, notes.append)
+    return Canvas(original, mask, border_for(request.extend, picture.size))
+
+
+def _stand_in(request: Request, first: Encoded, note: TakesNotes) -> tuple[Image, Image]:
+    """For a reference in codes: an earlier result, as `open_original` gives it, less its border."""
+    if first.picture is None or isinstance(request.extend, str):
+        raise OptionError(
+            "extend" if request.extend else "keep_size" if request.mask is None else "mask",
+            "needs the first reference itself, and only its codes are stored. Give it with ",
+            Option("images"),
+            ".",
+        )
+    picture, original, _ = open_original(first.picture, name_of(first.picture), note)
+    if request.extend is None:
+        return picture, original
+    left, top, right, bottom = request.extend
+    if left + right >= picture.width or top + bottom >= picture.height:
+        raise OptionError("extend", "is larger than the picture that comes with the codes")
+    return ImageOps.crop(picture, request.extend), ImageOps.crop(original, request.extend)
+
+
+def _mask(request: Request, given: PictureInput, source: Image, note: TakesNotes) -> Image:
+    # A picture that is its own mask has a hole, or a transparent border.
+    is_own_mask = request.mask_mode is None and given == request.images[0]
+    name = name_of(given, masks.UNNAMED)
     try:
-        file = _once(request.mask, read_file) if isinstance(request.mask, Path) else request.mask
+        file = _once(given, read_file) if isinstance(given, Path) else given
     except InputError as error:
         raise OptionError("mask", error.message) from None
     mode = masks.openai_mode(file, name) if is_own_mask else request.mask_mode
-    return Canvas(first.size, first, masks.read_mask(file, first, mode, name=name, note=note))
+    return masks.read_mask(file, source, mode, name=name, note=note)
 
 
 def _once(source: PictureInput, reader: Callable[..., T], *arguments: Any) -> T:

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
 from emu_gen.media.masks import openai_mode
-from emu_gen.media.metadata import lossy_mask_note
+from emu_gen.media.metadata import lossy_mask_notes
 from emu_gen.pipeline import Plan
 from emu_gen.request import Request as ModelRequest
 from emu_gen.server import answers, images, schemas
@@ -26,7 +26,7 @@ from emu_gen.server.images import ApiCall
 from emu_gen.server.inspection import inspect_picture
 from emu_gen.server.middleware import GuardMiddleware
 from emu_gen.server.openapi import openapi_document
-from emu_gen.server.planning import RequestPlanner, keeps_size, kept_pixels
+from emu_gen.server.planning import RequestPlanner, kept_pixels
 from emu_gen.server.replies import (
     HandlerResponse,
     json_reply,
@@ -138,10 +138,10 @@ class PostHandlers:
     async def _plans(
         self, task: str | None, body: RequestBody, options: ApiOptions, held: ExitStack
     ) -> list[Plan]:
-        fields = options.request | {"mask": body.mask}
+        fields: dict[str, Any] = options.request | {"mask": body.mask}
         defaults = self.planner.defaults if options.server_defaults else {}
         request = ModelRequest(**fields, images=tuple(body.references))
-        if keeps_size(request):
+        if request.keeps_size:
             pixels = await self.planner.read(kept_pixels, request)
             held.enter_context(self.uploads.keeping(pixels, options.n))
         if task and body.mask is not None and options.request.get("mask_mode") is None:
@@ -168,6 +168,7 @@ class PostHandlers:
             raise bad_field("mask", "goes to /v1/images/edits", "unknown_parameter")
         if task == "x2i" and not body.references:
             raise bad_field("image", "is required", "missing_required_parameter")
-        if body.mask is not None and options.output_format != "png":
-            options.notes.append(lossy_mask_note(f"The format {options.output_format}"))
+        if body.mask is not None or "extend" in options.request:
+            format = options.output_format
+            options.notes += lossy_mask_notes(format, f"The format {format}")
         return options

@@ -59,6 +59,7 @@ class ApiOptions(ApiFields):
 
     request: dict[str, Any]  # the arguments for `Request`
     notes: list[str]
+    opaque: bool  # whether the caller wants no transparency, even where the source has some
 
 
 # Hints that clients send for other models. Each has the values that ask for what we do anyway, and
@@ -98,7 +99,7 @@ def route_fields(task: str | None) -> dict[str, str]:
     """
     without = ["images", "mask"]
     without += ["task", "max_images", "previews", "tokens"] if task else ["response_format"]
-    without += ["keep_size", "mask_mode"] if task == "t2i" else []
+    without += ["keep_size", "mask_mode", "mask_padding", "extend"] if task == "t2i" else []
     ours = ("prompt", *declared(Request), *ApiFields.model_fields)
     names = {name: name for name in ours} | aliases_of(Request)
     return {name: own for name, own in names.items() if own not in without}
@@ -111,7 +112,8 @@ def read_fields(
     given, hints = _known_fields(fields, route_fields(task))
     request = given if task else {"task": "story", "stream": True, **given}
     own = {name: request.pop(name) for name in ApiFields.model_fields if name in request}
-    options = ApiOptions(**own, request=request, notes=hints)
+    opaque = str(fields.get("background")).strip().lower() == "opaque"
+    options = ApiOptions(**own, request=request, notes=hints, opaque=opaque)
     notes = options.notes
     notes += _model_notes(options.model or model, model)
     _settle_request(options)
@@ -119,8 +121,9 @@ def read_fields(
         raise bad_field("stream", "this route always streams", "unsupported_value")
     if options.partial_images and not options.stream:
         raise bad_field("partial_images", "needs stream to be true")
-    if options.output_format == "png" and options.output_compression not in (None, 100):
-        raise bad_field("output_compression", "applies to jpeg and webp. A png loses nothing.")
+    if options.output_format in ("png", "tiff") and options.output_compression not in (None, 100):
+        cause = f"applies to jpeg and webp. A {options.output_format} loses nothing."
+        raise bad_field("output_compression", cause)
     if options.response_format == "url" and options.stream:
         notes.append("Events always hold b64_json, so response_format has no effect.")
     if "metadata" in own and options.metadata and not metadata:

@@ -34,7 +34,7 @@ class ApiCall:
     def usage(self, results: Sequence[Result]) -> schemas.Usage:
         """Token counts in OpenAI's format. An image counts with its header and row ends."""
         read = self.plan.lengths.prompts[0]
-        seen = sum(reference.grid.tokens for reference in self.plan.references)
+        seen = sum(reference.grid.tokens for reference in self.plan.shown)
         written = sum(len(result.tokens) for result in results)
         drawn = sum(settings.grid.tokens for result in results for settings in result.settings)
         return {
@@ -51,8 +51,9 @@ def likelihoods(result: Result) -> schemas.Likelihoods:
 
 
 def _format_of(image: Image, options: ApiOptions) -> schemas.ImageFormat:
+    is_opaque = options.opaque or options.output_format == "jpeg" or not image.has_transparency_data
     return {
-        "background": "opaque",
+        "background": "opaque" if is_opaque else "transparent",
         "output_format": options.output_format,
         "quality": "high",
         "size": f"{image.width}x{image.height}",

@@ -12,7 +12,9 @@ from emu_gen.errors import InputError
 from emu_gen.media.pictures import LARGE_PICTURE, opened
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.pipeline import Pipeline, Plan
+from emu_gen.pipeline.canvas import border_for
 from emu_gen.pipeline.plan import usual_outline
+from emu_gen.pipeline.references import read_reference
 from emu_gen.pipeline.sizing import find_model, size_for
 from emu_gen.request import Encoded, Request
 from emu_gen.server.errors import bad_field
@@ -80,25 +82,31 @@ class RequestPlanner:
     def _plan(self, request: Request, defaults: Mapping[str, Any]) -> Plan:
         plan = self.pipeline.plan(request, LARGE_PICTURE, defaults)
         # The plan holds its own copies, so the uploads can be freed while it waits.
-        emptied = replace(plan.request, images=(b"",) * len(request.images), mask=None)
+        mask = None if request.mask is None else b""
+        emptied = replace(plan.request, images=(b"",) * len(request.images), mask=mask)
         return replace(plan, request=emptied)
 
 
-def keeps_size(request: Request) -> bool:
-    return request.mask is not None or bool(request.keep_size)
-
-
 def kept_pixels(request: Request) -> int:
-    """The pixels of an edit that keeps its size, read from the header. Raises above the limit."""
-    source, mask = (pixels_in(_file_of(one)) for one in (request.images[0], request.mask))
-    for name, subject, pixels in (("image", "the first reference", source), ("mask", "it", mask)):
+    """The pixels of an edit that keeps its size, with any border. Raises above the limit."""
+    first = request.images[0]
+    source, mask = (pixels_in(_file_of(one)) for one in (first, request.mask))
+    result = source
+    if request.extend and isinstance(first, bytes) and 0 < source <= MAX_KEPT:
+        upright = read_reference(first, 0).picture  # The header's size may be turned.
+        assert not isinstance(upright, Encoded)
+        width, height = upright.size
+        left, top, right, bottom = border_for(request.extend, (width, height))
+        result = (left + width + right) * (top + height + bottom)
+    sizes = ("image", "the first reference", source), ("mask", "it", mask)
+    for name, subject, pixels in (*sizes, ("extend", "the result", result)):
         if pixels > MAX_KEPT:
             raise bad_field(
                 name,
                 f"{subject} has {pixels / 10**6:.1f} megapixels, and this server's limit for an "
                 f"edit that keeps its size is {MAX_KEPT // 10**6}. Scale it down.",
             )
-    return source
+    return result
 
 
 def _file_of(picture: object) -> bytes | None:

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from emu_gen.media.colours import flattened
 from emu_gen.media.metadata import Settings, picture_bytes
 from emu_gen.media.pictures import TakesNotes, ignore
 from emu_gen.server.fields import ApiOptions
@@ -38,7 +39,8 @@ async def encoded(
     def encode() -> str:
         compression, kept = options.output_compression, settings if options.metadata else None
         quality = {} if compression is None else {"quality": compression}
-        data = picture_bytes(image, options.output_format, kept, note=note, **quality)
+        shown = flattened(image) if options.opaque and image.has_transparency_data else image
+        data = picture_bytes(shown, options.output_format, kept, note=note, **quality)
         return base64.b64encode(data).decode()
 
     return await asyncio.to_thread(encode)

@@ -6,7 +6,7 @@ from pydantic import Field
 from typing_extensions import TypedDict  # Before Python 3.12, Pydantic cannot read typing's.
 
 Base64: TypeAlias = Annotated[str, Field(json_schema_extra={"contentEncoding": "base64"})]
-Format: TypeAlias = Literal["png", "jpeg", "webp"]
+Format: TypeAlias = Literal["png", "jpeg", "webp", "tiff"]
 
 
 class OptionReference(TypedDict):

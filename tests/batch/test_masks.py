@@ -1,3 +1,4 @@
+import json
 import re
 from pathlib import Path
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from emu_gen.media.metadata import read_settings
 from tests.batch.folders import manifest, write, write_picture, write_prompts, write_rows
 
 SIZE = (45, 30)
@@ -115,3 +117,46 @@ def test_an_ambiguous_mask_is_settled_by_a_flag_or_a_column(batch):
     assert changed_columns("out/00001.png", photo) == list(range(10, SIZE[0]))
     modes = [item["options"].get("mask_mode") for item in manifest("out")["items"]]
     assert modes == ["painted", "alpha", None]
+
+
+def test_a_folder_of_masks_is_paired_by_name(batch, forbid_loading):
+    photo = write_photo("photos/a.png")
+    write_photo("photos/Beach.tif")
+    Path("masks").mkdir()
+    write_mask("masks/a.png", 10)
+    write_mask("masks/beach.png", 20)
+    command = ("photos", "-o", "out", "--prompt", "a", "--area", 1024, "--format", "tiff")
+    batch(*command, "--mask", "masks", size=None)
+    assert changed_columns("out/a.tif", photo) == list(range(10))
+    assert changed_columns("out/Beach.tif", photo) == list(range(20))
+    assert ".tif" not in " ".join(re.findall('src="(.*?)"', Path("out/index.html").read_text()))
+    forbid_loading()
+    assert "own folder" in batch(*command, "--mask", "photos", status=2, size=None).err
+    for number in range(30):
+        write_photo(f"photos/new{number}.png")
+    error = batch(*command, "--mask", "masks", status=2, size=None).err
+    assert re.findall(r"new(\d+)\.png", error) == list(map(str, range(30)))
+
+
+def test_two_masks_of_one_name_are_refused(batch):
+    write_photo("photos/a.jpg")
+    Path("masks").mkdir()
+    for name in ("a.png", "a.tif"):
+        write_mask(f"masks/{name}", 10)
+    error = batch("photos", "-o", "out", "--prompt", "a", "--mask", "masks", status=2).err
+    assert "a.png and a.tif could each be the mask of a.jpg" in error
+
+
+def test_a_folder_of_the_first_release_goes_on_with_whole_pictures(batch):
+    write_photo("a.png", (300, 30))
+    write_mask("m.png", 10, (300, 30))
+    options = ("-o", "out", "--prompt", "a", "--image", "a.png", "--mask", "m.png", "--area", 1024)
+    batch(*options, size=None)
+    header = json.loads((path := Path("out/.emu-gen/batch.json")).read_text())
+    del header["mask_padding"]
+    path.write_text(json.dumps(header))
+    assert batch(*options, "-n", 2, size=None).report["made"] == 1
+    stored = [read_settings(f"out/{name}.png").request for name in ("00000", "00000_1")]
+    assert [one["mask_padding"] for one in stored] == ["auto", "all"]
+    batch(*options, "--seed", 99, size=None)  # This writes the header again.
+    assert read_settings("out/00000.png").request["mask_padding"] == "all"

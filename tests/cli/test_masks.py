@@ -107,3 +107,33 @@ def test_a_configs_mask_is_relative_to_it(capsys, model, monkeypatch):
 def test_a_bad_mask_is_named_before_the_model_is_looked_for(capsys, model, mask, cause):
     mask.save("mask.png")
     assert f"--mask: mask.png {cause}" in refuses(capsys, *MASKED, "--model", "./missing")
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("change", [("--mask", "mask.png"), ("--extend", "2:1")])
+def test_a_crop_or_a_border_replays_with_or_without_the_source(capsys, model, change, suffix):
+    photo(302, 200).save("large.png")
+    first = f"first.{suffix}"
+    command = *EDIT, "--image", "large.png", *change, *model, "-o", first
+    for embedding, source in (((), ("--image", "large.png")), (("--embed-references",), ())):
+        said = succeeds(capsys, *command, *embedding).err
+        assert ("The model sees the" in said) == ("--mask" in change) and "lossy" not in said
+        succeeds(capsys, "edit", "--from", first, *source, *model, "-o", "again.png")
+        assert same("again.png", first)
+    for option in (("--mask-padding", 5), ("--area", "32x32"), ("--extend", "3:1")):
+        assert "--image" in refuses(capsys, "edit", "--from", first, *option, *model)
+
+
+@pytest.mark.parametrize("name", ["drawn.png", "drawn.jpg"])
+def test_a_part_of_a_drawing_is_drawn_again(capsys, model, name):
+    succeeds(capsys, "generate", "a fox", "--size", "144x96", "--seed", 1, *model, "-o", name)
+    box_mask((144, 96), (10, 10, 40, 40)).save("mask.png")
+    redo = "generate", "--mask", "mask.png", *model
+    report = reports(capsys, *redo, "--from", name, "--seed", 2, "-o", "redone.png")
+    assert report["images"][0]["grid"] == [6, 9] and report["notes"] == []
+    succeeds(capsys, *redo, "--from", "redone.png", "--seed", 3, "-o", "twice.png")
+    for pair in ((name, "redone.png"), ("redone.png", "twice.png")):
+        assert Image.fromarray(changed(*map(Image.open, pair))).getbbox() == (10, 10, 40, 40)
+    succeeds(capsys, "generate", "--from", "redone.png", "--image", name, *model, "-o", "again.png")
+    assert same("again.png", "redone.png")
+    assert "--image" in refuses(capsys, "edit", "--from", name, "--mask", "mask.png", *model)

@@ -102,9 +102,10 @@ def test_a_replay_embeds_nothing_unless_it_is_asked_itself(capsys, model):
 
 
 def test_a_masked_edit_of_format_version_1_replays_alone(capsys, model):
-    succeeds(capsys, *EDIT, "--mask", "mask.png", "--embed-references", *model, "-o", "out.png")
+    as_then = "--mask-padding", "all", "--embed-references"
+    succeeds(capsys, *EDIT, "--mask", "mask.png", *as_then, *model, "-o", "out.png")
     record = json.loads(Image.open("out.png").info["emu-gen"]) | {"version": 1}
-    del record["references"][0]["digest"]
+    del record["references"][0]["digest"], record["request"]["mask_padding"]
     (chunks := PngImagePlugin.PngInfo()).add_text("emu-gen", json.dumps(record))
     Image.open("out.png").save("old.png", pnginfo=chunks)
     for flags in ((), ("--image", "photo.png")):

@@ -102,6 +102,21 @@ def test_keep_size(comfy, model):
     assert image.shape == (1, 50, 70, 3)
 
 
+def test_extending(comfy, model):
+    given = EDIT | {"options": f"extend=0,0,10,0, mask_padding=all, {EDIT['options']}"}
+    [image] = comfy.run("EmuEdit", model=model, image=PHOTOS[:1], **given)
+    assert image.shape == (1, 50, 80, 3) and torch.equal(image[:, :, :70], PHOTOS[:1])
+
+
+def test_a_part_of_a_picture_is_drawn_again(comfy, model):
+    mask = torch.zeros(50, 70)
+    mask[5:20, 10:30] = 1
+    [image] = comfy.run("EmuGenerate", model=model, image=PHOTOS[:1], mask=mask, **EDIT)
+    assert torch.equal((image != PHOTOS[:1]).any(dim=3)[0], mask > 0)
+    with pytest.raises(InputError, match="one image and one mask"):
+        comfy.run("EmuGenerate", model=model, mask=mask, **EDIT)
+
+
 def test_a_question_and_a_story(comfy, model, library):
     given = {"prompt": "why?", "seed": 1, "max_text_tokens": 6}
     [text] = comfy.run("EmuAsk", model=model, image=PHOTOS, options="area=1024", **given)

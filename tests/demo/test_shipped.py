@@ -40,6 +40,18 @@ def test_nine_in_ten_prompts_that_it_never_saw_are_right(demo):
     assert min(scores["draw"], scores["edit"], scores["mask"]) >= 0.9, scores
 
 
+@pytest.mark.slow
+def test_it_recolours_a_small_shape_in_twelve_megapixels(demo):
+    assert score.evaluate_small_masks(demo) >= 0.9
+
+
+def test_such_a_shape_is_lost_if_the_model_sees_the_whole_picture(demo):
+    [trial] = score.small_mask_trials(1)
+    assert trial.is_right(demo.generate(trial.request).images[0])
+    assert not trial.is_right(trial.request.images[0])
+    assert not trial.is_right(demo.generate(replace(trial.request, mask_padding="all")).images[0])
+
+
 def test_every_single_shape(demo):
     results = demo.generate_all(Request(str(drawing), seed=0) for drawing in prompts.SINGLES)
     for drawing, result in zip(prompts.SINGLES, results, strict=True):

@@ -122,9 +122,9 @@ def test_no_settings_means_no_trace_of_them(format):
 
 
 def test_other_formats_are_refused(tmp_path):
-    with pytest.raises(InputError, match=r"a\.gif.*\.png, \.jpg or \.webp"):
+    with pytest.raises(InputError, match=r"a\.gif.*\.png, \.jpg, \.webp or \.tif"):
         format_for(tmp_path / "a.gif")
-    with pytest.raises(InputError, match="png, jpeg or webp"):
+    with pytest.raises(InputError, match="png, jpeg, webp or tiff"):
         picture_bytes(PICTURE, "gif", None)
 
 

@@ -26,7 +26,9 @@ def pipeline(request):
 
 
 def test_only_the_grown_mask_is_sampled_and_only_the_mask_changes(pipeline):
-    result = pipeline.generate(replace(REQUEST, window=1, embed_references=True))
+    result = pipeline.generate(
+        replace(REQUEST, window=1, embed_references=True, mask_padding="all")
+    )
     [settings], [image] = result.settings, result.images
     differs = np.not_equal(settings.codes, settings.references[0].codes).reshape(8, 12)
     assert not differs[~GROWN].any() and differs[GROWN].mean() > 0.8

@@ -1,6 +1,7 @@
 """`mask` and `keep_size` over HTTP, and what they may take of the server's memory."""
 
 import base64
+import io
 
 import numpy as np
 import openai
@@ -8,9 +9,11 @@ import pytest
 from PIL import Image, ImageChops
 
 from emu_gen.media.metadata import read_settings
+from emu_gen.media.originals import kept_exif
 from emu_gen.server import inspection, planning, uploads
 from tests.cli.commands import refuses, succeeds
 from tests.photos import box_mask, changed, photo
+from tests.pipeline.test_photographs import FILES
 from tests.server.servers import (
     ANSWER,
     EDIT,
@@ -153,3 +156,38 @@ def test_a_served_edit_holds_only_digests_which_inspect_can_match(server, monkey
         assert not stored.references[0].codes and (stored.mask is None or stored.mask.is_encrypted)
         settings = server.call(INSPECT, {"image": data_url(data)}).json["settings"]
         assert settings["reference_digests"] == [source[digest]]
+
+
+@pytest.mark.parametrize("kind", ["wide gamut with alpha", "wide gamut", "16-bit TIFF", "CMYK"])
+def test_the_command_keeps_the_same_file_through_a_server(server, pipeline, capsys, tmp_path, kind):
+    (source := tmp_path / "source").write_bytes(FILES[kind])
+    edit = "edit", "a", "--seed", 1, "--server", server.url, "--image", source
+    succeeds(capsys, *edit, "--extend", "0,0,20,0", "-o", out := tmp_path / "out.tif")
+    [wanted] = library_result(pipeline, "a", images=[source], extend="0,0,20,0", seed=1).images
+    found = Image.open(out)
+    assert kept_exif(found).tobytes() == kept_exif(wanted).tobytes()
+    assert (found.mode, found.tobytes()) == (Image.open(source).mode, wanted.tobytes())
+    assert found.info.get("icc_profile") == wanted.info.get("icc_profile")
+
+
+def test_transparency_stays_unless_the_caller_wants_an_opaque_background(server):
+    body = BODY | {"image": data_url(FILES["alpha"]), "extend": "2:1"}
+    for asked, background, mode in (("auto", "transparent", "RGBA"), ("opaque", "opaque", "RGB")):
+        reply = server.call(EDIT, body | {"background": asked}).json
+        image = Image.open(io.BytesIO(base64.b64decode(reply["data"][0]["b64_json"])))
+        assert (reply["background"], image.mode, reply["size"]) == (background, mode, "400x200")
+
+
+def test_a_border_counts_towards_the_limit_of_pixels(server):
+    error = server.call(EDIT, BODY | {"extend": [0, 0, 9000, 9000]}).error
+    assert error["param"] == "extend" and "83.3 megapixels" in error["message"]
+
+
+def test_a_part_of_a_drawing_is_drawn_again_through_a_server(server, capsys, tmp_path):
+    first, again, mask = (tmp_path / f"{name}.png" for name in ("first", "again", "mask"))
+    succeeds(capsys, "generate", "a", "--size", "96x64", "--server", server.url, "-o", first)
+    box_mask((96, 64), (10, 10, 40, 40)).save(mask)
+    redo = "generate", "--from", first, "--mask", mask, "--seed", 2
+    succeeds(capsys, *redo, "--server", server.url, "-o", again)
+    differs = changed(Image.open(again), Image.open(first))
+    assert Image.fromarray(differs).getbbox() == (10, 10, 40, 40)

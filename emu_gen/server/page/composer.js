@@ -103,7 +103,7 @@ function showTask() {
 export function textOf(name, value) {
   const side = Math.sqrt(Number(value));
   if (name === "area" && Number.isInteger(side)) return `${side}x${side}`;
-  return Array.isArray(value) ? value.join("x") : String(value);
+  return Array.isArray(value) ? value.join(name === "extend" ? "," : "x") : String(value);
 }
 
 /**

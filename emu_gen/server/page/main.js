@@ -7,16 +7,22 @@ import { showFieldError } from "./field-errors.js";
 import { openGallery } from "./gallery.js";
 import { receivePictures } from "./incoming.js";
 import { connect, refreshModel } from "./model.js";
+import { setUpRedo } from "./redo.js";
 import { askForReferences, finishedReferences, restoreReferences } from "./references.js";
 import { run } from "./run.js";
 import { reuseFile } from "./settings.js";
 import { beginRequest, endRequest, setStatus, showFailure } from "./stage.js";
 import { controlFor, explain } from "./wording.js";
 
+/** @import { Reference } from "./types.js" */
+
 let running = false;
 
-/** @param {Record<string, string>} fields */
-async function start(fields) {
+/**
+ * @param {Record<string, string>} fields
+ * @param {Reference[]} [given] In place of the form's references.
+ */
+async function start(fields, given) {
   const controller = new AbortController();
   const { signal } = controller;
   /** @type {Promise<never>} */
@@ -24,7 +30,7 @@ async function start(fields) {
   running = true;
   beginRequest(fields.prompt ?? "", () => controller.abort());
   try {
-    const reading = fields.task === "t2i" ? [] : finishedReferences();
+    const reading = given ?? (fields.task === "t2i" ? [] : finishedReferences());
     // Asking for the model first finds a dead connection sooner than an upload could.
     const ready = Promise.all([reading, refreshModel()]);
     const [references, { limits }] = await Promise.race([ready, stopped]);
@@ -55,6 +61,7 @@ byId("composer", HTMLFormElement).onsubmit = (event) => {
     report(error);
   }
 };
+setUpRedo({ isBusy: () => running, start: ({ fields, references }) => start(fields, references) });
 receivePictures(
   async (files) => addReferences(files),
   ([file]) => file && reuseFile(file),

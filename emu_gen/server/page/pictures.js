@@ -46,7 +46,8 @@ export async function thumbnailOf(file) {
   const scale = Math.min(1, THUMBNAIL_SIDE / Math.max(picture.width, picture.height));
   const canvas = blankCanvas(picture.width * scale, picture.height * scale);
   const context = contextOf(canvas);
-  context.imageSmoothingQuality = "high";
+  Object.assign(context, { imageSmoothingQuality: "high", fillStyle: "white" });
+  context.fillRect(0, 0, canvas.width, canvas.height); // A JPEG would make transparency black.
   context.drawImage(picture, 0, 0, canvas.width, canvas.height);
   return canvasFile(canvas, "jpeg");
 }

@@ -20,7 +20,7 @@ async function bodyOf({ fields, references }) {
   for (const [name, value] of Object.entries(fields)) body.append(name, value);
   body.append("previews", "true");
   for (const { file } of references) body.append("image[]", file);
-  const mask = fields.task === "x2i" && references[0]?.mask;
+  const mask = ["x2i", "t2i"].includes(fields.task ?? "") && references[0]?.mask;
   if (mask) body.append("mask", await maskForApi(mask));
   checkUpload(bytesOf(body));
   return body;

@@ -29,7 +29,7 @@ export function listSettings(work) {
     Model: model,
     Adapters: adapterNames(settings?.adapters ?? []),
     References: draft.references.map(({ name }) => name).join(", "),
-    Mask: task === "x2i" && draft.references[0]?.mask ? "painted" : "",
+    Mask: isSinglePicture(work) && draft.references[0]?.mask ? "painted" : "",
     ...options,
     ...(isSinglePicture(work) && { max_images: null }),
   };
@@ -54,6 +54,7 @@ function differences(settings, now, unset) {
   const found = unset.map((name) =>
     request[name] == null ? `no “${labelFor(name)}”` : `${name} ${textOf(name, request[name])}`,
   );
+  if (request.task === "t2i" && settings.references) found.push("a part of an earlier picture");
   if (model && model !== now.id) found.push(`the model ${model}`);
   if (effect(adapters) !== effect(now.adapters)) {
     found.push(adapters.length ? `the adapters ${adapterNames(adapters)}` : "no adapter");
@@ -77,6 +78,7 @@ function load(settings) {
   // A result that names no lag was made with none.
   request.lag ??= "off";
   defaults.lag ??= "off";
+  defaults.mask_padding = request.mask_padding == null ? null : (defaults.mask_padding ?? "auto");
   // Beside a size, the area applies only to references.
   if (!request.area || (request.size && !settings.references)) request.area = defaults.area;
   const differing = Object.keys({ ...defaults, ...request }).filter(

@@ -4,6 +4,7 @@ import { addReferences, editPicture, offers } from "./composer.js";
 import { openDialog } from "./dialogs.js";
 import { button, element, urlOf } from "./dom.js";
 import { download, pageFile, passage, pictureFile, shareablePicture } from "./download.js";
+import { redoPart } from "./redo.js";
 import { reuseWork } from "./settings.js";
 import { caveats, isSinglePicture } from "./wording.js";
 
@@ -139,10 +140,12 @@ export class WorkView {
     const frame = element("div", { className: "frame" }, image);
     frame.style.setProperty("--ratio", `${part.width / part.height}`);
     const file = () => pictureFile(work, part);
-    const source = work.draft.fields.task === "x2i" && work.draft.references[0];
+    // An extended picture does not line up with its source.
+    const source = isSinglePicture(work) && !work.draft.fields.extend && work.draft.references[0];
     const buttons = [
       source && compareButton(frame, source),
       offers("x2i") && formButton("edit", "Edit this", () => editPicture(file())),
+      isSinglePicture(work) && formButton("brush", "Redo a part", () => redoPart(work, file())),
       offers("x2i") && formButton("add", "Add as reference", () => addReferences([file()])),
       button("download", "Download", async () => download(await shareablePicture(work, part))),
     ].flatMap((one) => one || []);

@@ -16,6 +16,7 @@ from tests.server.page.browser import (
     FIREFOX,
     PHONE,
     RED,
+    cards,
     choose_files,
     downloaded,
     drop,
@@ -218,3 +219,32 @@ def test_the_whole_mask_editor_is_in_view_on_a_small_phone(page, window):
         expect(page.locator(part)).to_be_in_viewport(ratio=0.99)
     box = page.locator("#mask-canvas").bounding_box()
     assert box["width"] / box["height"] == pytest.approx(90 / 160, abs=0.01)
+
+
+def test_a_part_of_a_drawing_is_drawn_again(page):
+    make(page, "a fox")
+    first = Image.open(downloaded(page)[1])
+    press(page, "Redo a part")
+    page.locator("#mask-canvas").click()
+    press(page, "Done")
+    expect(cards(page)).to_have_count(2)
+    again = Image.open(downloaded(page)[1])
+    assert 0 < changed(again, first).mean() < 0.02
+    request = read_settings(again).request
+    assert (request["task"], request["prompt"]) == ("t2i", "a fox")
+
+
+def test_an_extended_picture_opens_as_a_masked_edit(page):
+    paste(page, "red.tif", RED)
+    field(page, "Extend").fill("2:1")
+    make(page, "a fox")
+    first = Image.open(downloaded(page)[1])
+    assert first.size == (100, 50)
+    press(page, "Redo a part")
+    page.locator("#mask-canvas").click()
+    press(page, "Done")
+    expect(page.get_by_alt_text("Its mask")).to_be_visible()
+    expect(field(page, "Extend")).to_have_value("")
+    press(page, "Start")
+    expect(cards(page)).to_have_count(2)
+    assert 0 < changed(Image.open(downloaded(page)[1]), first).mean() < 0.03
