@@ -29,7 +29,7 @@ from emu_gen.stream.wavefront import feeding_passes
 PROMPTS = ("a red fox in deep snow", "a street market at night", "a poster that says OPEN")
 _CODES = 256  # scored a picture. Each keeps 0.5 MiB of the real model's scores in host memory
 _PICTURES = 100  # for each of the demo's scores
-_CHUNK = 512  # tokens a pass
+_CHUNK = 256  # tokens of a branch in a pass
 
 
 def kl_divergence(exact: Tensor, other: Tensor) -> float:
@@ -60,7 +60,8 @@ def divergences(options: ModelOptions, size: tuple[int, int] | None = None) -> I
 
     def logits(scheme: str | None) -> list[Tensor]:
         """With each kind of cache."""
-        model = load_model(checkpoint, replace(placement, quantize=scheme))
+        # The gains that loading folds for the int8 cache change nothing for the other.
+        model = load_model(checkpoint, replace(placement, quantize=scheme, kv_cache="int8"))
         forwards = (Forward(model, replace(placement, kv_cache=cache)) for cache in (None, "int8"))
         return [
             torch.cat([guided_logits(forward, checkpoint.vocabulary, *one) for one in drawn])
@@ -91,21 +92,35 @@ def guided_logits(
     # Counted from the end, where the branches agree. A code is drawn after the token before it.
     places = [n - len(image) - 1 for n, token in enumerate(image) if token >= vocabulary.first_code]
     places = places[:: max(1, len(places) // _CODES)]
-    conditional = _hidden(forward, [*spec.prompt.conditional, *tokens], passes)[places]
-    unconditional = _hidden(forward, [*spec.prompt.unconditional, *image], passes)[places]
+    prefixes = [*spec.prompt.conditional, *tokens[: -len(image)]], spec.prompt.unconditional
+    conditional, unconditional = _hidden(forward, prefixes, image, passes)[:, places]
     guided = unconditional + spec.guidance * (conditional - unconditional)
     return forward.model.code_logits(guided).cpu()
 
 
-def _hidden(forward: Forward, tokens: Sequence[int], passes: Sequence[int]) -> Tensor:
-    """The last tokens are fed in the order of their `passes`, which decides what they see."""
-    forward.reserve(1 + len(tokens))
-    order = torch.tensor([0] * (len(tokens) - len(passes)) + [*passes]).argsort(stable=True)
-    feeds = (
-        Feed([tokens[n] for n in chunk], 1, index * _CHUNK, chunk.tolist())
-        for index, chunk in enumerate(order.split(_CHUNK))
-    )
-    return torch.cat([forward([feed]) for feed in feeds])[order.argsort()]
+def _hidden(
+    forward: Forward, prefixes: Sequence[Sequence[int]], image: Sequence[int], passes: Sequence[int]
+) -> Tensor:
+    """[2, the image's tokens, width]. The branches receive the image in pairs, as in the engine.
+
+    Its last tokens are fed in the order of their `passes`, which decides what they see.
+    """
+    order = torch.tensor([0] * (len(image) - len(passes)) + [*passes]).argsort(stable=True)
+    room = max(map(len, prefixes)) + len(image)
+    starts, chunks = (1, 1 + room), []
+    forward.reserve(1 + 2 * room)
+    for prefix, start in zip(prefixes, starts, strict=True):
+        for n in range(0, len(prefix), _CHUNK):
+            forward([Feed(prefix[n : n + _CHUNK], start, n)])
+    for index, chunk in enumerate(order.split(_CHUNK)):
+        tokens = [image[n] for n in chunk]
+        first, second = (
+            Feed(tokens, start, length + index * _CHUNK, (chunk + length).tolist())
+            for start, length in zip(starts, map(len, prefixes), strict=True)
+        )
+        hidden = forward([first._replace(paired=range(len(tokens))), second])
+        chunks.append(hidden.unflatten(0, (2, -1)))
+    return torch.cat(chunks, dim=1)[:, order.argsort()]
 
 
 def demo_scores(device: str | None) -> Iterator[Figure]:

@@ -51,7 +51,11 @@ TARGETS = (
     Target("vq.memory.growth", "≤", 10),
     Target("vq.memory.search", "≤", 300),
     *(Target(f"score.{task}.float32", "≥", 90) for task in ("draw", "edit", "mask")),
-    Target("kl.language_model.int8", "≤", 0.01),
+    Target("smollm2.int8.unguided", "≤", 0.01),
+    *(
+        Target(f"smollm2.{scheme}.guidance5.lower_by", "≥", factor)
+        for scheme, factor in {"bfloat16": 2, "fp8": 3, "int8": 4, "int4_calibrated": 2}.items()
+    ),
 )
 
 

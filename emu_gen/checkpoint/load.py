@@ -14,7 +14,7 @@ from emu_gen.model import linear
 from emu_gen.model.lowbit.formats import Parts
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement
-from emu_gen.model.transformer import Transformer
+from emu_gen.model.transformer import Layer, Transformer
 from vq_decoder.codec import Codec
 
 # Takes our tensor's name and its parts, and returns the parts to use and the scheme they are in.
@@ -52,6 +52,10 @@ def load_model(
         merging.attach(checkpoint.adapters, model, reader, placement)
     if hollow := [name for name, tensor in model.named_buffers() if tensor.is_meta]:
         raise AssertionError(f"the layout has no place for {hollow}")
+    if placement.kv_cache == "int8":  # only now, since an adapter may have replaced a norm
+        for layer in model.modules():
+            if isinstance(layer, Layer):
+                layer.fold_key_gains()
     torch.cuda.empty_cache()
     return model.eval()
 

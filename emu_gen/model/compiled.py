@@ -20,6 +20,8 @@ class CompiledLayer:
     def __init__(self, autotune: bool) -> None:
         # Autotuning picks reductions by timing, so rounding would differ between runs.
         options = {} if autotune else {"deterministic": True}
+        # Splitting the search for a row's fp8 scale would cost two more launches a layer.
+        options["split_reductions"] = False
         self._before, self._after = (
             Compiled(half, autotune=autotune, options=options, logger="emu_gen")
             for half in LayerFunctions()

@@ -89,6 +89,18 @@ class Layer(nn.Module):
         gate, up = self.gate_up(normed, partners).chunk(2, dim=1)
         return x, self.down(nn.functional.silu(gate) * up, partners).contiguous()
 
+    def fold_key_gains(self) -> None:
+        """Moves the size of each large gain from the keys to the queries, and changes no score.
+
+        An int8 cache has one scale for a whole key, so one large channel would blur the others.
+        The factors are powers of two, which are exact, and equal for channels that rotate together.
+        """
+        sizes = self.k_norm.weight.float().abs().view(2, -1).amax(0)
+        ratios = (sizes / sizes.median()).nan_to_num(1, posinf=1).clamp(min=1)
+        factors = ratios.log2().round().exp2().repeat(2)
+        self.k_norm.weight = (self.k_norm.weight / factors).to(self.k_norm.weight.dtype)
+        self.q_norm.weight = (self.q_norm.weight * factors).to(self.q_norm.weight.dtype)
+
 
 class LayerFunctions(NamedTuple):
     """The code that runs a layer. It takes the layer as an argument, so one compile serves all."""

@@ -5,10 +5,13 @@ import pytest
 import torch
 
 from emu_gen.bench import lags, quality, real_weights
+from emu_gen.engine.forward import Forward
+from emu_gen.model.linear import Dense
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import make_plan
 from emu_gen.request import Request
+from tests.engines import CPU
 
 
 def test_kl_divergence_of_two_coins():
@@ -40,13 +43,40 @@ def test_fewer_bits_diverge_further(tiny, monkeypatch):
     assert kl["int8"] < kl["int4"] / 10
 
 
-def test_the_comparison_on_a_llama():
+@pytest.fixture(scope="module")
+def llama():
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=50, num_hidden_layers=2, **sizes)
-    kl = real_weights.compare(transformers.LlamaForCausalLM(config), torch.randint(50, (8, 32)))
-    assert kl["int8"] < kl["fp8"] < kl["int4"] < kl["plain int4"]
+    model = transformers.LlamaForCausalLM(config).requires_grad_(False)
+    for weight in model.model.layers.parameters():  # Trained matrices have columns of many sizes.
+        weight *= (torch.randn(weight.shape[-1]) / 2).exp()
+    return model
+
+
+def examples(count, seed):
+    """The prompts differ in one token."""
+    rows = torch.randint(50, (count, 32), generator=torch.Generator().manual_seed(seed)).tolist()
+    return [real_weights.Example(row[:8], row[:7], row[8:]) for row in rows]
+
+
+def test_our_transformer_gives_a_llamas_hidden_states(llama):
+    linears = {name: Dense(one) for name, one in real_weights._fused_weights(llama).items()}
+    forward = Forward(real_weights._transformer(llama, linears, CPU), CPU)
+    both = examples(2, seed=0)
+    for branch, states in enumerate(real_weights.answer_states(forward, both)):
+        ids = torch.tensor([one[branch] + one.answer for one in both])
+        expected = llama.model(ids).last_hidden_state[:, -24:].flatten(0, 1)
+        torch.testing.assert_close(states, expected, atol=1e-4, rtol=0)
+
+
+def test_the_comparison_on_a_llama(llama):
+    kl = dict(real_weights.compare(llama, examples(8, seed=0), examples(16, seed=1)))
+    order = [kl[scheme].unguided for scheme in ("int8", "fp8", "int4", "plain_int4")]
+    assert order == sorted(order)
+    for scheme in ("bfloat16", "fp8", "int8", "int4_calibrated"):
+        assert kl[scheme].unguided < kl[scheme].guided < kl[scheme].simple, scheme
 
 
 @pytest.mark.slow
