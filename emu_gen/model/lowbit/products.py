@@ -67,9 +67,9 @@ def by_difference(multiply: Callable[[Tensor], Tensor], x: Tensor, partners: Ten
     Guidance multiplies an error that differs between the branches, and hardly one that they share.
     This way they share the rounding of u, and that of the difference is as small as the difference.
     """
-    is_paired = (partners != UNPAIRED)[:, None]
-    product = multiply(torch.where(is_paired, x - x[partners], x))
-    return torch.where(is_paired, product + product[partners], product)
+    is_alone = (partners == UNPAIRED)[:, None]
+    product = multiply(x - x[partners].masked_fill_(is_alone, 0))
+    return product.add_(product[partners].masked_fill_(is_alone, 0))
 
 
 def _rounding_inputs(name: str, arrange: Arrange, multiply: Multiply) -> Product:
