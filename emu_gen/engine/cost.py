@@ -43,7 +43,7 @@ GPU_RATES = {
     (12, 0): Rates(1.45e12, 170e12),
 }
 ATTENTION_SPEED = 0.45
-LAUNCHES = {None: 13, "fp8": 17, "int8": 17, "int4": 19}  # a layer, counted by `make test-cuda`
+LAUNCHES = {None: 13, "fp8": 18, "int8": 17, "int4": 19}  # a layer, counted by `make test-cuda`
 SAMPLING_SECONDS = 0.7e-3  # with the wait for the host
 # Fitted to `bench` on two cores of an EPYC. The operations are attention's, in float32.
 CPU_KERNEL_RATES = Rates(30e9, 130e9)

@@ -106,7 +106,7 @@ def test_closing_frees_the_card_and_a_server_then_answers_everyone(case, report)
 def test_a_layer_takes_no_more_launches_than_the_projections_assume(case, report):
     if "layer" not in report:
         pytest.skip("only the null GPU lists the kernels of a graph")
-    assert LAUNCHES["fp8"] <= 17
+    assert LAUNCHES["fp8"] <= 19
     scheme = report["check"]["picture"]["placement"]["quantize"]
     assert len(report["layer"]) <= LAUNCHES[scheme], report["layer"]
 

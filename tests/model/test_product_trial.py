@@ -67,7 +67,7 @@ INTEGER_FAULTS = {
     "no scale": ("int8", "multiply_tile", "total.value *= ", "_ = "),
     "no zero": ("int4", "multiply_tile", "total.value = zero.fma", "_ = zero.fma"),
     "no difference taken": ("int8", "round_group", "own - other", "own"),
-    "partners not added": ("int4", "add_partners", "value + added", "value"),
+    "partners not added": ("int4", "add_partners", " + b.load(STRIP)", ""),
     "the offset not taken off": ("int4", "round_group", "total * -offset", "total * 0"),
     "the last row lost": ("int8", "multiply_panel", "min(self.rows - 1)", "min(self.rows - 2)"),
     "no narrow tile": (

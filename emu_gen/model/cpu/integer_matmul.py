@@ -173,14 +173,15 @@ class _Matmul:
     def add_partners(self, strips: list[Value]) -> None:
         for row in self.code.loop(0, self.rows):
             partner = (self.partners + row).load()
-            own, other = (
-                [self.result + (one * self.strips + strip) * STRIP for strip in strips]
-                for one in (row, partner.max(0))
-            )
-            # All are read before any is written, since the last strip may be there twice.
-            values = [(a.load(STRIP), b.load(STRIP)) for a, b in zip(own, other, strict=True)]
-            for place, (value, added) in zip(own, values, strict=True):
-                place.store((partner < 0).where(value, value + added))
+            for _ in self.code.loop(UNPAIRED, partner.min(0)):  # once, if it has a partner
+                own, other = (
+                    [self.result + (one * self.strips + strip) * STRIP for strip in strips]
+                    for one in (row, partner)
+                )
+                # All are read before any is written, since the last strip may be there twice.
+                sums = [a.load(STRIP) + b.load(STRIP) for a, b in zip(own, other, strict=True)]
+                for place, total in zip(own, sums, strict=True):
+                    place.store(total)
 
     def multiply_tile(
         self, rows: list[Value], strips: list[Value], ahead: Variable, pace: Value

@@ -68,8 +68,8 @@ def by_difference(multiply: Callable[[Tensor], Tensor], x: Tensor, partners: Ten
     This way they share the rounding of u, and that of the difference is as small as the difference.
     """
     is_alone = (partners == UNPAIRED)[:, None]
-    product = multiply(x - x[partners].masked_fill_(is_alone, 0))
-    return product.add_(product[partners].masked_fill_(is_alone, 0))
+    product = multiply(x - torch.where(is_alone, 0, x[partners]))
+    return product + torch.where(is_alone, 0, product[partners])
 
 
 def _rounding_inputs(name: str, arrange: Arrange, multiply: Multiply) -> Product:
