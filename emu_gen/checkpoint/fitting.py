@@ -23,8 +23,9 @@ from emu_gen.model.placement import Placement
 from emu_gen.sizes import Grid
 
 TEXT_TOKENS = 1200  # of a usual request's cache: the prompts, and the text before the image
-# Every refusal and recommendation offers the schemes in this order, from the one in use on.
-PREFERRED_SCHEMES = (None, "fp8", "int8", "int4")
+# Every refusal and recommendation offers the schemes in this order, from the one in use on. fp8
+# is faster than int8 at the same size, but under guidance it is eight times as far from float32.
+PREFERRED_SCHEMES = (None, "int8", "fp8", "int4")
 _ON_24_GB = {"quantize": "int4", "kv_cache": "int8"}  # all that fits the 34B model on such a card
 
 

@@ -56,7 +56,11 @@ RTX_4060 = AssumedCard("RTX 4060, 8 GB", 7.6 * 2**30, Rates(0.22e12, 24e12), PCI
 T4 = AssumedCard("T4, 15 GB", 14.5 * 2**30, GPU_RATES[7, 5], PCIE, "float16")
 CARDS = (RTX_4090, L40S, H100)  # those that are projected in groups
 
-_LARGE = ((H100, None), (H100, "fp8"), (H100, "int4"), (L40S, "fp8"), (RTX_4090, "int4"))
+_LARGE = (
+    *((H100, scheme) for scheme in (None, "int8", "fp8", "int4")),
+    *((L40S, scheme) for scheme in ("int8", "fp8")),
+    (RTX_4090, "int4"),
+)
 _SMALL = ((H100, None), (RTX_4090, None), (RTX_4080, None), (T4, None), (RTX_4060, "int4"))
 _ONE_CARD = (("`u0-flash`", FLASHAR, _LARGE), ("`u0-4b`", U0_4B, _SMALL), ("34B", EMU35, _LARGE))
 

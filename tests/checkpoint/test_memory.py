@@ -87,7 +87,7 @@ def test_offload_comes_on_with_a_note_unless_it_is_refused(full, card, caplog):
 @pytest.mark.parametrize(
     ("gib", "capability", "expected"),
     [
-        (47, (8, 9), ["--quantize fp8", "--quantize int8", "--quantize int4"]),
+        (47, (8, 9), ["--quantize int8", "--quantize fp8", "--quantize int4"]),
         (39.5, (8, 0), ["--quantize int8", "--quantize int4"]),
         (23.5, (8, 6), ["--quantize int4 --kv-cache int8"]),
         (20, (8, 6), ["--quantize int4 --kv-cache int8 --size 512x512 --area 262144"]),
