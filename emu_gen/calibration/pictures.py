@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.engine.cost import PassCost
 from emu_gen.engine.job import Job
 from emu_gen.engine.packing import Packed, pack
 from emu_gen.engine.work import Feed, Samples
@@ -17,6 +16,7 @@ from emu_gen.io.progress import ProgressBar
 from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.sizing import Sizing
+from emu_gen.pipeline.undecoded import step_jobs
 from emu_gen.request import Request
 from emu_gen.sizes import grid_for_ratio
 from emu_gen.stream.parser import ImageSegment
@@ -37,18 +37,19 @@ class Sampled(NamedTuple):
     guidance: float
 
 
-def choose_plans(
+def choose_requests(
     prompts: Sequence[Request], checkpoint: Checkpoint, count: int | None
-) -> tuple[list[Plan], list[Plan]]:
+) -> tuple[list[Request], list[Request]]:
     """`count` pictures to calibrate on, and a quarter as many to measure on.
 
     Too few prompts are used again. Every picture gets a seed of its own, so none repeats.
     """
-    plans = (make_plan(replace(one, seed=n), checkpoint) for n, one in enumerate(cycle(prompts)))
-    chosen = list(islice(plans, count or 1))
-    while count is None and len(chosen) < MOST_PICTURES and sum(map(_tokens, chosen)) < TOKENS:
-        chosen.append(next(plans))
-    return chosen, list(islice(plans, max(1, len(chosen) // 4)))
+    requests = (replace(request, seed=seed) for seed, request in enumerate(cycle(prompts)))
+    chosen, tokens = list(islice(requests, count or 0)), 0
+    while count is None and len(chosen) < MOST_PICTURES and tokens < TOKENS:
+        chosen.append(next(requests))
+        tokens += _tokens(make_plan(chosen[-1], checkpoint))
+    return chosen, list(islice(requests, max(1, len(chosen) // 4)))
 
 
 def _tokens(plan: Plan) -> int:
@@ -63,29 +64,24 @@ def count_rows(plans: Sequence[Plan]) -> int:
     return sum(prompt + _tokens(plan) for plan in plans for prompt in plan.lengths.prompts)
 
 
-def sample(sizing: Sizing, plans: Sequence[Plan]) -> list[Sampled]:
+def sample(sizing: Sizing, requests: Sequence[Request]) -> list[Sampled]:
     """The model has left the device when this returns."""
-    with Pipeline(sizing, suggests_calibrating=False) as pipeline:
-        engine, lengths = pipeline.engine, {}
-        for plan in plans:
-            checked = pipeline.plan(plan.unchecked) if plan.unchecked else plan
-            spec = checked.spec([pipeline.codec.encode(one) for one in checked.references])
-            lengths[engine.submit(spec)] = _tokens(plan)
-        done = dict.fromkeys(lengths, 0)
-        with ProgressBar(
-            desc="Sampling", total=sum(lengths.values()), unit=" tokens", leave=False
-        ) as progress:
-            while engine.busy:
-                for job in engine.step():
-                    if job.error is not None:
-                        raise job.error
-                    earlier, done[job] = done[job], min(len(job.answer.tokens), lengths[job])
-                    progress.update(done[job] - earlier)
-        vocabulary = pipeline.checkpoint.vocabulary
-        return [_as_one_pass(job, vocabulary, engine.runner.cost) for job in lengths]
+    checkpoint = sizing.model.checkpoint
+    lengths = [_tokens(make_plan(request, checkpoint)) for request in requests]
+    done, sampled = [0] * len(requests), {}
+    with (
+        Pipeline(sizing, suggests_calibrating=False) as pipeline,
+        ProgressBar(desc="Sampling", total=sum(lengths), unit=" tokens", leave=False) as progress,
+    ):
+        for index, job in step_jobs(pipeline, requests):
+            earlier, done[index] = done[index], min(len(job.answer.tokens), lengths[index])
+            progress.update(done[index] - earlier)
+            if job.done:
+                sampled[index] = _as_one_pass(job, checkpoint.vocabulary)
+    return [sampled[index] for index in range(len(requests))]
 
 
-def _as_one_pass(finished: Job, vocabulary: Vocabulary, cost: PassCost) -> Sampled:
+def _as_one_pass(finished: Job, vocabulary: Vocabulary) -> Sampled:
     """Goes through the job again with no model, and joins the feeds of all its passes.
 
     So the decoding method itself says what each token sees. The picture is the guess at itself,
@@ -95,12 +91,13 @@ def _as_one_pass(finished: Job, vocabulary: Vocabulary, cost: PassCost) -> Sampl
     codes = tuple(token - first_code for token in tokens if token >= first_code)
     picture = ImageSegment(finished.answer.grammar.grid, codes)
     spec = replace(finished.spec, reference=picture, fills=("reference",), window=_WINDOW)
-    job = Job(spec, vocabulary, finished.room, type(finished.method), cost)
+    job = Job(spec, vocabulary, finished.room, type(finished.method), finished.method.cost)
     start = 0
     for branch, prompt in zip(job.branches, spec.prompts, strict=True):
         branch.slots = range(start, start := start + len(prompt) + len(tokens))
     feeds: list[Feed] = []
-    ends, reads, rows = [], [], 0
+    reads: list[tuple[int, ...]] = []
+    ends, rows = [], 0
     while not job.done:
         work = job.next_work(1)
         assert work.draw is not None

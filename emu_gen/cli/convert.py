@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
         start = calibration.start if calibration else None
         done = convert(checkpoint, target, options.quantize, device, start)
         measured = calibration and {
-            "pictures": len(calibration.plans),
+            "pictures": len(calibration.requests),
             "held_out": len(calibration.held_out),
             "kl": calibration.divergences()._asdict(),
         }

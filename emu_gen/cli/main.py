@@ -54,7 +54,7 @@ _EXAMPLES = {
     "train": ["my-pictures -o my-style --model u0-4b", "edits/metadata.csv -o my-edit --steps 500"],
     "distill": ["--model demo --lag 2 -o lag-2", "prompts.txt --model u0-4b --lag 4 -o lag-4"],
     "check": ["--quantize int4 --size 1024x1024", "--model demo --self-test"],
-    "convert": ["--quantize int4 -o emu-int4"],
+    "convert": ["--quantize fp8 -o emu-fp8", "--quantize int4 --calibrate -o emu-int4"],
     "bench": ["--shape medium --only passes,vq"],
     "info": ["circle.png"],
     "parse": ["tokens.json --model demo"],

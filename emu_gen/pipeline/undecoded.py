@@ -24,6 +24,13 @@ def sample_tokens(
     pipeline: Pipeline, requests: Iterable[Request]
 ) -> Iterator[tuple[int, Undecoded]]:
     """Each request's index and its answer, as they are finished. The pipeline must be idle."""
+    for index, job in step_jobs(pipeline, requests):
+        if job.done:
+            yield index, Undecoded(job.spec.prompt, job.answer.tokens, job.answer.grammar.grid)
+
+
+def step_jobs(pipeline: Pipeline, requests: Iterable[Request]) -> Iterator[tuple[int, Job]]:
+    """A request's index and its job, after every pass that moves the job on."""
     engine, queue, said = pipeline.engine, enumerate(requests), set[str]()
     running: dict[Job, int] = {}
     while True:
@@ -36,9 +43,7 @@ def sample_tokens(
             running[engine.submit(spec)] = index
         if not running:
             return
-        for job in (job for job in engine.step() if job.done):
+        for job in engine.step():
             if job.error is not None:
                 raise job.error
-            engine.cancel(job)
-            answer = job.answer
-            yield running.pop(job), Undecoded(job.spec.prompt, answer.tokens, answer.grammar.grid)
+            yield running.pop(job) if job.done else running[job], job

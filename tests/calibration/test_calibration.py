@@ -46,7 +46,7 @@ def sampled_in_float32(folder, request, **options):
     sizing = size_up(ModelOptions(model=folder, device="cpu", **options), [request])
     with Pipeline(sizing) as pipeline:
         result = pipeline.generate(request)
-    [picture] = pictures.sample(sizing, [make_plan(request, sizing.model.checkpoint)])
+    [picture] = pictures.sample(sizing, [request])
     return sizing.model, result, picture
 
 
@@ -165,11 +165,11 @@ def test_smaller_pictures_are_more_and_none_is_drawn_twice(tiny, side, count):
     checkpoint = checkpoint_of(tiny)
     checkpoint = replace(checkpoint, config=replace(checkpoint.config, max_positions=8192))
     prompts = read_prompts(None, RowOptions({"size": (side, side)}), checkpoint)
-    plans, held_out = pictures.choose_plans(prompts, checkpoint, None)
-    assert (len(plans), len(held_out)) == (count, count // 4)
-    assert not {one.request.prompt for one in plans} & {one.request.prompt for one in held_out}
-    plans, held_out = pictures.choose_plans([replace(prompts[0], seed=7)], checkpoint, 4)
-    assert len({one.request.seed for one in plans + held_out}) == 5
+    chosen, held_out = pictures.choose_requests(prompts, checkpoint, None)
+    assert (len(chosen), len(held_out)) == (count, count // 4)
+    assert not {one.prompt for one in chosen} & {one.prompt for one in held_out}
+    chosen, held_out = pictures.choose_requests([replace(prompts[0], seed=7)], checkpoint, 4)
+    assert len({one.seed for one in chosen + held_out}) == 5
 
 
 @pytest.fixture
