@@ -74,7 +74,7 @@ class Batch:
                 if self._is_input(path) and not folder.is_done(item):
                     self.protect_inputs(path)
             if companion := folder.layout.companion(item):
-                self.protect_inputs(folder.output / companion[0])
+                self.protect_inputs(folder.output / companion.name)
             unmatched.discard(item.name)
         for name in unmatched if folder.layout.is_scored else ():
             self.protect_inputs(folder.output / name)

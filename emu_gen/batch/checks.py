@@ -35,7 +35,7 @@ class CheckedRows:
         """The requests that the memory must suffice for. Raises all the rows' errors as one."""
         for side, row in list(self.sides.items())[1:]:
             cause = f"DPG-Bench scores one resolution: this is {side}, and others are"
-            self.errors.add(row.place, f"{cause} {next(iter(self.sides))}")
+            self.errors.add(row.location, f"{cause} {next(iter(self.sides))}")
         if self.errors:
             raise self.errors.combined()
         return list(dict.fromkeys(request for _, request in self.largest.values()))
@@ -60,7 +60,7 @@ def check_rows(
         try:
             plan = make_plan(row.request, checkpoint)
         except InputError as error:
-            errors.add(row.place, error, row.columns)
+            errors.add(row.location, error, row.columns)
             continue
         for measure, value in size_for(model, [plan.outline]).demand._asdict().items():
             if isinstance(amount := getattr(value, "codes", value), int):
@@ -68,7 +68,7 @@ def check_rows(
         if layout.name == "dpg":
             grid = plan.rules.grid
             if grid is None or grid.rows != grid.columns:
-                errors.add(row.place, "DPG-Bench scores square pictures. Give a square size.")
+                errors.add(row.location, "DPG-Bench scores square pictures. Give a square size.")
             else:
                 checked.sides.setdefault(grid.rows * checkpoint.vq_config.stride, row)
     return checked

@@ -218,11 +218,11 @@ class BatchFolder:
 
     def write_companion(self, item: BatchItem) -> None:
         if companion := self.layout.companion(item):
-            path = self.output / companion[0]
+            path = self.output / companion.name
             with contextlib.suppress(OSError):
-                if path.read_bytes() == companion[1]:
+                if path.read_bytes() == companion.content:
                     return
-            self.write(path, [companion[1]])
+            self.write(path, [companion.content])
 
     def set_aside(self, name: str) -> None:
         """Moves an output to `replaced/`, under a name that is free there."""

@@ -11,11 +11,12 @@ from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError, InputError
 from emu_gen.families.catalog import known_model
 from emu_gen.io import values
+from emu_gen.media.settings import PRECISION_OPTIONS
 from emu_gen.options import Lora, ModelOptions
 
 _SAMPLE = 64 * 1024
-PRECISION = ("dtype", "quantize", "kv_cache")
-MAY_CHANGE = (*PRECISION, "vq")  # between runs of one batch, as after running out of memory
+# These may differ between the runs of one batch, as after running out of memory.
+MAY_CHANGE = (*PRECISION_OPTIONS, "vq")
 
 
 def describe(options: ModelOptions) -> dict[str, Any]:
@@ -27,7 +28,7 @@ def describe(options: ModelOptions) -> dict[str, Any]:
         described["revision"] = options.revision
     if options.lora:
         described["lora"] = [_describe_adapter(one) for one in options.lora]
-    return described | {key: getattr(options, key) for key in PRECISION}
+    return described | {key: getattr(options, key) for key in PRECISION_OPTIONS}
 
 
 def difference(stored: dict[str, Any], ours: dict[str, Any]) -> str | None:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from emu_gen.batch.rows import PromptRow, RowOptions
 from emu_gen.defaults import overlay
@@ -47,6 +47,13 @@ class BatchItem:
         lacks_score = record.get("status") == "done" and "logprob" not in record
         wants_score = self.row.request.logprobs
         return record.get("digest") == self.digest and not (wants_score and lacks_score)
+
+
+class Companion(NamedTuple):
+    """A file that a benchmark's scorer needs beside an item."""
+
+    name: str  # its path in the output folder
+    content: bytes
 
 
 @dataclass(frozen=True)
@@ -97,16 +104,15 @@ class OutputLayout:
                     name = f"{stem}_{sample}{suffix}" if sample else f"{stem}{suffix}"
                 yield BatchItem(row, sample, name, seed)
 
-    def companion(self, item: BatchItem) -> tuple[str, bytes] | None:
-        """A file that the scorer needs beside the item."""
+    def companion(self, item: BatchItem) -> Companion | None:
         if self.name != "geneval":
             return None
-        return f"{item.row.index:05d}/metadata.jsonl", f"{item.row.text}\n".encode()
+        return Companion(f"{item.row.index:05d}/metadata.jsonl", f"{item.row.text}\n".encode())
 
     def check(self, rows: list[PromptRow], errors: RowErrors) -> None:
         for row in rows if self.is_scored else ():
             if row.request.task not in SINGLE_IMAGE:
-                errors.add(row.place, f"the {self.name} layout takes the tasks t2i and x2i only")
+                errors.add(row.location, f"the {self.name} layout takes the tasks t2i and x2i only")
             if self.name == "dpg" and row.count != BENCHMARK_SAMPLES:
                 _add(errors, row, "n", "a DPG-Bench grid has 4 pictures")
             if self.name == "dpg" and "." in (row.id or ""):
@@ -117,9 +123,9 @@ class OutputLayout:
                 if (name := item.name.casefold()) in taken:  # some disks ignore case
                     _add(errors, item.row, "id", f"the name {item.name} is taken. Use another.")
                 elif len(item.name.encode()) > _MAX_NAME_BYTES:
-                    errors.add(item.row.place, "the id and --vary make too long a file name")
+                    errors.add(item.row.location, "the id and --vary make too long a file name")
                 taken.add(name)
 
 
 def _add(errors: RowErrors, row: PromptRow, option: str, cause: str) -> None:
-    errors.add(row.place, f"{row.columns.get(option, option)}: {cause}")
+    errors.add(row.location, f"{row.columns.get(option, option)}: {cause}")

@@ -65,7 +65,7 @@ def _entries(batch: Batch) -> Iterator[Record]:
             "row": row.index,
             "sample": item.sample,
             "id": row.id,
-            "line" if isinstance(row.place, int) else "source": row.place,
+            "line" if isinstance(row.location, int) else "source": row.location,
             "path": item.name,
             "status": state["status"],
             "prompt": options.pop("prompt"),

@@ -26,7 +26,7 @@ from emu_gen.io import values
 from emu_gen.io.option_names import SIDES, join_sides, normalise
 from emu_gen.request import Request
 from emu_gen.tables import RawRow, paths
-from emu_gen.tables.rows import Place, RowErrors
+from emu_gen.tables.rows import Location, RowErrors
 
 log = logging.getLogger("emu_gen")
 
@@ -49,7 +49,7 @@ def read_rows(path: Path | None, options: RowOptions, errors: RowErrors) -> list
         try:
             rows += parser.parse(index + raw.hidden_above, raw, combinations, written)
         except InputError as error:
-            errors.add(raw.place, error, written)
+            errors.add(raw.location, error, written)
         else:
             if (outputs := outputs + rows[-1].count * len(combinations)) > MAX_OUTPUTS:
                 raise too_many
@@ -71,7 +71,7 @@ class _RowParser:
         self._next_offset: dict[bytes, int] = {}
         self._meanings: dict[str, tuple[list[str], bool]] = {}  # by column: options, and is data
         self._unknown: dict[str, Any] = {}  # a value from each unknown column
-        self._unknown_at: dict[str, list[Place]] = {}
+        self._unknown_at: dict[str, list[Location]] = {}
         self._unused_pictures: dict[str, None] = {}  # columns that name pictures, in rows with none
         self._uses_prompt_flag = self._has_edits = self._has_masks = self._has_blends = False
 
@@ -104,10 +104,21 @@ class _RowParser:
             digest = _digest(request, references, mask, varied)
             # A row's combinations share its seed, so that only the varied options differ.
             offset = rows[0].offset if rows else self._offset(index, request, digest, count)
-            text = _as_json(raw, data, request) if self._options.verbatim else None
-            hashes = (*references, mask) if mask else references
-            fields = (offset, count, name, digest, hashes, named, data or None, text, varied)
-            rows.append(PromptRow(index, raw.place, request, *fields))
+            row = PromptRow(
+                index=index,
+                location=raw.location,
+                request=request,
+                offset=offset,
+                count=count,
+                id=name,
+                digest=digest,
+                hashes=(*references, mask) if mask else references,
+                columns=named,
+                data=data or None,
+                text=_as_json(raw, data, request) if self._options.verbatim else None,
+                varied=varied,
+            )
+            rows.append(row)
         return rows
 
     def _offset(self, index: int, request: Request, digest: bytes, count: int) -> int:
@@ -135,7 +146,7 @@ class _RowParser:
             options, is_data = self._meanings[key]
             if not options and not is_data:
                 self._unknown.setdefault(key, value)
-                self._unknown_at.setdefault(key, []).append(raw.place)
+                self._unknown_at.setdefault(key, []).append(raw.location)
             if not options:
                 data[key] = value
             if (is_data or options == ["id"]) and paths.is_picture(value):
@@ -202,8 +213,8 @@ class _RowParser:
             log.warning("--keep: no row has a value under %s.", ", ".join(unused))
         if doubtful := {} if self._options.verbatim else given.doubtful(self._unknown):
             cause = columns.describe_unknown(doubtful)
-            for place in {place for key in doubtful for place in self._unknown_at[key]}:
-                errors.add(place, cause)
+            for location in {at for key in doubtful for at in self._unknown_at[key]}:
+                errors.add(location, cause)
         if errors:
             return
         if self._unknown:

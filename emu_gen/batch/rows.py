@@ -11,9 +11,9 @@ from emu_gen.batch.columns import ColumnOptions
 from emu_gen.batch.sweeps import Axis, Combination
 from emu_gen.errors import InputError
 from emu_gen.io import files, values
-from emu_gen.io.declarations import declared
+from emu_gen.io.declarations import checked_options
 from emu_gen.request import SEEDS, Request
-from emu_gen.tables.rows import Place
+from emu_gen.tables.rows import Location
 
 # Each sample has its own seed, the window is a speed setting, and the others change no pixel.
 NOT_IN_DIGEST = ("seed", "window", "logprobs", "embed_references")
@@ -40,7 +40,7 @@ class PromptRow:
     """A row of the prompt file. With `--vary` there is one for each of its combinations."""
 
     index: int
-    place: Place
+    location: Location
     request: Request  # with a seed only if the row names one
     offset: int  # added to the batch's seed if the row names none
     count: int
@@ -100,9 +100,7 @@ class RowOptions:
 
     def __post_init__(self) -> None:
         """Checks the flags now, so that a bad one is not reported for every row."""
-        for name, option in declared(Request).items():
-            if name in self.defaults:
-                values.read_value(name, self.defaults[name], option.read)
+        checked_options(Request, self.defaults)
 
     @property
     def has_prompt(self) -> bool:

@@ -32,9 +32,9 @@ def _beside(folder: BatchFolder) -> str:
     return f"../{folder.home.resolve().name}.thumbnails"
 
 
-def _name(place: str, digest: str) -> str:
+def _name(parent: str, digest: str) -> str:
     """A path from the contact sheet."""
-    return f"{place}/{digest[:16]}.jpg"
+    return f"{parent}/{digest[:16]}.jpg"
 
 
 def are_inside(folder: BatchFolder, row: PromptRow) -> bool:
@@ -45,7 +45,7 @@ def existing(folder: BatchFolder, row: PromptRow) -> list[str]:
     """The addresses of the references' copies, from the contact sheet."""
     found = []
     for digest in row.references if folder.metadata else ():
-        names = (_name(place, digest) for place in (_INSIDE, _beside(folder)))
+        names = (_name(parent, digest) for parent in (_INSIDE, _beside(folder)))
         found += [name for name in names if (folder.home / name).exists()][:1]
     return [quote(name, errors="surrogateescape") for name in found]
 
@@ -56,10 +56,13 @@ def write_references(folder: BatchFolder, row: PromptRow, request: Request) -> N
 
     if not row.references or not folder.metadata:
         return
-    place = _INSIDE if folder.holds(row) == "references" else _beside(folder)
+    parent = _INSIDE if folder.holds(row) == "references" else _beside(folder)
     folder.check_present()
     for content, digest in zip(request.images, row.references, strict=True):
-        if isinstance(content, bytes) and not (path := folder.home / _name(place, digest)).exists():
+        if (
+            isinstance(content, bytes)
+            and not (path := folder.home / _name(parent, digest)).exists()
+        ):
             # The folder above may be read-only, as in a container. The sheet then names the source.
             with contextlib.suppress(InputError):
                 files.write_whole(path, _shrunk(open_picture(content, _LARGE, note=ignore)))
@@ -83,8 +86,8 @@ def write_result(folder: BatchFolder, item: BatchItem, picture: "Image") -> str 
 
 def of_references(folder: BatchFolder, names: list[str]) -> list[Path]:
     """All the copies but those of the results that have these names."""
-    places = (folder.home / place for place in (_INSIDE, _beside(folder)))
-    found = {path for place in places for path in place.glob(_NAMES)}
+    parents = (folder.home / parent for parent in (_INSIDE, _beside(folder)))
+    found = {path for parent in parents for path in parent.glob(_NAMES)}
     for name in names if found else ():
         found.discard(folder.home / (folder.record(name) or {}).get("result_thumbnail", ""))
         found.discard(folder.home / _result_name(name))  # Another shard is about to record it.

@@ -14,6 +14,7 @@ from emu_gen.batch.layouts import BatchItem
 from emu_gen.errors import EmuError
 from emu_gen.media.colours import to_srgb
 from emu_gen.media.metadata import picture_bytes
+from emu_gen.media.settings import PRECISION_OPTIONS
 from emu_gen.media.story import PAGE, SEGMENTS, StoryFolder
 from emu_gen.messages import Message, as_flag
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result
@@ -157,7 +158,7 @@ def _facts(results: list[Result]) -> Record:
     if first.images:
         model = first.settings[0].model
         facts["size"] = list(first.images[0].size)
-        facts["precision"] = {key: model[key] for key in identity.PRECISION if model.get(key)}
+        facts["precision"] = {key: model[key] for key in PRECISION_OPTIONS if model.get(key)}
         facts |= {"lora": model["lora"]} if "lora" in model else {}
     if first.logprobs is not None:
         scores = [sum(one.logprobs or ()) for one in results]

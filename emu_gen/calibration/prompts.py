@@ -46,7 +46,7 @@ def _read_file(source: Path, options: RowOptions, checkpoint: Checkpoint) -> lis
                 raise InputError(f"each row must ask for one picture or one edit, not for {task}")
             make_plan(row.request, checkpoint)
         except InputError as error:
-            errors.add(row.place, error, row.columns)
+            errors.add(row.location, error, row.columns)
     if errors:
         raise errors.combined()
     return [

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeAlias
 from emu_gen.errors import InputError
 from emu_gen.messages import Option, as_flag
 
-Place: TypeAlias = int | str  # a line of a file, or a file in a folder
+Location: TypeAlias = int | str  # a line of a file, or a file in a folder
 
-_SHOWN_PLACES, _SHOWN_CAUSES = 8, 100
+_SHOWN_LOCATIONS, _SHOWN_CAUSES = 8, 100
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Schema:
 
 
 class RawRow(NamedTuple):
-    place: Place
+    location: Location
     value: Any  # a mapping from columns to values, or whatever else a document's list holds
     text: str | None = None  # the line itself, in JSON Lines
     name: str | None = None  # its key in a mapping, or its file's name
@@ -37,13 +37,13 @@ class RowErrors:
     """The errors in a table, collected so that one run reports them all."""
 
     source: Path | str  # as messages name it
-    places: dict[str, list[Place]] = field(default_factory=dict)  # by cause
+    locations: dict[str, list[Location]] = field(default_factory=dict)  # by cause
 
     def __bool__(self) -> bool:
-        return bool(self.places)
+        return bool(self.locations)
 
     def add(
-        self, place: Place, cause: str | InputError, columns: Mapping[str, str] | None = None
+        self, location: Location, cause: str | InputError, columns: Mapping[str, str] | None = None
     ) -> None:
         """`columns` has the file's name for each option that the row sets. An error calls those
         options by these names, and the others by their flags."""
@@ -55,15 +55,17 @@ class RowErrors:
             return column if option.value is None else f"{column} = {option.value}"
 
         text = cause.message.render(spell) if isinstance(cause, InputError) else cause
-        self.places.setdefault(text, []).append(place)
+        self.locations.setdefault(text, []).append(location)
 
     def merge(self, other: "RowErrors") -> None:
-        for cause, places in other.places.items():
-            self.places.setdefault(cause, []).extend(places)
+        for cause, locations in other.locations.items():
+            self.locations.setdefault(cause, []).extend(locations)
 
     def combined(self) -> InputError:
-        ordered = sorted((sorted(set(places)), cause) for cause, places in self.places.items())
-        lines = [f"{_where(places)}: {cause}" for places, cause in ordered]
+        ordered = sorted(
+            (sorted(set(locations)), cause) for cause, locations in self.locations.items()
+        )
+        lines = [f"{_where(locations)}: {cause}" for locations, cause in ordered]
         if len(lines) == 1:
             return InputError(f"{self.source}, {lines[0]}")
         more = [f"and {len(lines) - _SHOWN_CAUSES:,} more"] if len(lines) > _SHOWN_CAUSES else []
@@ -71,10 +73,10 @@ class RowErrors:
         return InputError("\n- ".join([heading, *lines[:_SHOWN_CAUSES], *more]))
 
 
-def _where(places: list[Place]) -> str:
-    listed = ", ".join(map(str, places[:_SHOWN_PLACES]))
-    if len(places) > _SHOWN_PLACES:
-        listed += f" and {len(places) - _SHOWN_PLACES:,} more"
-    if isinstance(places[0], str):
+def _where(locations: list[Location]) -> str:
+    listed = ", ".join(map(str, locations[:_SHOWN_LOCATIONS]))
+    if len(locations) > _SHOWN_LOCATIONS:
+        listed += f" and {len(locations) - _SHOWN_LOCATIONS:,} more"
+    if isinstance(locations[0], str):
         return listed
-    return f"line {listed}" if len(places) == 1 else f"lines {listed}"
+    return f"line {listed}" if len(locations) == 1 else f"lines {listed}"

@@ -177,7 +177,7 @@ def _visible_rows(
         note = "%s: hidden rows are left out: %d, the first being row %d."
         log.warning(note, errors.source, len(hidden_rows), hidden_rows[0])
     return [
-        row._replace(hidden_above=bisect.bisect(hidden_rows, cast(int, row.place)))
+        row._replace(hidden_above=bisect.bisect(hidden_rows, cast(int, row.location)))
         for row in rows_under(header, visible, errors)
     ]
 

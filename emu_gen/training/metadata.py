@@ -47,12 +47,14 @@ def read_metadata(
             if any(map(is_test_split, map(str, cells["split"].values()))):
                 test_rows += 1
             else:
-                examples.append(_example(f"{name}, line {row.place}", cells, path.parent, source))
+                examples.append(
+                    _example(f"{name}, line {row.location}", cells, path.parent, source)
+                )
         except ValueError as error:
-            errors.add(row.place, str(error))
-    for cause, places in errors.places.items():
-        more = f" and {len(places) - 1:,} more" if len(places) > 1 else ""
-        faults.append(f"{path}, line {places[0]}{more}: {cause}")
+            errors.add(row.location, str(error))
+    for cause, locations in errors.locations.items():
+        more = f" and {len(locations) - 1:,} more" if len(locations) > 1 else ""
+        faults.append(f"{path}, line {locations[0]}{more}: {cause}")
     if test_rows:
         log.warning("%s: rows of test and validation splits are left out: %d.", path, test_rows)
     if not errors and (unknown := [key for key, role in roles.items() if role == "unknown"]):

@@ -325,7 +325,7 @@ def test_a_workbook_is_read_as_its_table(caplog):
     table = [["My pictures"], [], [None, "Prompt", "Seed", "aspect"]]
     table += [[None, f"{ODD}\n2", 7.0, datetime.time(16, 9)], [], [None, 1984]]
     rows = read(write_workbook(notes=[["hello"]], first=table, second=[["prompt"], ["b"]]))
-    assert [(r.place, r.request.prompt, r.request.seed, r.request.aspect) for r in rows] == [
+    assert [(r.location, r.request.prompt, r.request.seed, r.request.aspect) for r in rows] == [
         (4, f"{ODD}\n2", 7, 16 / 9),
         (6, "1984", None, None),
     ]
