@@ -10,7 +10,6 @@ import torch
 
 from emu_gen.bench import shapes
 from emu_gen.checkpoint import memory
-from emu_gen.checkpoint.capacity import available
 from emu_gen.checkpoint.footprint import Demand
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
@@ -93,7 +92,7 @@ class BenchModel:
 
     def room(self) -> int:
         """The free memory of one rank."""
-        return available(self.placement.device) // self.placement.sharers
+        return memory.share(self.placement)
 
     def fits(self) -> bool:
         release()

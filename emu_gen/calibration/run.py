@@ -8,7 +8,7 @@ import torch
 
 from emu_gen.calibration import pictures
 from emu_gen.calibration.layers import Divergences, LayerByLayer, host_bytes
-from emu_gen.checkpoint.capacity import available
+from emu_gen.checkpoint.memory import available
 from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError, OptionError
 from emu_gen.model.lowbit.formats import Parts

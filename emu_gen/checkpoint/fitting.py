@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 import vq_decoder
-from emu_gen.checkpoint.capacity import device_name
 from emu_gen.checkpoint.footprint import Demand, Estimate, estimate
 from emu_gen.checkpoint.remedies import Changes, Remedy, as_options, cumulative, first_that_fits
 from emu_gen.checkpoint.source import size_text
@@ -17,6 +16,7 @@ from emu_gen.errors import DoesNotFitError, OptionError
 from emu_gen.families.catalog import DEMO, KnownModel
 from emu_gen.messages import Message, Option, Part
 from emu_gen.model.config import EMU35, ModelConfig
+from emu_gen.model.devices import device_name
 from emu_gen.model.linear import check_scheme, stored_shapes
 from emu_gen.model.parallel import check_ranks, possible_ranks
 from emu_gen.model.placement import Placement
@@ -29,7 +29,7 @@ PREFERRED_SCHEMES = (None, "int8", "fp8", "int4")
 _ON_24_GB = {"quantize": "int4", "kv_cache": "int8"}  # all that fits the 34B model on such a card
 
 
-class Verdict(NamedTuple):
+class MemoryVerdict(NamedTuple):
     placement: Placement  # with the stored scheme, and with offload where it takes that
     need: Estimate
     available: int
@@ -55,7 +55,9 @@ class Fitter:
     def of_known(cls, model: KnownModel) -> "Fitter":
         return cls(model.hub_id, model.config, vq_decoder.EMU35)
 
-    def judge(self, placement: Placement, demand: Demand, room: int, may_offload: bool) -> Verdict:
+    def judge(
+        self, placement: Placement, demand: Demand, room: int, may_offload: bool
+    ) -> MemoryVerdict:
         placement = replace(placement, quantize=self.scheme or placement.quantize)
         check_scheme(placement.quantize, placement.device)
         check_ranks(self.config, placement.ranks, placement.quantize)
@@ -66,7 +68,7 @@ class Fitter:
 
     def _settle(
         self, placement: Placement, demand: Demand, room: int, may_offload: bool
-    ) -> Verdict:
+    ) -> MemoryVerdict:
         """The fastest way that fits, or else the smallest."""
         ample = self._need(placement, demand)
         # Offloading costs little, so it is worth having if the cache could not double without it,
@@ -74,7 +76,7 @@ class Fitter:
         if may_offload and placement.kind.own_memory and ample.total + ample.cache > room:
             placement = replace(placement, offload=True)
         need = self._need(placement, demand, room)
-        return Verdict(placement, need, room, need != self._need(placement, demand))
+        return MemoryVerdict(placement, need, room, need != self._need(placement, demand))
 
     def _need(
         self, placement: Placement, demand: Demand, room: float = math.inf, strips: bool = False
@@ -143,7 +145,7 @@ class Fitter:
             return False
         return scheme != "fp8" or placement.kind.fp8
 
-    def refusal(self, verdict: Verdict, what: str = "this request") -> DoesNotFitError:
+    def refusal(self, verdict: MemoryVerdict, what: str = "this request") -> DoesNotFitError:
         need, placement = verdict.need, verdict.placement
         parts = zip(("weights", "cache", "workspace", "VQ"), map(size_text, need), strict=False)
         if placement.ranks > 1:

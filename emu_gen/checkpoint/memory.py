@@ -1,11 +1,15 @@
-"""Will a request fit? If not, which options would make it?"""
+"""Will a request fit? If not, which options would make it?
+
+`estimate` and `usual_demand` are public under this module's name.
+"""
 
 import logging
 
+import torch
+
 from emu_gen.checkpoint import layout
-from emu_gen.checkpoint.capacity import available
-from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, Verdict
-from emu_gen.checkpoint.footprint import Demand, estimate, idle_vq_bytes
+from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, MemoryVerdict
+from emu_gen.checkpoint.footprint import Demand, estimate, idle_vq_bytes, start_bytes
 from emu_gen.checkpoint.merging import attached_weights
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.remedies import as_options
@@ -17,12 +21,16 @@ from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import grid_for_ratio
-
-__all__ = ["Demand", "available", "estimate", "usual_demand"]
+from vq_decoder.memory import free_bytes
 
 log = logging.getLogger("emu_gen")
 
 _SPARE = 2**29  # bytes that the cache leaves free, for other programs and for fragments
+
+
+def available(device: torch.device) -> int:
+    """What is free now, plus what the process took to start, since an estimate counts that too."""
+    return max(free_bytes(device), 0) + start_bytes(device)
 
 
 def share(placement: Placement) -> int:
@@ -38,7 +46,7 @@ def fitter_for(checkpoint: Checkpoint) -> Fitter:
 
 def judge(
     checkpoint: Checkpoint, placement: Placement, demand: Demand, options: ModelOptions
-) -> Verdict:
+) -> MemoryVerdict:
     """The estimate against the free memory. Raises only for a scheme that the device cannot run."""
     room = share(placement)
     return fitter_for(checkpoint).judge(placement, demand, room, options.offload is None)

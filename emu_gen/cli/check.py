@@ -15,7 +15,7 @@ from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 
 if TYPE_CHECKING:
-    from emu_gen.checkpoint.fitting import Verdict
+    from emu_gen.checkpoint.fitting import MemoryVerdict
     from emu_gen.pipeline.sizing import Sizing
 
 _MARKS = {True: "pass", False: "FAIL", None: ""}
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
     report: dict[str, Any] = {"ok": False, "problems": []}
     try:
         # The self-test loads the model, and loading checks every rank anyway.
-        sizing = _look(options, request, report, ask_ranks=not testing)
+        sizing = _examine(options, request, report, ask_ranks=not testing)
     except (CheckpointError, DoesNotFitError) as error:
         report["problems"] = [one.render(as_flag).replace("\n", " ") for one in problems_of(error)]
         if as_json or "memory" in report:
@@ -72,7 +72,7 @@ def _for_self_test(request: Request) -> Request:
     )
 
 
-def _look(
+def _examine(
     options: ModelOptions, request: Request, report: dict[str, Any], ask_ranks: bool
 ) -> "Sizing":
     """Fills in `report` as far as it gets, and raises what stands in the way."""
@@ -113,12 +113,12 @@ def _look(
     return sizing
 
 
-def _need(verdict: "Verdict") -> dict[str, Any]:
+def _need(verdict: "MemoryVerdict") -> dict[str, Any]:
     return verdict.need._asdict() | {"available": verdict.available, "fits": verdict.fits}
 
 
-def _facts(sizing: "Sizing", task: str, verdict: "Verdict") -> dict[str, Any]:
-    from emu_gen.checkpoint.capacity import device_name
+def _facts(sizing: "Sizing", task: str, verdict: "MemoryVerdict") -> dict[str, Any]:
+    from emu_gen.model.devices import device_name
 
     checkpoint, placement, demand = sizing.model.checkpoint, verdict.placement, sizing.demand
     grid, stride = None if task == "ask" else demand.decode_grid, checkpoint.vq_config.stride
@@ -168,7 +168,7 @@ def _describe(report: dict[str, Any]) -> str:
         model["stored_as"] and f"stored as {model['stored_as']}",
         model["download_bytes"] and f"{size_text(model['download_bytes'])} to download",
     ]
-    ways = [
+    settings = [
         on["device_name"],
         on["dtype"],
         on["quantize"] and f"{on['quantize']} weights",
@@ -181,7 +181,11 @@ def _describe(report: dict[str, Any]) -> str:
     asked.append(f"a cache of {request['cache_tokens']:,} tokens")
     if request["most_cache_tokens"] > request["cache_tokens"]:
         asked[-1] += f" (up to {request['most_cache_tokens']:,} where memory allows)"
-    rows = {"Model": [f"{model['name']} is complete", *facts], "Request": asked, "Runs on": ways}
+    rows = {
+        "Model": [f"{model['name']} is complete", *facts],
+        "Request": asked,
+        "Runs on": settings,
+    }
     lines = [f"{label:9}{', '.join(filter(None, parts))}" for label, parts in rows.items()]
     lines += ["", "Memory" if on["ranks"] == 1 else f"Memory, on the first of {on['ranks']} ranks"]
     for name in ("weights", "cache", "workspace", "VQ", "total", "available"):

@@ -30,8 +30,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _report(options: ModelOptions) -> dict[str, Any]:
     from emu_gen.checkpoint import choices, memory
-    from emu_gen.checkpoint.capacity import device_name
     from emu_gen.families.catalog import DEMOS, KNOWN_MODELS
+    from emu_gen.model.devices import device_name
     from emu_gen.model.placement import place
 
     models = []
@@ -74,7 +74,7 @@ def _describe(report: dict[str, Any]) -> str:
         size = f"{model['parameters'] / 1e9:.0f}B parameters"
         download = f"{model['download_bytes'] / 1e9:.0f} GB to download"
         rows = {"tasks": ", ".join(model["tasks"]), "licence": model["licence"]}
-        rows |= {_JUDGED[task]: _fit_text(ways) for task, ways in model["fits"].items()}
+        rows |= {_JUDGED[task]: _fit_text(remedies) for task, remedies in model["fits"].items()}
         lines += ["", f"{model['name']}: {size}, {model['decoding']} decoding, {download}"]
         lines += [f"  {label:10}{text}" for label, text in rows.items()]
     demos = " and ".join(demo["name"] for demo in report["demos"])
@@ -83,10 +83,10 @@ def _describe(report: dict[str, Any]) -> str:
     )
 
 
-def _fit_text(ways: list[dict[str, Any]]) -> str:
+def _fit_text(remedies: list[dict[str, Any]]) -> str:
     texts = [
-        f"fits {'with ' + way['options'] if way['options'] else 'as it is'} "
-        f"({size_text(way['total'])})"
-        for way in ways
+        f"fits {'with ' + one['options'] if one['options'] else 'as it is'} "
+        f"({size_text(one['total'])})"
+        for one in remedies
     ]
     return f"\n{'':12}".join(texts) or "does not fit"

@@ -37,6 +37,10 @@ CUDA = DeviceKind(
 KINDS = {"cpu": CPU, "cuda": CUDA}  # by `torch.device.type`
 
 
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if KINDS[device.type].cuda_api else "this machine"
+
+
 def triton_has_tensor_cores(device: torch.device) -> bool:
     """Before Ampere it multiplies in ordinary registers, which only a narrow tile fits into."""
     return torch.cuda.get_device_capability(device) >= (8, 0)

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from emu_gen.checkpoint import memory
-from emu_gen.checkpoint.capacity import device_name
-from emu_gen.checkpoint.fitting import Verdict
+from emu_gen.checkpoint.fitting import MemoryVerdict
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.checkpoint.reader import is_split_by_inputs
 from emu_gen.errors import CheckpointError
+from emu_gen.model.devices import device_name
 from emu_gen.model.lowbit.formats import INPUT_MULTIPLE, Parts, quantize
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
@@ -31,7 +31,7 @@ from emu_gen.parallel.shard import Shard
 class RankVerdict(NamedTuple):
     host: str
     device: str  # the card's name
-    verdict: Verdict
+    verdict: MemoryVerdict
 
 
 def judge_ranks(

@@ -8,7 +8,7 @@ from itertools import groupby
 import torch
 
 from emu_gen.checkpoint import memory
-from emu_gen.checkpoint.fitting import Verdict
+from emu_gen.checkpoint.fitting import MemoryVerdict
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
@@ -46,7 +46,7 @@ class Sizing:
     jobs: int  # in that batch
     wave: int = 0  # the widest of any request that has a lag
 
-    def judge(self) -> Verdict:
+    def judge(self) -> MemoryVerdict:
         model = self.model
         return memory.judge(model.checkpoint, model.placement, self.demand, model.options)
 

@@ -4,14 +4,14 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
-from emu_gen.checkpoint import capacity
 from emu_gen.checkpoint.footprint import start_bytes
+from emu_gen.checkpoint.memory import available
 from emu_gen.checkpoint.remedies import Changes, cumulative, first_that_fits
 from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError
 from emu_gen.messages import Message, Option
 from emu_gen.model.config import ModelConfig
-from emu_gen.model.devices import KINDS
+from emu_gen.model.devices import KINDS, device_name
 from emu_gen.training.loss import CHUNK_ROWS
 from emu_gen.training.network import NetworkSpec
 from emu_gen.training.options import DEFAULT_RANK
@@ -74,14 +74,14 @@ def estimate(spec: NetworkSpec, tokens: int, processes: int) -> StepMemory:
 
 
 def check_fits(spec: NetworkSpec, tokens: int, processes: Processes) -> None:
-    need, room = estimate(spec, tokens, processes.size), capacity.available(spec.device)
+    need, room = estimate(spec, tokens, processes.size), available(spec.device)
     if not KINDS[spec.device.type].own_memory:
         room //= processes.local_size
     each = f" for each of {processes.size} processes" if processes.size > 1 else ""
     summary = (
         f"needs about {size_text(need.total)}{each} (weights {size_text(need.weights)}, optimiser "
         f"{size_text(need.optimiser)}, activations {size_text(need.activations)}), and "
-        f"{capacity.device_name(spec.device)} has {size_text(room)} free"
+        f"{device_name(spec.device)} has {size_text(room)} free"
     )
     if need.total > room:
         raise DoesNotFitError(f"training {summary}. ", advice(spec, tokens, processes.size, room))

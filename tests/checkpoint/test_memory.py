@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import vq_decoder
-from emu_gen.checkpoint import capacity, memory
+from emu_gen.checkpoint import footprint, memory
 from emu_gen.checkpoint.fitting import TEXT_TOKENS
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.memory import Demand, estimate, usual_demand
@@ -228,4 +228,4 @@ def test_a_container_s_limit_counts_and_its_page_cache_does_not(tmp_path, files,
 
 def test_the_tightest_limit_is_what_the_machine_has(monkeypatch):
     monkeypatch.setattr(vq_decoder.memory, "cgroup_room", lambda: [9000, 1000])
-    assert memory.available(CPU.device) == 1000 + capacity.start_bytes(CPU.device)
+    assert memory.available(CPU.device) == 1000 + footprint.start_bytes(CPU.device)

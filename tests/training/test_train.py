@@ -13,7 +13,6 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from emu_gen import ModelOptions
-from emu_gen.checkpoint import capacity
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.cli.main import main
 from emu_gen.messages import as_flag
@@ -252,7 +251,7 @@ def test_the_output_and_the_base_must_be_of_the_right_kind(
 
 
 def test_too_little_memory_is_refused_before_loading(pictures, tiny, tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr(capacity, "available", lambda device: 2**20)
+    monkeypatch.setattr("emu_gen.training.memory.available", lambda device: 2**20)
     monkeypatch.delattr("emu_gen.training.run.build_network")
     message = refuses(capsys, *command(pictures, tiny, tmp_path / "out"))
     assert "training needs about" in message and "1.0 MiB free" in message
