@@ -1,6 +1,5 @@
 """A prompt file and its folder together: what is there, and what is still to be made."""
 
-import contextlib
 import functools
 import itertools
 import logging
@@ -18,6 +17,7 @@ from emu_gen.batch.rows import PromptRow
 from emu_gen.batch.seeds import with_stored_offsets
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
+from emu_gen.io.files import file_id
 
 log = logging.getLogger("emu_gen")
 
@@ -88,7 +88,7 @@ class Batch:
             )
 
     def _is_input(self, path: Path) -> bool:
-        return _file_id(path) in self._input_ids
+        return file_id(path) in self._input_ids
 
     @functools.cached_property
     def _input_ids(self) -> set[tuple[int, int]]:
@@ -96,7 +96,7 @@ class Batch:
         paths = {path for row in self.rows for path in row.files}
         real = {Path(os.path.realpath(path)) for path in (*paths, self.source) if path}
         above = {folder for path in real for folder in path.parents}
-        return set(filter(None, map(_file_id, real | above)))
+        return set(filter(None, map(file_id, real | above)))
 
     def _has_results(self) -> bool:
         return any(os.path.lexists(self.folder.output / n) for n in self.folder.recorded_names())
@@ -177,10 +177,3 @@ def _uncropped(row: PromptRow) -> PromptRow:
     if row.request.mask is None or row.request.mask_padding is not None:
         return row
     return replace(row, request=replace(row.request, mask_padding="all"))
-
-
-def _file_id(path: Path) -> tuple[int, int] | None:
-    with contextlib.suppress(OSError):
-        status = path.stat()
-        return status.st_dev, status.st_ino
-    return None

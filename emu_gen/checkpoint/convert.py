@@ -20,7 +20,7 @@ from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.reader import read_fused, read_tensor
 from emu_gen.checkpoint.settings import FORMAT_VERSION as SETTINGS_VERSION
 from emu_gen.checkpoint.settings import SETTINGS_FILE
-from emu_gen.checkpoint.source import Faulty, ModelSource
+from emu_gen.checkpoint.source import CheckpointProblems, ModelSource
 from emu_gen.defaults import overlay
 from emu_gen.errors import EmuError, OptionError
 from emu_gen.io.files import writing
@@ -205,7 +205,7 @@ def _other_files(checkpoint: Checkpoint) -> dict[str, Path]:
     codec_folder = checkpoint.fetch_vq()
     # A pickle has no header, so one from the hub can be checked only now.
     if problems := vq.find_problems(codec, checkpoint.vq_config):
-        raise Faulty(*problems)
+        raise CheckpointProblems(*problems)
     configs = [name for name in CONFIG_FILES if (codec_folder / name).is_file()]
     return {
         VOCABULARY_FILE: checkpoint.vocabulary_file,

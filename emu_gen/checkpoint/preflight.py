@@ -13,7 +13,7 @@ from emu_gen.checkpoint.adapter_config import CONFIG_FILE as ADAPTER_CONFIG
 from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.headers import Contents, StoredTensor, read_contents
 from emu_gen.checkpoint.settings import ModelSettings, read_settings
-from emu_gen.checkpoint.source import Faulty, ModelSource, problems_of
+from emu_gen.checkpoint.source import CheckpointProblems, ModelSource, problems_of
 from emu_gen.defaults import overlay
 from emu_gen.errors import CheckpointError, OptionError
 from emu_gen.families import Family, recognise
@@ -133,7 +133,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
             adapter_sources.append(locate.open_source(name, "lora", options))
             adapters.append(read_adapter(adapter_sources[-1], scale))
     if source is None or raw is None or family is None:
-        raise Faulty(*problems)
+        raise CheckpointProblems(*problems)
     if ADAPTER_CONFIG in source.files and not any(map(source.is_same, adapter_sources)):
         problems.append(_model_or_adapter(source.where()))
 
@@ -160,14 +160,14 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
             )
         )
     if problems:
-        raise Faulty(*problems)
+        raise CheckpointProblems(*problems)
     assert tokenizer and path and vocabulary and vq_source and vq_config
     config = _config(raw, family, contents, vq_config.codebook_size)
     for adapter in adapters:
         with _gathering(problems):
             check_adapter(adapter, source.name, config, scheme)
     if problems:
-        raise Faulty(*problems)
+        raise CheckpointProblems(*problems)
     if note := other_purpose(source.name, family):
         log.warning(note)
     return Checkpoint(

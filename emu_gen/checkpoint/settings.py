@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from emu_gen import request
-from emu_gen.checkpoint.source import Faulty, ModelSource, check_version
+from emu_gen.checkpoint.source import CheckpointProblems, ModelSource, check_version
 from emu_gen.errors import InputError
 from emu_gen.io import values
 from emu_gen.io.option_names import by_option_name, option_name
@@ -48,7 +48,7 @@ def read_settings(source: ModelSource) -> ModelSettings:
             cause = error.message if isinstance(error, InputError) else str(error)
             problems.append(Message(f"{where}: {key}: ", cause))
     if problems:
-        raise Faulty(*problems)
+        raise CheckpointProblems(*problems)
     return ModelSettings(**read)
 
 

@@ -15,7 +15,7 @@ LFS_ADVICE = "a Git LFS pointer, not the file. Run `git lfs pull`."
 _JSON_LIMIT = 64 * 2**20
 
 
-class Faulty(CheckpointError):
+class CheckpointProblems(CheckpointError):
     """All that is wrong. Each argument is one problem."""
 
     @property
@@ -29,7 +29,7 @@ class Faulty(CheckpointError):
 
 
 def problems_of(error: EmuError) -> list[Message]:
-    return error.problems if isinstance(error, Faulty) else [error.message]
+    return error.problems if isinstance(error, CheckpointProblems) else [error.message]
 
 
 class ModelSource:

@@ -5,7 +5,7 @@ import textwrap
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from emu_gen.checkpoint.source import Faulty, problems_of, size_text
+from emu_gen.checkpoint.source import CheckpointProblems, problems_of, size_text
 from emu_gen.cli import arguments, stdio
 from emu_gen.errors import CheckpointError, DoesNotFitError, InputError, OptionError
 from emu_gen.io import values
@@ -85,7 +85,7 @@ def _examine(
         try:  # with no network, it is still known whether the released model would fit
             memory.refuse_early(options, request.task)
         except DoesNotFitError as too_large:
-            raise Faulty(*problems_of(error), too_large.message) from None
+            raise CheckpointProblems(*problems_of(error), too_large.message) from None
         raise
     checkpoint = sizing.model.checkpoint
     verdict = sizing.judge()

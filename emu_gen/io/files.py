@@ -7,7 +7,6 @@ import os
 import re
 import secrets
 import shutil
-import stat
 import time
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -56,20 +55,20 @@ def check_writable(path: Path, *, create: bool = False) -> None:
 
 def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
     """Raises if a command would write over a file that it reads, under any name or link."""
-    read = {identity: path for path in inputs if (identity := _identity(path))}
+    read = {found: path for path in inputs if (found := file_id(path)) and path.is_file()}
     for output in outputs:
-        if source := read.get(_identity(output) or (0, 0)):
+        if source := read.get(file_id(output) or (0, 0)):
             which = "an input" if source == output else f"the input {source}"
             raise InputError(
                 f"{output} is {which}, and would be overwritten. Choose another output."
             )
 
 
-def _identity(path: Path) -> tuple[int, int] | None:
-    """None unless it is an ordinary file."""
+def file_id(path: Path) -> tuple[int, int] | None:
+    """The same for every name and link of a file or a folder. None if there is none."""
     with contextlib.suppress(OSError, ValueError):
-        if stat.S_ISREG((status := path.stat()).st_mode):
-            return status.st_dev, status.st_ino
+        status = path.stat()
+        return status.st_dev, status.st_ino
     return None
 
 
