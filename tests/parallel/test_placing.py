@@ -106,5 +106,6 @@ def test_a_slow_link_narrows_the_window(cards):
 
 def test_the_docs_hold_the_tables_that_the_code_gives():
     docs = Path(__file__).parents[2] / "docs"
-    for table in (projection.one_card(), *projection.tables(), *projection.assumptions()):
+    one_card = projection.one_card(), projection.with_lags()
+    for table in (*one_card, *projection.tables(), *projection.assumptions()):
         assert table in (docs / "performance.md").read_text(encoding="utf-8")
