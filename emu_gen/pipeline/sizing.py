@@ -98,7 +98,8 @@ def size_for(model: UnloadedModel, outlines: Sequence[Outline]) -> Sizing:
     config, stride = model.checkpoint.config, model.checkpoint.vq_config.stride
     batch_size = model.options.batch_size or BATCH_SIZE
     least = slots = prompt = window = wave = 0
-    decoded, encoded = [Grid(1, 1)], []
+    decoded = [Grid(1, 1)]
+    encoded: list[Grid] = []
     for index, (lengths, options, to_encode) in enumerate(outlines):
         rules = lengths.rules
         least = max(least, sum(lengths.slots(rules.fewest_tokens)))
