@@ -95,9 +95,10 @@ class Layer(nn.Module):
         An int8 cache has one scale for a whole key, so one large channel would blur the others.
         The factors are powers of two, which are exact, and equal for channels that rotate together.
         """
-        sizes = self.k_norm.weight.float().abs().view(2, -1).amax(0)
+        # On the CPU, since CUDA would compile a kernel for `exp2` at run time.
+        sizes = self.k_norm.weight.cpu().float().abs().view(2, -1).amax(0)
         ratios = (sizes / sizes.median()).nan_to_num(1, posinf=1).clamp(min=1)
-        factors = ratios.log2().round().exp2().repeat(2)
+        factors = ratios.log2().round().exp2().repeat(2).to(self.k_norm.weight.device)
         self.k_norm.weight = (self.k_norm.weight / factors).to(self.k_norm.weight.dtype)
         self.q_norm.weight = (self.q_norm.weight * factors).to(self.q_norm.weight.dtype)
 
