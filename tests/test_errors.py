@@ -13,7 +13,7 @@ from emu_gen.io.declarations import declared
 from emu_gen.messages import Option, as_flag
 
 # Only a command runs these, so they may name its flags.
-COMMAND_ONLY = ("cli", "batch", "bench", "training", "demo", "diagnostics", "tables")
+COMMAND_ONLY = ("cli", "batch", "bench", "training", "demo", "diagnostics", "tables", "calibration")
 
 
 @pytest.mark.parametrize(

@@ -117,6 +117,8 @@ def make_plan(
     """`vq` is the VQ network's fingerprint, once it is loaded. `read_inputs` takes `max_pixels`.
     `defaults` are a front end's, which rank above the model's."""
     task, stride = request.task, checkpoint.vq_config.stride
+    if request.size and not request.images:  # A front end's area would have no effect.
+        defaults = {name: value for name, value in defaults.items() if name != "area"}
     given = with_defaults(request.options() | {"images": request.images}, check_options(defaults))
     options = resolve(given, checkpoint)
     read, canvas, said = references.read_inputs(request, max_pixels)
