@@ -12,7 +12,11 @@ from emu_gen import ModelOptions, Pipeline
 from emu_gen.demo.score import drawing_trials, editing_trials
 from emu_gen.training.samples import sheet
 
-OPTIONS = {4: [], 2: [], 1: ["--steps", "2000"]}  # by lag
+OPTIONS = {
+    4: ["--steps", "100"],
+    2: [],
+    1: ["--steps", "700", "--learning-rate", "3e-3"],
+}  # by lag
 TRIALS, SHOWN = 100, 8
 
 
