@@ -52,10 +52,8 @@ def figures(options: ModelOptions) -> Iterator[Figure]:
         yield Figure(f"seconds.{lag or 'off'}", f"sampling {how}", seconds, "s")
 
     with Pipeline.load(plain, requests) as pipeline:
-        placement, drawn = (
-            replace(pipeline.placement, compile=False),
-            pipeline.generate_all(requests),
-        )
+        placement = replace(pipeline.placement, compile=False)
+        drawn = pipeline.generate_all(requests)
         yield from timed(pipeline, None)
     with Pipeline.load(options, [replace(requests[0], lag=lag) for lag in lags]) as pipeline:
         for lag in lags:

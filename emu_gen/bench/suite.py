@@ -29,6 +29,7 @@ _ONE_CARD = {
     "baseline": "Baseline",
     "peers": "Beside llama.cpp",
     "quality": "Quality under quantisation",
+    "lags": "Lags",
 }
 
 

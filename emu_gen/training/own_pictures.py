@@ -16,9 +16,11 @@ import numpy as np
 
 from emu_gen.batch.rows import read_content
 from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.errors import InputError
 from emu_gen.io.progress import ProgressBar
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline.plan import make_plan
+from emu_gen.pipeline.references import read_reference
 from emu_gen.pipeline.undecoded import Undecoded, sample_tokens
 from emu_gen.request import SEEDS, Request
 from emu_gen.sizes import Grid, grid_for_ratio
@@ -34,6 +36,7 @@ _BATCH_SIZE = 16
 class OwnPicture(NamedTuple):
     request: Request
     digest: str  # of all in the request that decides the picture
+    inputs: str  # the digest of its references and its mask
     grid: Grid  # a square, where the model chooses the shape
     tokens: int  # with the prompt, and without any text that the model writes first
 
@@ -44,9 +47,15 @@ class OwnPicture(NamedTuple):
         options = plan.request.options() | {"seed": request.seed}
         grid = plan.rules.grid or grid_for_ratio(1, options["area"], checkpoint.vq_config.stride)
         tokens = max(plan.lengths.prompts) + grid.tokens
-        references = [origin.digest for origin in plan.origins]
-        mask = request.mask and read_content(Path(str(request.mask))).hash
-        return cls(request, _digest(options, references, mask), grid, tokens)
+        inputs = _digest_inputs(request)
+        return cls(request, _digest(options, inputs), inputs, grid, tokens)
+
+    def checked_request(self) -> Request:
+        """Sampling takes hours, and a picture must not be cached under another file's digest."""
+        if _digest_inputs(self.request) != self.inputs:
+            files = ", ".join(str(one) for one in (*self.request.images, self.request.mask) if one)
+            raise InputError(f"a picture has changed since this run began ({files}). Run it again.")
+        return self.request
 
     def variant(self, index: int, seed: int) -> "OwnPicture":
         """Picture `index` of a run. `seed` is for a request that names none."""
@@ -70,7 +79,7 @@ def sample_pictures(
         missing = [index for index in range(len(own)) if index not in found]
         shown = {"initial": len(found), "unit": "picture", "disable": not processes.is_first}
         with ProgressBar(desc="Sampling", total=len(own), leave=False, **shown) as bar:
-            for key, example in _sample(model, [own[index].request for index in missing]):
+            for key, example in _sample(model, [own[index] for index in missing]):
                 found[missing[key]] = example
                 _write(paths[missing[key]], example)
                 bar.update()
@@ -80,13 +89,14 @@ def sample_pictures(
 
 
 def _sample(
-    model: ModelOptions, requests: Sequence[Request]
+    model: ModelOptions, pictures: Sequence[OwnPicture]
 ) -> Iterator[tuple[int, EncodedExample]]:
-    """Each request's index and its picture, as they are finished."""
-    if not requests:
+    """Each picture's index and its tokens, as they are finished."""
+    if not pictures:
         return
-    with load_pipeline(replace(model, batch_size=_BATCH_SIZE), requests[:_BATCH_SIZE]) as pipeline:
-        for index, picture in sample_tokens(pipeline, requests):
+    first = [one.request for one in pictures[:_BATCH_SIZE]]
+    with load_pipeline(replace(model, batch_size=_BATCH_SIZE), first) as pipeline:
+        for index, picture in sample_tokens(pipeline, (one.checked_request() for one in pictures)):
             yield index, as_example(picture, pipeline.checkpoint.vocabulary)
 
 
@@ -121,6 +131,12 @@ def _write(path: Path, example: EncodedExample) -> None:
     grid, stored = np.array(example.conditional.grid), io.BytesIO()
     np.savez(stored, grid=grid, conditional=conditional, unconditional=unconditional)
     write_to_cache(path, stored.getvalue())
+
+
+def _digest_inputs(request: Request) -> str:
+    references = [read_reference(one, index) for index, one in enumerate(request.images)]
+    mask = request.mask and read_content(Path(str(request.mask))).hash
+    return _digest([one.origin.digest for one in references], mask)
 
 
 def _digest(*values: object) -> str:

@@ -18,7 +18,7 @@ from emu_gen.demo.score import evaluate
 from emu_gen.engine.forward import Forward
 from emu_gen.errors import InputError
 from emu_gen.pipeline.undecoded import sample_tokens
-from emu_gen.training import batches, own_pictures
+from emu_gen.training import batches, digests, own_pictures
 from emu_gen.training.loop import Trainer
 from emu_gen.training.network import NetworkSpec, build_network
 from tests.cli.commands import refuses, reports, succeeds
@@ -95,6 +95,7 @@ def test_the_teacher_is_the_base_and_the_student_has_the_adapter(tiny, tmp_path,
     assert held_out["loss"] != pytest.approx(held_out["loss_before"], rel=0.05)
 
 
+@pytest.mark.slow
 def test_the_adapter_holds_its_lag_and_none_of_the_data(tiny, pictures, tmp_path, capsys):
     prompts, out = pictures / "prompts.csv", tmp_path / "out"
     prompts.write_text("prompt,image,max_text_tokens\na secret fox,,0\na secret hat,0.png,0\n")
@@ -149,6 +150,18 @@ def test_a_run_resumes_in_sampling_and_in_training(tiny, prompts, tmp_path, caps
     next((tmp_path / "empty").rglob("*.npz")).write_bytes(b"PK\3\4 damaged")
     succeeds(capsys, *distill_command(tiny, tmp_path / "mended", prompts))
     assert len(sampled) == 7
+
+
+def test_a_reference_that_changes_during_the_run_is_refused(
+    tiny, pictures, tmp_path, capsys, monkeypatch, cache
+):
+    (prompts := pictures / "edits.csv").write_text("prompt,image\na hat,0.png\n")
+    on_call(
+        monkeypatch, digests, "of_base", 1, lambda: (pictures / "3.png").replace(pictures / "0.png")
+    )
+    assert main(distill_command(tiny, tmp_path / "out", prompts)) == 2
+    assert "a picture has changed" in capsys.readouterr().err
+    assert not list(cache.rglob("*.npz"))
 
 
 def test_what_cannot_be_distilled_is_refused_before_loading(
