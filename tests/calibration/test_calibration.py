@@ -100,11 +100,11 @@ def test_the_moments_and_the_divergences_are_those_of_the_whole_model(tiny, tmp_
 
     with_adapter = whole.layers[0].down.weight
     torch.testing.assert_close(seen[3].weight.float(), with_adapter, rtol=0.01, atol=1e-4)
-    # The last code and the end of the picture are never fed while sampling.
-    whole.layers[-1].down.register_forward_pre_hook(lambda _, x: inputs.append(x[0][:-2]))
+    whole.layers[-1].down.register_forward_pre_hook(lambda _, x: inputs.append(x[0]))
     exact = logits(one.weight for one in seen)
-    assert len(inputs) == 2
-    both = torch.cat(inputs)
+    *prompts, image = inputs
+    both = torch.cat([*prompts, *(half[:-1] for half in image.chunk(2))])  # less the last code
+    assert len(both) == len(picture.packed.tokens)
     assert (seen[-1].moment - both.T @ both).norm() < 1e-4 * seen[-1].moment.norm()
     expected = [
         kl_divergence(exact, logits(map(dequantize, parts)))
