@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from emu_gen.bench.quality import kl_divergence
 from emu_gen.bench.report import Figure
+from emu_gen.engine.branch import common_ending
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.work import Feed
 from emu_gen.errors import EmuError, InputError
@@ -162,9 +163,11 @@ def answer_states(
     """The hidden states [tokens, width] after each token of the answers, in either branch."""
     feeds, rows, start = [], [], 1
     for *prompts, answer in examples:
+        ending = common_ending(prompts)
         for branch, prompt in enumerate(prompts):
             own = range(len(prompt), len(prompt) + len(answer))
-            feeds.append(Feed(prompt + answer, start, 0, paired=() if branch or simple else own))
+            paired = () if branch or simple else range(own.start - ending, own.stop)
+            feeds.append(Feed(prompt + answer, start, 0, paired=paired))
             rows.append(torch.tensor(own) + start - 1)
             start += own.stop
     forward.reserve(start)

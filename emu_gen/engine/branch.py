@@ -8,6 +8,13 @@ from emu_gen.engine.work import Feed
 
 # A sampling pass also feeds tokens that were forced. A longer run of them is fed as prefill first.
 LONGEST_FORCED_RUN = 64
+_LONGEST_ENDING = 8  # covers what a template puts after the user's words
+
+
+def common_ending(prompts: Sequence[Sequence[int]]) -> int:
+    """How many of the prompts' last tokens are fed in pairs. The very last always is."""
+    lengths = range(2, min(_LONGEST_ENDING, *map(len, prompts)) + 1)
+    return max((n for n in lengths if prompts[0][-n:] == prompts[-1][-n:]), default=1)
 
 
 class Branch:
@@ -18,11 +25,11 @@ class Branch:
     have an earlier position. A token of a block sees all of that block, so a block is fed whole.
     """
 
-    def __init__(self, prompt: Sequence[int]) -> None:
+    def __init__(self, prompt: Sequence[int], ending: int) -> None:
         self.tokens = list(prompt)
-        # The prompt's last token is fed by the first sampling pass, which needs its hidden state.
+        # The prompt's ending is fed with the answer, which needs its last token's hidden state.
         # Jobs with the same prompt can share the keys and values of all the tokens before it.
-        self.shared = len(prompt) - 1
+        self.shared = len(prompt) - ending
         self.cached = 0
         self.slots = range(0)  # reserved in the KV cache
         self._edges: list[int] = []  # where the first block starts, and where each one ends

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from emu_gen.engine.branch import Branch
+from emu_gen.engine.branch import Branch, common_ending
 from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.base import Method
 from emu_gen.engine.sampling import NOT_FINITE, noise_key
@@ -40,7 +40,8 @@ class Job:
         """`room` is the most tokens that the answer may have."""
         self.spec, self.room = spec, room
         self.answer = Answer(vocabulary, spec.rules, room)
-        self.branches = [Branch(prompt) for prompt in spec.prompts]
+        ending = common_ending(spec.prompts) if len(spec.prompts) > 1 else 1
+        self.branches = [Branch(prompt, ending) for prompt in spec.prompts]
         self.method = method(spec, vocabulary, self.answer, self.branches, cost)
         self.usage = Usage()
         self.error: EmuError | None = None
@@ -86,17 +87,15 @@ class Job:
             return Work(feeds)
         conditional, *others = self.branches
         feed = self._paired(conditional.prefill(max(1, limit // len(self.branches))))
-        ends = (max(other.cached, other.shared + 1) + len(feed.paired) for other in others)
+        ends = (other.cached + len(feed.paired) for other in others)
         return Work([feed, *map(Branch.feed_until, others, ends)])
 
     def _paired(self, feed: Feed) -> Feed:
         """Marks the tokens of a conditional feed that the other branch receives too."""
         if len(self.branches) == 1:
             return feed
-        indices = range(
-            max(feed.cached, self.branches[0].shared + 1), feed.cached + len(feed.tokens)
-        )
-        return feed._replace(paired=[n - feed.cached for n in indices if n not in self._text])
+        indices = range(len(feed.tokens))
+        return feed._replace(paired=[n for n in indices if feed.cached + n not in self._text])
 
     def next_work(self, jobs: int) -> Work:
         """`jobs` share the pass."""

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import inspect
+from emu_gen.engine.branch import common_ending
 from emu_gen.engine.fast_paths import CPU_KERNELS
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.packing import pack
@@ -36,6 +37,14 @@ needs_integer_kernel = pytest.mark.skipif(not instruction_set(), reason="needs x
 def test_each_paired_row_finds_its_token_in_the_next_feed():
     feeds = [Feed([9], 1, 0), Feed([1, 2, 3, 4], 5, 0, paired=[1, 3]), Feed([7, 2, 4], 20, 0)]
     assert pack(feeds).partners == [-1, -1, 6, -1, 7, -1, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "ending"),
+    [("a fox.", "a box.", 3), ("ab", "cd", 1), ("b", "ab", 1), ("x" * 20, "x" * 20, 8)],
+)
+def test_the_prompts_common_ending(first, second, ending):
+    assert common_ending([list(first.encode()), list(second.encode())]) == ending
 
 
 @pytest.mark.parametrize(
@@ -117,8 +126,8 @@ def test_every_token_that_both_branches_receive_is_paired(tiny, monkeypatch):
     monkeypatch.setattr(engine.runner, "run", record)
     spec = make_spec(tiny, rules=Rules(Grid(2, 2), False, max_images=2, max_text_tokens=3))
     [job] = finish(engine, spec)
-    received = job.branches[1].tokens[len(spec.prompt.unconditional) :]
-    assert len(pairs) >= 2 * Grid(2, 2).tokens - 3  # The last code and what ends it may not be fed.
+    received = job.branches[1].tokens[len(spec.prompt.unconditional) - 8 :]
+    assert len(pairs) >= len(received) - 3  # The last code and what ends it may not be fed.
     assert pairs == [(token, token) for token in received[: len(pairs)]]
 
 

@@ -115,6 +115,21 @@ def test_quantised_ranks_stay_near_one_process(group, tiny, tmp_path, scheme, co
     assert (first - expected).norm() / expected.norm() < limit
 
 
+def test_ranks_round_the_difference_between_the_branches(group, tiny):
+    exact = make_engine(tiny).runner
+    exact.reserve(60), engine_on(group, tiny, quantize="int8").runner.reserve(60)
+    feeds = [Feed([*range(10), 99, *range(11, 25)], 1, 0), Feed(list(range(25)), 30, 0)]
+    with torch.inference_mode():
+        expected = exact.forward(feeds)
+
+    def error(paired):
+        states, _ = group.ask(steps.hidden_states, [feeds[0]._replace(paired=paired), feeds[1]])
+        errors = states - expected
+        return (errors[11:25] - errors[36:]).norm()
+
+    assert error(range(11, 25)) < 0.7 * error(())
+
+
 def test_slices_of_converted_int4_are_the_same_weights(group, tiny, tmp_path):
     """With the plain product, which rounds no activation."""
     feeds = [Feed(list(range(20)), 1, 0)]
