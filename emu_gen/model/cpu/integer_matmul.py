@@ -129,6 +129,18 @@ class _Matmul:
             following = next_panel.fetch_and_increment()
             self.multiply_panel(panel.value, following)
             panel.value = following
+        code.barrier()
+        self.add_partners()
+
+    def add_partners(self) -> None:
+        """Each thread takes some outputs of every row, since the paired rows lie together."""
+        code, outputs = self.code, self.strips * STRIP
+        for row in code.loop(0, self.rows):
+            partner = (self.partners + row).load()
+            for _ in code.loop(UNPAIRED, partner.min(0)):  # once, if it has a partner
+                for strip in code.share(self.strips):
+                    a, b = (self.result + (one * outputs + strip * STRIP) for one in (row, partner))
+                    a.store(a.load(STRIP) + b.load(STRIP))
 
     def record(self, row: Value, group: Value) -> Pointer:
         return self.scratch + (16 + (row * self.groups + group) * self.record_words)
@@ -168,20 +180,6 @@ class _Matmul:
                 rows = [(row.value + n).min(self.rows - 1) for n in range(count)]
                 self.multiply_tile(rows, strips, ahead, pace)
                 row.value += count
-        self.add_partners(strips)
-
-    def add_partners(self, strips: list[Value]) -> None:
-        for row in self.code.loop(0, self.rows):
-            partner = (self.partners + row).load()
-            for _ in self.code.loop(UNPAIRED, partner.min(0)):  # once, if it has a partner
-                own, other = (
-                    [self.result + (one * self.strips + strip) * STRIP for strip in strips]
-                    for one in (row, partner)
-                )
-                # All are read before any is written, since the last strip may be there twice.
-                sums = [a.load(STRIP) + b.load(STRIP) for a, b in zip(own, other, strict=True)]
-                for place, total in zip(own, sums, strict=True):
-                    place.store(total)
 
     def multiply_tile(
         self, rows: list[Value], strips: list[Value], ahead: Variable, pace: Value
