@@ -35,19 +35,19 @@ def figures(options: ModelOptions) -> Iterator[Figure]:
     base = inspect(plain)
     prompts = base.settings.examples.get("t2i", PROMPTS)
     plan = make_plan(Request(prompts[0]), base)
-    shape = {"aspect": 1} if plan.rules.grid is None else {}
-    grid = make_plan(Request(prompts[0], **shape), base).rules.largest_grid
+    aspect = 1 if plan.rules.grid is None else None
+    grid = make_plan(Request(prompts[0], aspect=aspect), base).rules.largest_grid
     is_small, own = grid.codes <= _SMALL, lag_in(lagged.settings.defaults)
     lags = sorted((lag for lag in {*LAGS, own or 1} if lag < grid.columns), reverse=True)
     texts = enumerate(prompts * (_SEEDS if is_small else 1))
-    requests = [Request(text, seed=seed, lag="off", **shape) for seed, text in texts]
+    requests = [Request(text, seed=seed, lag="off", aspect=aspect) for seed, text in texts]
 
     def timed(pipeline: Pipeline, lag: int | None) -> Iterator[Figure]:
         alone = requests[: len(prompts) if is_small else 1]
         results = [pipeline.generate(replace(one, lag=lag or "off")) for one in alone]
         passes = statistics.median(one.passes for one in results)
         seconds = statistics.median(one.seconds["sample"] for one in results)
-        how = f"a {grid} picture " + (f"at lag {lag}" if lag else "in raster order, with windows")
+        how = f"{grid} codes " + (f"at lag {lag}" if lag else "in raster order, with windows")
         yield Figure(f"passes.{lag or 'off'}", f"passes for {how}", passes)
         yield Figure(f"seconds.{lag or 'off'}", f"sampling {how}", seconds, "s")
 

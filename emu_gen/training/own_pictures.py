@@ -45,7 +45,8 @@ class OwnPicture(NamedTuple):
         request = replace(request, lag="off")
         plan = make_plan(request, checkpoint)
         options = plan.request.options() | {"seed": request.seed}
-        grid = plan.rules.grid or grid_for_ratio(1, options["area"], checkpoint.vq_config.stride)
+        area = plan.request.options()["area"]
+        grid = plan.rules.grid or grid_for_ratio(1, area, checkpoint.vq_config.stride)
         tokens = max(plan.lengths.prompts) + grid.tokens
         inputs = _digest_inputs(request)
         return cls(request, _digest(options, inputs), inputs, grid, tokens)
