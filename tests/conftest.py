@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -33,6 +34,13 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Closing a pipeline collects garbage, which would go through all imported libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

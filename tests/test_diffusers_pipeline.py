@@ -221,6 +221,7 @@ def test_a_mask_image_in_each_form_that_diffusers_takes(pipe):
         pipe("a", source, mask_image=pair, **options)
 
 
+@pytest.mark.slow
 def test_importing_it_downloads_no_kernel(monkeypatch):
     """bitsandbytes asks for one on import, on a CPU with AVX-512's bfloat16."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # so that an attempt is refused, with a warning

@@ -44,6 +44,7 @@ def folder(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda p: p.name)
 def test_samples_run(page, folder):
     for language, text in samples(page):
@@ -57,6 +58,7 @@ def test_samples_run(page, folder):
             assert sum(judge.is_drawn(one, Drawing((thing,))) for one in pictures) >= 3, name
 
 
+@pytest.mark.slow
 def test_the_servers_samples_run(folder):
     text = (ROOT / "docs" / "server.md").read_text()
     [sample] = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)

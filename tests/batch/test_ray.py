@@ -25,6 +25,8 @@ from emu_gen.errors import InputError
 from emu_gen.options import ModelOptions
 from tests.batch.folders import contents, write_picture, write_prompts, write_rows
 
+pytestmark = pytest.mark.slow
+
 ON_RAY = ("--ray", "local", "--workers", 2, "--device", "cpu", "--batch-size", 2)
 
 

@@ -42,6 +42,7 @@ main(sys.argv[1:])
 """
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_makes_exactly_what_is_missing(batch, tiny):
     rows = write_prompts(7)
     options = ["--model", tiny, "--max-text-tokens", "0", "--size", "32x32"]
@@ -56,6 +57,7 @@ def test_after_kill_9_the_same_command_makes_exactly_what_is_missing(batch, tiny
     assert contents("a/out") == contents("b/out")
 
 
+@pytest.mark.slow
 def test_a_stop_at_any_write_of_a_changed_row_loses_nothing(batch, monkeypatch):
     batch(write_rows("old"), "-o", "start/out", "--seed", 1)
     rows, replace = write_rows("new"), Path.replace
@@ -78,6 +80,7 @@ def test_a_stop_at_any_write_of_a_changed_row_loses_nothing(batch, monkeypatch):
         assert contents(f"{stop}/out") == contents("clean/out")
 
 
+@pytest.mark.slow
 def test_a_finished_batch_imports_no_torch_and_writes_nothing(batch, tiny):
     rows = write_prompts(2)
     batch(rows, "-o", "out")
@@ -129,6 +132,7 @@ def test_a_removed_rows_picture_stays_and_a_retouched_one_is_left_alone(batch, f
     assert (stamps("out"), len(manifest("out")["items"])) == (before, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_stopped_batch_keeps_what_it_has_and_begins_a_story_again(batch, monkeypatch, number):
     story = {"prompt": "a", "task": "story", "max_images": 2, "window": 1}
@@ -153,6 +157,7 @@ def test_a_stopped_batch_keeps_what_it_has_and_begins_a_story_again(batch, monke
     assert contents("a/out") == contents("b/out")
 
 
+@pytest.mark.slow
 def test_a_folder_keeps_to_its_models_weights_wherever_they_are(batch, tiny):
     batch(write_prompts(1), "-o", "out")
     moved, other = (shutil.copytree(tiny, name) for name in ("moved", f"run2/{tiny.name}"))
@@ -199,6 +204,7 @@ def test_a_finished_folder_of_the_first_release_has_nothing_made_again(forbid_lo
     assert stamps("set/out") == before
 
 
+@pytest.mark.slow
 def test_a_finished_id_keeps_its_seed_until_the_batchs_seed_or_its_row_changes(batch):
     def run(ids, *options, **prompts):
         rows = write_rows(*({"id": one, "prompt": prompts.get(one, one)} for one in ids))
@@ -214,6 +220,7 @@ def test_a_finished_id_keeps_its_seed_until_the_batchs_seed_or_its_row_changes(b
     assert run("dc", "--seed", 20) == (2, [20, 21])
 
 
+@pytest.mark.slow
 def test_a_new_row_does_not_take_the_seed_that_an_identical_row_has_kept(batch):
     for ids in ("abc", "bcd"):
         rows = write_rows(*({"id": one, "prompt": "the same"} for one in ids))
@@ -222,6 +229,7 @@ def test_a_new_row_does_not_take_the_seed_that_an_identical_row_has_kept(batch):
     assert batch(rows, "-o", "out").report["made"] == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["t2i", "story"])
 def test_a_folder_that_is_removed_during_the_run_is_said_to_be_gone(batch, monkeypatch, task):
     step = Pipeline.step
@@ -233,6 +241,7 @@ def test_a_folder_that_is_removed_during_the_run_is_said_to_be_gone(batch, monke
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_pictures_that_are_removed_during_the_run_are_not_left_to_other_shards(batch, monkeypatch):
     step = Pipeline.step
     monkeypatch.setattr(

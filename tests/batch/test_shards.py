@@ -93,6 +93,7 @@ def test_shards_on_a_node_take_different_cards(monkeypatch, cards, options, devi
     assert on_own_gpu(ModelOptions(**options), BatchShard(11, 16, 3)).device == device
 
 
+@pytest.mark.slow
 def test_shards_that_start_at_different_times_give_the_folder_of_one_process(batch):
     rows, seen = write_prompts(7), {}
     for shard, names in (("2/3", {2, 5}), ("0/3", {0, 3, 6}), ("8/9", set()), ("1/3", {1, 4})):
@@ -104,6 +105,7 @@ def test_shards_that_start_at_different_times_give_the_folder_of_one_process(bat
     assert contents("a/out") == contents("b/out")
 
 
+@pytest.mark.slow
 def test_shards_that_start_together_agree_on_the_seed():
     folder, barrier = BatchFolder(Path("out"), OutputLayout()), Barrier(8)
 

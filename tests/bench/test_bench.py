@@ -108,6 +108,7 @@ def test_it_runs_on_a_checkpoint(tiny, capsys, monkeypatch):
     assert labels["memory.peak"] == "peak memory of a 2*2 edit, float32"
 
 
+@pytest.mark.slow
 def test_a_diagonal_shape_is_set_beside_its_baseline_and_raster_order(
     tiny, tiny_flash, capsys, monkeypatch
 ):
@@ -135,6 +136,7 @@ def test_llama_cpp_is_timed_on_the_same_shape(tiny, capsys, monkeypatch):
     assert found["llama.memory"] < found["pass.memory"]  # it loads no torch
 
 
+@pytest.mark.slow
 def test_peers_says_what_it_needs(tiny, capsys, monkeypatch):
     arguments = ["bench", "--model", str(tiny), "--device", "cpu", "--only", "peers"]
     assert reports(capsys, *arguments)["rows"][0]["detail"] == "needs --quantize int8 or int4"
@@ -144,6 +146,7 @@ def test_peers_says_what_it_needs(tiny, capsys, monkeypatch):
     assert "pip install llama-cpp-python gguf" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_demo_needs_a_third_of_the_passes_at_window_32(capsys, monkeypatch):
     monkeypatch.setattr("emu_gen.bench.guessing._SEEDS", 3)
     report = reports(capsys, "bench", "--model", "demo", "--device", "cpu", "--only", "windows")

@@ -129,6 +129,7 @@ def test_the_self_test_passes_on_the_demo(check):
     assert report["self_test"]["environment"]["torch"] == torch.__version__
 
 
+@pytest.mark.slow
 def test_the_self_test_fails_on_noise(check, tiny, no_vq_paths):
     code, out, _ = check("--model", tiny, "--self-test", "--size", "48x48", "--quantize", "int8")
     assert code == 1 and out.endswith("The self-test FAILED.\n")
@@ -145,6 +146,7 @@ def test_the_self_test_blames_the_part_that_is_wrong(check, tmp_path, no_vq_path
     ]
 
 
+@pytest.mark.slow
 def test_the_self_test_catches_broken_fast_paths(check, monkeypatch, no_vq_paths):
     words = ("--model", "demo", "--self-test", "--json", "--device", "cpu", "--window", "8")
     settle = window.Guesses.settle

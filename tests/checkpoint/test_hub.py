@@ -445,6 +445,7 @@ def test_a_part_that_is_not_cached_names_its_own_option(hub, tiny, option):
     assert message.endswith(f"It is not in the cache. Go online, or give a local copy as {option}.")
 
 
+@pytest.mark.slow
 def test_a_local_model_loads_with_no_http_library(tiny):
     code = (
         "import sys; sys.modules.update(huggingface_hub=None, httpx2=None, httpx=None); "

@@ -236,6 +236,7 @@ def test_from_the_hub(tiny, style, hub):
     assert checkpoint.adapters[0].record["name"] == "someone/style"
 
 
+@pytest.mark.slow
 def test_load_and_unload_as_in_diffusers(tiny, style, tmp_path):
     from emu_gen import EmuPipeline
 

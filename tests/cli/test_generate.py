@@ -215,6 +215,7 @@ def fill_disk(monkeypatch):
     return fill
 
 
+@pytest.mark.slow
 def test_the_tokens_survive_a_full_disk(capsys, quick, tmp_path, fill_disk, monkeypatch):
     command = ["generate", "a", *map(str, quick), "--seed", "1", "-n", "2", "-o", "out/a.png"]
     succeeds(capsys, *command[:-1], "a.png", "--save-tokens", "expected.json")
@@ -255,6 +256,7 @@ def test_sigterm_while_decoding_still_saves_the_picture(quick, tmp_path, monkeyp
     assert [path.name for path in tmp_path.iterdir()] == ["a.png"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "word"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "terminated")]
 )
@@ -300,6 +302,7 @@ def test_a_dash_reads_a_picture_but_is_text_in_a_config(capsys, quick, tmp_path,
     assert "which is empty" in refuses(capsys, "generate", "-", *quick)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stream", "status"), [("stdout", 1), ("stderr", 0)])
 @pytest.mark.parametrize("state", ["full", "closed"])
 def test_a_lost_standard_stream_does_not_cost_the_picture(

@@ -164,6 +164,7 @@ def test_the_server_checks_a_reference_in_codes(server, pipeline, reference, mes
     assert error["type"] == "invalid_request_error" and message in error["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

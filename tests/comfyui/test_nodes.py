@@ -149,6 +149,7 @@ def test_an_interrupt_stops_the_work_and_the_model_goes_on(comfy, model, library
     assert len(comfy.run("EmuGenerate", model=model, **SMALL)[0]) == 1
 
 
+@pytest.mark.slow
 def test_weights_load_on_use_and_are_given_back(comfy, tiny, loads):
     [model] = comfy.run("EmuLoadModel", name=str(tiny))
     with pytest.raises(InputError, match="the limit is 256"):
@@ -227,6 +228,7 @@ def run_workflow(comfy, name, loaded_image=()):
     return {node["type"]: outputs[node["id"]][0] for node in ours}
 
 
+@pytest.mark.slow
 def test_the_example_workflows(comfy):
     made = run_workflow(comfy, "make-edit-ask")
     assert made["EmuAsk"] == "a green circle above a blue square"

@@ -28,6 +28,7 @@ def test_it_is_small_enough_for_the_wheel(folder, limit):
     assert 0 < sum(path.stat().st_size for path in folder.rglob("*") if path.is_file()) <= limit
 
 
+@pytest.mark.slow
 def test_demo_flash_draws_and_edits_in_one_pass_a_diagonal():
     with Pipeline.load(ModelOptions(model="demo-flash", device="cpu")) as pipeline:
         scores = score.evaluate(pipeline)
@@ -35,6 +36,7 @@ def test_demo_flash_draws_and_edits_in_one_pass_a_diagonal():
     assert min(scores.values()) >= 0.85, scores
 
 
+@pytest.mark.slow
 def test_nine_in_ten_prompts_that_it_never_saw_are_right(demo):
     scores = score.evaluate(demo)
     assert min(scores["draw"], scores["edit"], scores["mask"]) >= 0.9, scores
@@ -52,6 +54,7 @@ def test_such_a_shape_is_lost_if_the_model_sees_the_whole_picture(demo):
     assert not trial.is_right(demo.generate(replace(trial.request, mask_padding="all")).images[0])
 
 
+@pytest.mark.slow
 def test_every_single_shape(demo):
     results = demo.generate_all(Request(str(drawing), seed=0) for drawing in prompts.SINGLES)
     for drawing, result in zip(prompts.SINGLES, results, strict=True):
@@ -59,6 +62,7 @@ def test_every_single_shape(demo):
         assert judge.is_drawn(result.images[0], drawing), drawing
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guidance", [1, 5])
 def test_it_draws_well_with_no_guidance_and_with_the_real_models(demo, guidance):
     trials = score.drawing_trials(30)

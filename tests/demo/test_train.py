@@ -29,6 +29,7 @@ def test_each_known_word_is_one_id():
     assert [word for word in prompts.WORDS if len(tokenizer.encode(f" {word}")) != 1] == []
 
 
+@pytest.mark.slow
 def test_a_shape_on_the_lattice_has_codes_of_its_own_patches(codes):
     shape = Shape("blue", "triangle", 24, 56, 48, 48)
     grid = codes.encode((shape,), SQUARE).ravel()
@@ -50,6 +51,7 @@ def test_no_scored_prompt_is_trained_on(codes):
             assert not [prompt for prompt in scored if prompt in text]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shipped", "steps"),
     [

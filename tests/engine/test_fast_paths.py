@@ -84,6 +84,7 @@ def test_a_shape_is_captured_only_once_it_recurs(tiny, plain_kernel):
     assert counts == [1] * USES_BEFORE_CAPTURE + [2, 2]  # the first is that of the check
 
 
+@pytest.mark.slow
 def test_the_real_kernel_gives_the_same_ids(tiny):
     spec = make_spec(tiny, "a", (2, 2), window=3)
     with interpreted():
@@ -128,6 +129,7 @@ def test_without_a_compiler_it_says_so_once_and_runs_eagerly(tiny, monkeypatch, 
     assert caplog.text.count("no compiler in this test") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "placement",
     [{}, {"dtype": torch.bfloat16, "kv_cache": "int8"}, {"quantize": "int4"}],

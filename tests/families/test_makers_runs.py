@@ -83,6 +83,7 @@ def test_ids_pixels_scores_and_passes(eager, runs, monkeypatch):
             torch.testing.assert_close(values, torch.tensor(expected), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_compiled(folder, runs):
     pipeline = load(folder, compile=True)
     with torch.compiler.set_stance("fail_on_recompile"):
@@ -90,6 +91,7 @@ def test_compiled(folder, runs):
     assert pipeline.engine.runner.forward.compiled.failure is None
 
 
+@pytest.mark.slow
 def test_with_the_kernel_under_the_interpreter(folder, runs):
     pipeline = load(folder)
     forward = pipeline.engine.runner.forward
@@ -101,6 +103,7 @@ def test_with_the_kernel_under_the_interpreter(folder, runs):
         assert_all_match(pipeline, runs)
 
 
+@pytest.mark.slow
 def test_on_two_processes(folder, runs):
     with load(folder, tensor_parallel=2) as pipeline:
         assert_all_match(pipeline, runs)

@@ -64,6 +64,7 @@ def real_shapes(dtype, kv_cache):
     return torch.empty(8, 6, dtype=torch.int64, device="meta"), 132, positions, queries, cache
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 @pytest.mark.parametrize("kv_cache", [None, "int8"])
 def test_compiles_for_the_real_model(architecture, kv_cache):
@@ -72,6 +73,7 @@ def test_compiles_for_the_real_model(architecture, kv_cache):
     assert "mma" in kernels[0].asm["ptx"]  # on the tensor cores
 
 
+@pytest.mark.slow
 def test_float32_fits_the_smallest_shared_memory():
     with compiled_for(86) as kernels:
         kernel.attend(*real_shapes(torch.float32, None))

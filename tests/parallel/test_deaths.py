@@ -21,6 +21,8 @@ from emu_gen.parallel.rank import Rank
 from tests.engines import CPU
 from tests.parallel import steps
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_rank_killed_within_a_pass(tiny, tmp_path, capfd, monkeypatch):
     groups, join, run = [], Group.join, Rank.run

@@ -25,6 +25,7 @@ def pipeline(request, small):
         yield pipeline
 
 
+@pytest.mark.slow
 def test_the_ids_and_pictures_of_the_reference_runs(pipeline):
     results = pipeline.generate_all(plan_for(pipeline, run, window=3) for run in RUNS)
     for result, run in zip(results, RUNS, strict=True):
@@ -32,6 +33,7 @@ def test_the_ids_and_pictures_of_the_reference_runs(pipeline):
     assert all(check.passed for check in pipeline.engine.runner.checks)
 
 
+@pytest.mark.slow
 def test_the_sampled_ids_of_one_process(pipeline, small):
     requests = [Request("a fox", size="48x32", seed=s, max_text_tokens=3) for s in (5, 6)]
     expected = [result.tokens for result in load(small, device="cpu").generate_all(requests)]
@@ -48,6 +50,7 @@ def test_closing_leaves_nothing(pipeline):
         pipeline.generate("a fox")
 
 
+@pytest.mark.slow
 def test_a_file_that_one_rank_lacks_stops_all_before_any_loads(tiny, tmp_path, monkeypatch):
     """The other rank works in another folder, as if on another node."""
     here, there, started = tmp_path / "here", tmp_path / "there", []

@@ -65,6 +65,7 @@ def test_a_batch_samples_the_ids_of_one_process(group, tiny, kv_cache):
     assert ids(engine_on(group, tiny, kv_cache=kv_cache), tiny) == expected
 
 
+@pytest.mark.slow
 def test_compiled_layers_and_padded_passes_give_them_too(group, tiny):
     engine = engine_on(group, tiny, (KERNEL, COMPILED, GRAPHS), [steps.use_plain_kernel])
     assert group.ask(steps.paths_in_use) == [(True, True, True)] * 2

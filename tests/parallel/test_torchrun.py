@@ -4,8 +4,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from emu_gen.parallel.link import Link
 from tests.cli.commands import reports
+
+pytestmark = pytest.mark.slow
 
 
 def torchrun(*words):

@@ -117,6 +117,7 @@ def on_call(monkeypatch, owner, name, number, action):
     return calls
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_the_same_command_goes_on(pictures, tiny, tmp_path, capsys, monkeypatch):
     succeeds(capsys, *command(pictures, tiny, tmp_path / "whole"))
     steps = on_call(monkeypatch, Trainer, "step", 2, lambda: signal.raise_signal(signal.SIGTERM))

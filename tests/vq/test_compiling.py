@@ -28,6 +28,7 @@ def failing_compiler(monkeypatch):
     return install
 
 
+@pytest.mark.slow
 def test_compiled_results_are_baais_and_a_new_size_compiles_nothing(small):
     torch.compiler.reset()  # Other tests may have compiled these very blocks.
     before = counters["stats"]["unique_graphs"]
