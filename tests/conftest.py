@@ -43,6 +43,10 @@ def _quick_collections():
     gc.freeze()
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its objects as leaked
+
+
 @pytest.fixture(scope="session")
 def real_vocabulary():
     """The path of BAAI's text table, which is not ours to ship."""

@@ -78,13 +78,13 @@ class Forward:
     ) -> Tensor:
         """The part of a pass that a CUDA graph captures. Triton's attention needs no `packed`."""
         tiles, positions, slots, partners = split_table(table, len(x))
-        self.cache.positions.index_copy_(0, slots, positions.int())
         if self.kernel:
             tilings = tiles.chunk(2 if self.model.vertical else 1)
             backbone, vertical = (self.kernel_attention(tilings[n]) for n in (0, -1))
         else:
             assert packed is not None
             backbone, vertical = map(self.span_attention, (packed.spans, packed.vertical_spans))
+        self.cache.positions.index_copy_(0, slots, positions.int())
         functions = functions or self.layer_functions()
         return self.model(x, positions, slots, partners, self.cache, backbone, functions, vertical)
 

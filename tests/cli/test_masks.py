@@ -109,6 +109,7 @@ def test_a_bad_mask_is_named_before_the_model_is_looked_for(capsys, model, mask,
     assert f"--mask: mask.png {cause}" in refuses(capsys, *MASKED, "--model", "./missing")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["png", "tif"])
 @pytest.mark.parametrize("change", [("--mask", "mask.png"), ("--extend", "2:1")])
 def test_a_crop_or_a_border_replays_with_or_without_the_source(capsys, model, change, suffix):
@@ -124,6 +125,7 @@ def test_a_crop_or_a_border_replays_with_or_without_the_source(capsys, model, ch
         assert "--image" in refuses(capsys, "edit", "--from", first, *option, *model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["drawn.png", "drawn.jpg"])
 def test_a_part_of_a_drawing_is_drawn_again(capsys, model, name):
     succeeds(capsys, "generate", "a fox", "--size", "144x96", "--seed", 1, *model, "-o", name)

@@ -215,6 +215,7 @@ def test_a_server_with_a_key_and_without_metadata(capsys, pipeline, monkeypatch)
     assert read_settings("a.png") is None
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_waited_for(capsys, server, caplog):
     server.unpaused.clear()
     others = server.send(ANSWER, {"prompt": "a", "task": "ask", "max_text_tokens": 1, "n": 3})

@@ -46,7 +46,8 @@ def test_buckets():
 
 @pytest.mark.parametrize("quantize", [None, "int8", "int4", "fp8"])
 def test_padded_passes_through_static_buffers_give_the_same_ids(tiny, plain_kernel, quantize):
-    plain = make_engine(tiny, quantize=quantize)
+    # Cutting attention into tiles changes its last bit, which rounded inputs can magnify.
+    plain = make_engine(tiny, (KERNEL,) if quantize else (), quantize=quantize)
     engine = make_engine(tiny, (KERNEL, GRAPHS), quantize=quantize)
     assert passed(engine) == {KERNEL: True, GRAPHS: True}
     engine.warm_up(500)

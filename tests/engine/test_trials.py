@@ -290,7 +290,7 @@ def test_the_sound_sampling_kernel_passes(small):
 
 CPU_FAULTS = {
     "only the last block": ("attention", "weigh", "(old - new).exp()", "(old - new).exp() * 0"),
-    "one key too many": ("attention", "emit", "self.bundles + 1).max", "self.bundles + 2).max"),
+    "one key too many": ("attention", "emit", "(own + 1).max", "(own + 2).max"),
     "a diagonal is causal": ("attention", "emit", "+ 1).max(visible)", "+ 1).max(first + 1)"),
     "a wavefront is causal": (SPLIT, "theirs[None, :] <= own", "0 * theirs[None, :] <= own"),
     "a wavefront hides the token itself": (

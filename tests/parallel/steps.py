@@ -78,7 +78,7 @@ def limit_cache(rank, index, slots):
 
 
 def run_out_of_memory_in_a_pass(rank, index):
-    def forward(x):
+    def forward(x, partners):
         raise torch.OutOfMemoryError
 
     if rank.placement.rank == index:

@@ -41,6 +41,7 @@ def test_serial_ids_pixels_and_scores(small, run, monkeypatch):
         torch.testing.assert_close(top.values, torch.tensor(values), atol=1.5e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
