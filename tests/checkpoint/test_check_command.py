@@ -158,8 +158,7 @@ def test_the_self_test_catches_broken_fast_paths(check, monkeypatch, no_vq_paths
     with monkeypatch.context() as patch:
         patch.setattr(window.Guesses, "settle", settle_all)
         assert failures(check(*words)[1]) == ["window against serial"]
-    visible = attention._visible
-    monkeypatch.setattr(attention, "_visible", lambda *args: visible(*args) | True)
+    monkeypatch.setattr(attention, "_mask", lambda span, positions: None)
     assert "many tokens in a pass" in failures(check(*words, "--size", "32x32")[1])
 
 

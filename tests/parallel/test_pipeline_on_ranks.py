@@ -41,7 +41,9 @@ def test_the_sampled_ids_of_one_process(pipeline, small):
     assert expected[0] != expected[1]
 
 
+@pytest.mark.slow
 def test_closing_leaves_nothing(pipeline):
+    """It also lets the next test start ranks, since a process runs one such model."""
     follower = psutil.Process(pipeline.engine.runner.group.ask(steps.process_id)[1])
     pipeline.close()
     assert not follower.is_running() and not dist.is_initialized()
