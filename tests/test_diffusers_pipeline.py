@@ -184,6 +184,7 @@ def test_bad_arguments_are_refused(pipe, arguments, message):
         pipe("a", **arguments)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_saving_and_loading_twice_over(tiny, tmp_path, quantize):
     pipe = EmuPipeline.from_pretrained(tiny, quantize=quantize, device="cpu")

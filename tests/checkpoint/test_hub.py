@@ -299,6 +299,7 @@ def test_a_corrupted_transfer_is_not_kept(hub, released):
     assert holds(checkpoint.fetch(), released)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_symlinks", [True, False])
 @pytest.mark.parametrize("is_corrupt", [True, False])
 @pytest.mark.parametrize("is_online", [True, False])

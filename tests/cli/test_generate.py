@@ -371,6 +371,7 @@ def test_bad_input_is_refused_before_loading(
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "remedy"), [("a.txt", "emu-gen batch"), ("a.yaml", "--config"), ("a.png", "--image")]
 )

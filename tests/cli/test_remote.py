@@ -86,6 +86,7 @@ def compare(capsys, tmp_path, monkeypatch):
     return compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command",
     [
@@ -288,6 +289,7 @@ def test_a_replay_needs_the_pictures_adapters(capsys, server, adapted, tiny, tmp
     succeeds(capsys, "generate", "--from", "ink.png", "--model", tiny.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -65,6 +65,7 @@ def test_the_int8_cache_keeps_nearly_all_codes(tiny_flash, engine):
     assert sum(a != b for a, b in zip(exact, rounded, strict=True)) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", [None, "int8", "int4", "fp8"])
 def test_a_converted_model_gives_the_ids_of_quantising_while_loading(tiny_flash, tmp_path, scheme):
     convert(checkpoint_of(tiny_flash), tmp_path / "out", scheme, CPU.device)

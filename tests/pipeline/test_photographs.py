@@ -107,6 +107,7 @@ def test_the_stored_values_stay_outside_the_mask(edit, kind, padding):
             assert (np.asarray(written.getchannel("A"))[INSIDE] == 255).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["JPEG", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_they_stay_in_every_orientation(edit, orientation, format):

@@ -57,6 +57,7 @@ def test_an_edit_is_scored_with_its_references_and_masked_codes_have_zero(pipeli
     assert sum(value != 0 for value in masked.logprobs) == 4  # the code, grown by one
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "ranks"), [("tiny", 2), ("tiny_flash", 1)])
 def test_the_score_is_the_mean_of_the_logprobs(request, model, ranks):
     options = ModelOptions(model=request.getfixturevalue(model), device="cpu")

@@ -49,6 +49,7 @@ def crowded(request, pipeline, monkeypatch):
         yield server
 
 
+@pytest.mark.slow
 def test_a_large_n_makes_room_at_once(crowded, pipeline):
     call, waited = passes_waited(crowded, GENERATE, LARGE | {"n": 4, "seed": 1})
     assert waited <= 8 < PICTURE_PASSES

@@ -158,6 +158,7 @@ def test_a_served_edit_holds_only_digests_which_inspect_can_match(server, monkey
         assert settings["reference_digests"] == [source[digest]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wide gamut with alpha", "wide gamut", "16-bit TIFF", "CMYK"])
 def test_the_command_keeps_the_same_file_through_a_server(server, pipeline, capsys, tmp_path, kind):
     (source := tmp_path / "source").write_bytes(FILES[kind])
