@@ -1,5 +1,6 @@
 """Each trial refuses its fast path when that is broken, and passes it in every precision."""
 
+import importlib
 import itertools
 from pathlib import Path
 
@@ -292,14 +293,14 @@ CPU_FAULTS = {
     "only the last block": ("attention", "weigh", "(old - new).exp()", "(old - new).exp() * 0"),
     "one key too many": ("attention", "emit", "(own + 1).max", "(own + 2).max"),
     "a diagonal is causal": ("attention", "emit", "+ 1).max(visible)", "+ 1).max(first + 1)"),
-    "a wavefront is causal": (SPLIT, "theirs[None, :] <= own", "0 * theirs[None, :] <= own"),
+    "a wavefront is causal": ("attention", "emit", "loop(0, by_position)", "loop(0, 0)"),
     "a wavefront hides the token itself": (
-        SPLIT,
-        "<= own[:, None]",
-        "< own[:, None]",
+        "attention",
+        "hide_later",
+        "(position < theirs)",
+        "(position < theirs + 1)",
     ),
-    "every span goes by position": (SPLIT, "tl.load(tiles + 5)", "(tl.load(tiles + 5) | 1)"),
-    "another sequence's positions": (SPLIT, "positions += tl.load(tiles + 2)", "pass"),
+    "another sequence's positions": ("attention", "emit", "later(start + first,", "later(first,"),
     "no softmax scale": ("attention", "score", " * self.size**-0.5", ""),
     "no value scale": ("attention", "weigh", "self.value_scales", "None"),
     "no write to the cache": ("layer", "_split_heads", "(cache[part] + place * size).store", ""),
@@ -316,7 +317,7 @@ needs_cpu_kernels = pytest.mark.skipif(not instruction_set(), reason="needs x86 
 @needs_cpu_kernels
 @each(CPU_FAULTS, quick=2)
 def test_a_broken_cpu_kernel_is_refused(tiny, monkeypatch, fault):
-    owner = pytest.importorskip(f"emu_gen.model.cpu.{fault[0]}")
+    owner = importlib.import_module(f"emu_gen.model.cpu.{fault[0]}")
     if fault[0] == "attention":  # Its kernel is emitted by a class, and has to be compiled again.
         monkeypatch.setattr(owner._attend, "_variants", {})
         owner = owner._Attention
