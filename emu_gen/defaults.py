@@ -21,13 +21,13 @@ def overlay(base: Mapping[str, Any], winning: Mapping[str, Any]) -> dict[str, An
     """Merges two sets of options. A shape in `winning` replaces one in `base`, however given."""
     given = {name: value for name, value in winning.items() if value is not None}
     dropped = {rival for name in given for rival in _RIVALS.get(name, ())}
-    if ahead := _ways_ahead(given):
-        dropped |= _ways_ahead(base) - ahead
+    if chosen := _parallel_decoding(given):
+        dropped |= _parallel_decoding(base) - chosen
     return {name: value for name, value in base.items() if name not in dropped} | given
 
 
-def _ways_ahead(options: Mapping[str, Any]) -> set[str]:
-    """A lag and a window above 1 are rivals too. The values may still be text."""
+def _parallel_decoding(options: Mapping[str, Any]) -> set[str]:
+    """Which of a lag and a window above 1 are set. Each replaces the other, and may be text."""
     texts = {name: str(options.get(name)).strip() for name in ("lag", "window")}
     return {
         name for name, text in texts.items() if text.isdigit() and (name, text) != ("window", "1")

@@ -76,7 +76,8 @@ class Pipeline:
                 "Calibrated int4 stays closer to the unquantised model, at the same size and "
                 "speed: `emu-gen convert --model MODEL --quantize int4 --calibrate -o DIR`."
             )
-        self._model: dict[str, Any] = {
+        # The model, its precision and its adapters, as pictures store them.
+        self.record: dict[str, Any] = {
             "name": checkpoint.name,
             "vq": self.codec.network.fingerprint,
             "dtype": str(placement.dtype).removeprefix("torch."),
@@ -84,7 +85,7 @@ class Pipeline:
             "kv_cache": placement.kv_cache,
         }
         if checkpoint.adapters:
-            self._model["lora"] = [adapter.record for adapter in checkpoint.adapters]
+            self.record["lora"] = [adapter.record for adapter in checkpoint.adapters]
         self._runs: dict[Hashable, Run] = {}
         self._keys = itertools.count()
         self._closed = False
@@ -150,11 +151,6 @@ class Pipeline:
         return self._group.failure if self._group else None
 
     @property
-    def record(self) -> dict[str, Any]:
-        """The model, its precision and its adapters, as pictures store them."""
-        return self._model
-
-    @property
     def active(self) -> int:
         """Requests that are running or waiting."""
         return len(self._runs)
@@ -192,7 +188,7 @@ class Pipeline:
         A reference above `max_pixels` is shrunk as it is read, unless the result keeps its size.
         `defaults` are options that rank below the request's and above the model's.
         """
-        return make_plan(request, self.checkpoint, self._model["vq"], max_pixels, defaults)
+        return make_plan(request, self.checkpoint, self.record["vq"], max_pixels, defaults)
 
     def submit(
         self,
@@ -222,7 +218,7 @@ class Pipeline:
         for note in (note for note in plan.notes if log_notes and note not in said):
             log.warning(note)
         job = self.engine.submit(plan.spec(images), group)
-        self._runs[key] = Run(key, plan, job, images, self.codec, self._model)
+        self._runs[key] = Run(key, plan, job, images, self.codec, self.record)
         return key
 
     def _check_open(self) -> None:
@@ -316,7 +312,7 @@ class Pipeline:
         self._check_open()
         self._check_idle()
         request = Request.from_options({"prompt": prompt, "images": images, "area": area})
-        plan, sized = scoring.plan_score(picture, request, self.checkpoint, self._model["vq"])
+        plan, sized = scoring.plan_score(picture, request, self.checkpoint, self.record["vq"])
         for note in plan.notes:
             log.warning(note)
         *sources, scored = self._encode([*plan.references, sized])
