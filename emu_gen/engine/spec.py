@@ -1,6 +1,7 @@
 """Everything that the engine needs to know of a request, and how much KV cache that takes."""
 
 from bisect import bisect_right
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -54,6 +55,7 @@ class JobSpec:
     given: tuple[int, ...] = field(default=(), repr=False)  # the answer, if it is only scored
     lag: int | None = None  # of a wavefront
     method: "type[Method] | None" = None  # None follows from the lag and the model
+    adapters: Hashable = None  # the switchable ones that it runs under; None is the base model
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:
