@@ -23,7 +23,7 @@ from emu_gen.media import arrays
 from emu_gen.model.placement import choose_device
 from emu_gen.options import HUB_ARGUMENTS, OPTIONS, ModelOptions
 from emu_gen.pipeline import Done, Event, Failed, Pipeline, Progress, Result
-from emu_gen.request import Request
+from emu_gen.request import LogitsProcessor, Request
 from emu_gen.stream.parser import Segment
 
 import_bitsandbytes()
@@ -309,6 +309,7 @@ class EmuPipeline(DiffusionPipeline):
         guidance_scale: float | None = None,
         num_images_per_prompt: int = 1,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        logits_processor: "LogitsProcessor | None" = None,
         **options: Any,
     ) -> Generator[Event, None, None]:
         """Events, keyed by the answer's index. `options` are any others of `Request`.
@@ -333,6 +334,7 @@ class EmuPipeline(DiffusionPipeline):
             for own in zip(prompts, references, masks, negatives, strict=True)
             for _ in range(count)
         ]
+        requests = [replace(one, logits_processor=logits_processor) for one in requests]
         return self._run(_seeded(requests, generator))
 
     def _run(self, requests: list[Request]) -> Generator[Event, None, None]:

@@ -2,7 +2,7 @@
 
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -17,6 +17,7 @@ from emu_gen.tasks import SINGLE_IMAGE, TASKS
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+    from torch import Tensor
 
 MAX_REFERENCES = 3
 MAX_WINDOW = 256
@@ -39,6 +40,9 @@ class Encoded:
 
 PictureInput: TypeAlias = "str | Path | bytes | Image"  # bytes are a file's content
 Reference: TypeAlias = "PictureInput | Encoded"
+# The conditional and the unconditional scores [codes, codebook], and each code's row and column
+# [codes, 2] -> the scores to sample from.
+LogitsProcessor: TypeAlias = "Callable[[Tensor, Tensor, Tensor], Tensor]"
 
 
 def _window(value: Any) -> int | str:
@@ -223,6 +227,8 @@ class Request:
     logprobs: bool | None = option(
         values.switch, None, "also give each token's log-probability, before guidance and top-k"
     )
+    # It takes the place of guidance. It must be pure, since a code can be sampled more than once.
+    logits_processor: "LogitsProcessor | None" = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "images", _references(self.images))
@@ -240,6 +246,9 @@ class Request:
             raise PromptError(f"the prompt {error}") from None
         if not self.prompt.strip():
             raise PromptError("the prompt is empty. Say what you want to see.")
+        if self.logits_processor is not None and not callable(self.logits_processor):
+            found = type(self.logits_processor).__name__
+            raise OptionError("logits_processor", f"must be a function, not {found}")
         self._check_together()
 
     def _check_together(self) -> None:
@@ -260,9 +269,15 @@ class Request:
                 "max_images", f"{self.task} gives one image. For several, use ", Option("n"), "."
             )
         if self.task == "ask":
-            for name in self.IMAGE_ONLY:
+            for name in (*self.IMAGE_ONLY, "logits_processor"):
                 if getattr(self, name) is not None:
                     raise OptionError(name, "applies to pictures, and ask answers in text only")
+
+    def check_leaves_process(self, where: str) -> None:
+        """Raises if other processes cannot run it. `where` completes "it cannot be used"."""
+        if self.logits_processor is not None:
+            cause = f"it runs in the calling process, so it cannot be used {where}"
+            raise OptionError("logits_processor", cause)
 
     @property
     def is_redo(self) -> bool:
@@ -296,7 +311,7 @@ class Request:
         return self if self.seed is not None else replace(self, seed=secrets.randbelow(2**32))
 
     def options(self) -> dict[str, Any]:
-        """The options that are set, fit for JSON. References and the mask are left out."""
+        """The options that are set, fit for JSON. Pictures and functions are left out."""
         names = ["prompt", *declared(self)]
         return {name: value for name in names if (value := getattr(self, name)) is not None}
 

@@ -43,6 +43,12 @@ def test_lists_of_prompts_and_generators(pipe):
     )
 
 
+def test_it_takes_a_logits_processor(pipe):
+    output = pipe("a", seed=1, logits_processor=lambda c, u, places: c, **SMALL)
+    unguided, guided = (pipe("a", seed=1, guidance_scale=scale, **SMALL) for scale in (1, None))
+    assert output.tokens == unguided.tokens != guided.tokens
+
+
 def test_a_generator_advances(pipe):
     def twice(generator):
         return [pipe("a", generator=generator, **SMALL).tokens for _ in range(2)]

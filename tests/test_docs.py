@@ -112,3 +112,12 @@ def test_the_example_scripts(folder, monkeypatch, script, output, shapes):
     monkeypatch.setattr("sys.argv", [script])
     runpy.run_path(str(folder / "examples" / script))
     assert {(shape.colour, shape.kind) for shape in judge.read(Image.open(output))} == shapes
+
+
+def test_the_example_of_a_logits_processor(folder, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["guidance_schedule.py"])
+    entropy = runpy.run_path(str(folder / "examples" / "guidance_schedule.py"))["entropy"]
+    picture = Image.open("entropy.png").crop((0, 0, 256, 256))
+    shapes = {(shape.colour, shape.kind) for shape in judge.read(picture)}
+    assert shapes == {("red", "triangle"), ("blue", "circle")}
+    assert entropy.median() < 0.1 < entropy.max()  # Most of the picture is certain to be white.

@@ -37,6 +37,7 @@ def run(args: argparse.Namespace) -> int:
         ],
         "codes": codes,
         **({"mask": True} if settings.mask else {}),
+        **({} if settings.can_replay else {"replay": False}),
     }
     print(json_line(report) if args.json else _table(report))
     return 0
@@ -67,6 +68,10 @@ def _table(report: dict[str, Any]) -> str:
         ("references", "\n".join(map(_reference, report["references"])) or None),
         ("mask", "stored" if "mask" in report else None),
         ("codes", codes[report["codes"]]),
+        (
+            "replay",
+            "impossible: the logits processor is not stored" if "replay" in report else None,
+        ),
     ]
     shown = [(key.replace("_", "-"), str(value)) for key, value in rows if value is not None]
     width = max(len(key) for key, _ in shown) + 2

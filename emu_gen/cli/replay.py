@@ -34,6 +34,10 @@ def stored_options(
     settings = read_settings(data, path)
     if settings is None or not settings.request:
         raise InputError(f"{path} holds no emu-gen settings, so there is nothing to replay")
+    if not settings.can_replay:
+        raise InputError(
+            f"{path} was drawn with a logits_processor in Python, so it cannot be replayed"
+        )
     if unknown := [name for name in settings.request if name not in _STORED]:
         raise InputError(f"{path} uses {', '.join(unknown)}, which this release does not know")
     model, options = settings.model, {"lag": "off"} | settings.request  # whatever the default is

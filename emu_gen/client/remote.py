@@ -119,6 +119,7 @@ class RemotePipeline:
         return len(self._answers)
 
     def submit(self, request: Request, key: Hashable) -> Hashable:
+        request.check_leaves_process("through a server")
         self._answers[key] = RemoteAnswer(key, request.seeded())
         return key
 

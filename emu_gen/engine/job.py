@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from emu_gen.engine.branch import Branch, common_ending
 from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.base import Method
+from emu_gen.engine.processing import Processing
 from emu_gen.engine.sampling import NOT_FINITE, noise_key
 from emu_gen.engine.spec import JobSpec
 from emu_gen.engine.work import Draw, Feed, Samples, Work
@@ -50,6 +51,7 @@ class Job:
         self._logprobs: dict[int, float] = {}  # by position in the answer
         self._copied = 0  # tokens of the answer that the branches have received
         self._phase = Phase.TEXT  # after those tokens
+        self._first_code = 0  # the position in the answer where the latest image's codes begin
         self._text: set[int] = set()  # the indices of the tokens that only the first branch has
         self._extend_branches()
 
@@ -106,6 +108,10 @@ class Job:
         given, first_code = self.spec.given, self._vocabulary.first_code
         targets = [given[position] - first_code for position in draw.positions] if given else ()
         draw = draw._replace(logprobs=self.spec.logprobs, targets=targets)
+        if self._phase is Phase.IMAGE and (processor := self.spec.logits_processor) is not None:
+            stride = self.answer.grammar.grid.columns + 1  # A row ends with a token of its own.
+            places = [divmod(position - self._first_code, stride) for position in draw.positions]
+            draw = draw._replace(guidance=Processing(processor, places))
         return Work([self._paired(first), *others], draw)
 
     def _text_work(self) -> Work:
@@ -121,6 +127,9 @@ class Job:
         return [self._logprobs.get(position, 0.0) for position in range(len(self.answer.tokens))]
 
     def accept(self, work: Work, samples: Samples) -> None:
+        if NOT_FINITE in samples.ids and work.draw and isinstance(work.draw.guidance, Processing):
+            self.error = work.draw.guidance.error()
+            return
         if NOT_FINITE in samples.ids or not all(map(math.isfinite, samples.logprobs)):
             self.error = EmuError(
                 "the model's scores are not finite. Use ",
@@ -143,7 +152,7 @@ class Job:
     def _extend_branches(self) -> None:
         """Adds the answer's new tokens. The unconditional branch receives only the images."""
         v = self._vocabulary
-        for token in self.answer.tokens[self._copied :]:
+        for position, token in enumerate(self.answer.tokens[self._copied :], self._copied):
             if token == v.image_start:
                 self._phase = Phase.HEADER
             if self._phase is Phase.TEXT:
@@ -153,7 +162,7 @@ class Job:
                 for branch in self.branches:
                     branch.tokens.append(token)
             if token == v.header_end:
-                self._phase = Phase.IMAGE
+                self._phase, self._first_code = Phase.IMAGE, position + 1
                 self.method.begin_image()
             elif token == v.image_end:
                 self._phase = Phase.TEXT

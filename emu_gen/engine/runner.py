@@ -12,6 +12,7 @@ from emu_gen.engine import fast_paths, tuning
 from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.packing import integers, upload
+from emu_gen.engine.processing import Processing
 from emu_gen.engine.read_out import read_out
 from emu_gen.engine.sampling import Sampling, log_probabilities, sample
 from emu_gen.engine.work import Draw, Feed, Samples, Work
@@ -33,7 +34,7 @@ class _SamplingKind(NamedTuple):
 
     allowed: Allowed
     sampling: Sampling
-    guidance: float
+    guidance: float | Processing
     logprobs: bool
     has_targets: bool
 
@@ -132,11 +133,19 @@ class Runner:
             conditional, unconditional = (
                 read_out(self.forward.model, hidden, end, reads=table[:, 3:]) for end in ends
             )
-            # The head is linear, so guiding its inputs is guiding the scores.
-            guided[kind] = unconditional + kind.guidance * (conditional - unconditional)
+            if isinstance(kind.guidance, Processing):
+                # The head rounds the difference by itself. Were each branch rounded alone, the
+                # processor's guidance would multiply their errors.
+                guided[kind] = torch.cat([conditional, conditional - unconditional])
+            else:  # The head is linear, so guiding its inputs is guiding the scores.
+                guided[kind] = unconditional + kind.guidance * (conditional - unconditional)
             if kind.logprobs and kind.guidance != 1:
                 unguided[kind] = conditional
         scores = self._scores(guided)
+        for kind in kinds:
+            if isinstance(kind.guidance, Processing):
+                conditional, difference = scores[kind].chunk(2)
+                scores[kind] = kind.guidance.scores(conditional, conditional - difference)
         ids = {
             kind: keys[kind]
             if kind.has_targets

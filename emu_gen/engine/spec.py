@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from emu_gen.engine.methods.window import FILLS
 from emu_gen.engine.sampling import Sampling
+from emu_gen.request import LogitsProcessor
 from emu_gen.stream.parser import ImageSegment
 from emu_gen.stream.prompt import Prompt
 from emu_gen.stream.rules import Rules
@@ -15,9 +16,9 @@ if TYPE_CHECKING:
     from emu_gen.engine.methods.base import Method
 
 
-def count_branches(guidance: float, rules: Rules) -> int:
+def count_branches(guidance: float, rules: Rules, processor: "LogitsProcessor | None") -> int:
     """Text is never guided, and at guidance 1 the unconditional branch cancels out."""
-    return 1 if guidance == 1 or rules.max_images == 0 else 2
+    return 1 if (guidance == 1 and processor is None) or rules.max_images == 0 else 2
 
 
 @dataclass(frozen=True)
@@ -54,13 +55,14 @@ class JobSpec:
     logprobs: bool = False
     given: tuple[int, ...] = field(default=(), repr=False)  # the answer, if it is only scored
     lag: int | None = None  # of a wavefront
+    logits_processor: "LogitsProcessor | None" = None  # in place of the guidance
     method: "type[Method] | None" = None  # None follows from the lag and the model
     adapters: Hashable = None  # the switchable ones that it runs under; None is the base model
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:
         both = self.prompt.conditional, self.prompt.unconditional
-        return both[: count_branches(self.guidance, self.rules)]
+        return both[: count_branches(self.guidance, self.rules, self.logits_processor)]
 
     @property
     def lengths(self) -> Lengths:

@@ -1,10 +1,13 @@
 """What the scheduler asks of one pass, as plain numbers. The runner turns them into tensors."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from emu_gen.engine.sampling import Sampling
 from emu_gen.stream.grammar import Allowed
+
+if TYPE_CHECKING:
+    from emu_gen.engine.processing import Processing
 
 
 class Feed(NamedTuple):
@@ -30,7 +33,7 @@ class Draw(NamedTuple):
     keys: Sequence[int]  # of each token's noise
     allowed: Allowed
     sampling: Sampling
-    guidance: float
+    guidance: "float | Processing"
     positions: Sequence[int] = ()  # of each token in the answer
     logprobs: bool = False  # whether to report each token's log-probability
     targets: Sequence[int] = ()  # codes to take in place of samples, when a picture is scored

@@ -69,6 +69,11 @@ class Settings:
         """Whether only a part is new, and the rest has the pixels of the first reference."""
         return self.mask is not None or "extend" in self.request
 
+    @property
+    def can_replay(self) -> bool:
+        """A picture says that a logits processor drew it, but cannot hold the function."""
+        return "logits_processor" not in self.request
+
 
 class NewerFormatError(InputError):
     """The settings are whole, but a later release wrote them."""
@@ -153,6 +158,7 @@ def to_parameters(settings: Settings, size: tuple[int, int]) -> str:
         "Top-k": request.get("top_k"),
         "Top-p": request.get("top_p"),
         "Temperature": request.get("temperature"),
+        "Logits processor": request.get("logits_processor"),
         "Version": f"emu-gen {__version__}",
     }
     lines = [_hide_keys(request.get("prompt", ""))]

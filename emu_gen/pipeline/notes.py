@@ -23,7 +23,11 @@ def notes_on(asked: Request, plan: "Plan", guidance_is_given: bool) -> list[str]
     if family.trained_grid not in (None, plan.rules.grid):
         size = size_text(family.trained_grid, checkpoint.vq_config.stride)
         notes.append(f"{checkpoint.name} was trained at {size} only. Other sizes may look worse.")
-    if family.guidance_note and asked.task in SINGLE_IMAGE and not guidance_is_given:
+    if asked.logits_processor is not None:
+        if asked.guidance is not None:
+            effect = " has no effect: ", Option("logits_processor"), " takes its place."
+            notes.append(Message(Option("guidance"), *effect))
+    elif family.guidance_note and asked.task in SINGLE_IMAGE and not guidance_is_given:
         notes.append(family.guidance_note)
     if asked.mask_padding not in (None, "auto") and plan.request.mask_padding is None:
         cause = "This is no edit" if asked.task != "x2i" else "There is no mask"

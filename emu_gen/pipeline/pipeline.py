@@ -31,7 +31,7 @@ from emu_gen.pipeline.events import Done, Event, Failed, Result
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.run import Run
-from emu_gen.pipeline.sizing import Sizing, size_up
+from emu_gen.pipeline.sizing import Sizing, check_runs_on, size_up
 from emu_gen.pipeline.stepping import run_passes
 from emu_gen.request import Reference, Request
 from emu_gen.stream.parser import ImageSegment
@@ -208,6 +208,7 @@ class Pipeline:
         if key in self._runs:
             raise EmuError(f"the key {key!r} belongs to a request that is still running")
         plan = request if isinstance(request, Plan) else self.plan(request)
+        check_runs_on(self.placement.ranks, plan.request)
         if plan.unchecked:
             plan = self.plan(replace(plan.unchecked, seed=plan.request.seed))
         lengths = plan.lengths

@@ -78,7 +78,8 @@ class Plan:
     @property
     def lengths(self) -> Lengths:
         grids = [one.grid for one in self.shown]
-        return _lengths(self.prompt, grids, self.guidance, self.rules)
+        branches = count_branches(self.guidance, self.rules, self.request.logits_processor)
+        return _lengths(self.prompt, grids, branches, self.rules)
 
     @property
     def outline(self) -> Outline:
@@ -104,6 +105,7 @@ class Plan:
             images[0] if images else None,
             logprobs=bool(self.request.logprobs),
             lag=lag_in(o),
+            logits_processor=self.request.logits_processor,
         )
 
 
@@ -125,6 +127,8 @@ def make_plan(
     notes: list[str] = [*said]
     pictures = [one.picture for one in read]
     options |= _canvas_options(request, options, canvas)
+    if request.logits_processor is not None:
+        options["guidance"] = None
     resolved, area = replace(request, **options).seeded(), options["area"]
     if canvas and resolved.mask_padding is not None:
         canvas = canvas.cropped(resolved.mask_padding, area)
@@ -186,15 +190,16 @@ def usual_outline(
     grids = (square,) if task == "x2i" else ()
     rules = _rules(options, checkpoint, square)
     template = checkpoint.family.prompt(checkpoint.tokenizer, checkpoint.vocabulary, task, "")
-    lengths = _lengths(template, grids, options.get("guidance", 1), rules)
+    branches = count_branches(options.get("guidance", 1), rules, None)
+    lengths = _lengths(template, grids, branches, rules)
     _check_length(lengths, checkpoint.config.max_positions)
     return Outline(lengths, options, grids)
 
 
-def _lengths(prompt: Prompt, grids: Sequence[Grid], guidance: float, rules: Rules) -> Lengths:
+def _lengths(prompt: Prompt, grids: Sequence[Grid], branches: int, rules: Rules) -> Lengths:
     images = sum(grid.tokens for grid in grids)
     both = len(prompt.conditional) + images, len(prompt.unconditional) + images
-    return Lengths(both[: count_branches(guidance, rules)], rules)
+    return Lengths(both[:branches], rules)
 
 
 def _shrink_to_fit(plan: Plan, pictures: Sequence[Image | Encoded], vq: str | None) -> Plan:

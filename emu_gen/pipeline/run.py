@@ -146,6 +146,8 @@ class Run:
         options = {k: v for k, v in self._request.options().items() if k not in _NOT_STORED}
         if options.get("lag") == "off":  # A picture that names no lag has none.
             del options["lag"]
+        if self._request.logits_processor is not None:
+            options["logits_processor"] = "custom"
         if embeds and self._canvas and "extend" in options:  # A replay must find the source in it.
             options["extend"] = self._canvas.border
         return Settings(options, self._model, segment.grid, segment.codes, references, index, mask)

@@ -84,8 +84,15 @@ def _check_ranks(config: ModelConfig, placement: Placement, stored: str | None) 
     check_ranks(config, placement.ranks, stored or placement.quantize, cards)
 
 
+def check_runs_on(ranks: int, request: Request) -> None:
+    if ranks > 1:  # Each rank holds only a part of the scores.
+        request.check_leaves_process("on several ranks")
+
+
 def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = True) -> Sizing:
     """With no requests, it sizes for one usual picture."""
+    for request in requests:
+        check_runs_on(options.tensor_parallel or 1, request)
     model = find_model(options, requests[0] if requests else None, refuse)
     outlines: list[Outline] = []
     # Neighbours that differ only in their seeds are planned once.

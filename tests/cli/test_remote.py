@@ -119,6 +119,14 @@ def test_a_short_name_matches_the_servers_hub_id(server):
             remote.check(ModelOptions(model="u0"))
 
 
+def test_a_logits_processor_is_refused(server):
+    request = Request("a", logits_processor=lambda c, u, places: c)
+    with closing(RemotePipeline(server.url)) as remote:
+        with pytest.raises(InputError, match="through a server"):
+            remote.submit(request, 0)
+        assert remote.active == 0
+
+
 def test_an_edit_is_replayed_without_its_reference(capsys, server, tmp_path, monkeypatch):
     monkeypatch.setattr(progress, "LOG_SECONDS", 0)
     edit = "edit", "a", "--image", "photo.jpg", "--area", 1024, *QUICK

@@ -42,6 +42,12 @@ def test_the_sampled_ids_of_one_process(pipeline, small):
 
 
 @pytest.mark.slow
+def test_a_logits_processor_is_refused(pipeline):
+    with pytest.raises(InputError, match="on several ranks"):
+        pipeline.generate(Request("a fox", size="48x32", logits_processor=lambda c, u, places: c))
+
+
+@pytest.mark.slow
 def test_closing_leaves_nothing(pipeline):
     """It also lets the next test start ranks, since a process runs one such model."""
     follower = psutil.Process(pipeline.engine.runner.group.ask(steps.process_id)[1])
