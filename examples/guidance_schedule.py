@@ -13,7 +13,7 @@ from emu_gen import Pipeline, Request
 
 model = sys.argv[1] if len(sys.argv) > 1 else "demo"
 prompt = sys.argv[2] if len(sys.argv) > 2 else "a red triangle left of a blue circle"
-side = int(sys.argv[3]) if len(sys.argv) > 3 else 256 if model == "demo" else 1024
+side = int(sys.argv[3]) if len(sys.argv) > 3 else 160 if model == "demo" else 1024
 rows = side // 16  # A code covers 16×16 pixels.
 entropy = torch.zeros(rows, rows)
 
@@ -21,7 +21,7 @@ entropy = torch.zeros(rows, rows)
 def fading_guidance(conditional, unconditional, places):
     """Scores [codes, codebook] and each code's row and column [codes, 2] -> the new scores."""
     row, column = places.unbind(1)
-    guidance = 4 - 3 * row[:, None] / rows
+    guidance = 3 - 2 * row[:, None] / rows
     scores = unconditional + guidance * (conditional - unconditional)
     # A code is sampled again until it is final, so the value that stays is the right one.
     entropy[row.cpu(), column.cpu()] = torch.special.entr(scores.softmax(1)).sum(1).cpu()

@@ -117,7 +117,7 @@ def test_the_example_scripts(folder, monkeypatch, script, output, shapes):
 def test_the_example_of_a_logits_processor(folder, monkeypatch):
     monkeypatch.setattr("sys.argv", ["guidance_schedule.py"])
     entropy = runpy.run_path(str(folder / "examples" / "guidance_schedule.py"))["entropy"]
-    picture = Image.open("entropy.png").crop((0, 0, 256, 256))
-    shapes = {(shape.colour, shape.kind) for shape in judge.read(picture)}
-    assert shapes == {("red", "triangle"), ("blue", "circle")}
+    picture = Image.open("entropy.png").crop((0, 0, 160, 160))
+    shapes = sorted((shape.colour, shape.kind) for shape in judge.read(picture))
+    assert shapes == [("blue", "circle"), ("red", "triangle")]
     assert entropy.median() < 0.1 < entropy.max()  # Most of the picture is certain to be white.
