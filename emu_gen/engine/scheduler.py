@@ -8,6 +8,9 @@ Each job belongs to a group, such as the answers of one HTTP request, and groups
 - The first job of each group comes before the second of any.
 - If a group has nothing running and no room, the group that runs the most jobs has one preempted.
 - Failing that, a job gives way that has just finished a picture, or has written a long text.
+
+A pass runs under one set of adapters, so the sets of the running jobs take turns too. The jobs of
+the other sets keep their cache meanwhile.
 """
 
 from collections import Counter
@@ -20,6 +23,7 @@ from emu_gen.stream.grammar import Phase
 
 FIRST_SLOT = 1  # slot 0 takes the padding rows
 TEXT_TURN = 1024  # tokens of text that count as one picture
+ADAPTER_TURN = 32  # passes. A switch copies every matrix of an adapter, so it must be rare.
 
 
 class CacheCopy(NamedTuple):
@@ -32,6 +36,7 @@ class _CachedPrompts(NamedTuple):
     """What a finished job left in the cache."""
 
     prompts: tuple[tuple[int, ...], ...]
+    adapters: Hashable
     slots: list[range]  # of each branch's shared tokens
 
 
@@ -54,6 +59,14 @@ class Scheduler:
         self._left_behind: list[_CachedPrompts] = []
         self._groups: dict[Job, Hashable] = {}
         self._turn_starts: dict[Job, _TurnStart] = {}  # of the running jobs
+        # The running jobs' sets of adapters. The first has the turn, and has had it for `_passes`.
+        self._sets: list[Hashable] = []
+        self._passes = 0
+
+    @property
+    def active(self) -> list[Job]:
+        """The running jobs whose adapters have the turn."""
+        return [job for job in self.running if job.spec.adapters in self._sets[:1]]
 
     @property
     def slots_needed(self) -> int:
@@ -87,6 +100,15 @@ class Scheduler:
             ):
                 break
         self._share_prompts()
+        self._choose_adapters()
+
+    def _choose_adapters(self) -> None:
+        wanted = [job.spec.adapters for job in self.running]
+        sets = [one for one in dict.fromkeys([*self._sets, *wanted]) if one in wanted]
+        if sets[:1] == self._sets[:1] and self._passes >= ADAPTER_TURN:
+            sets = sets[1:] + sets[:1]
+        self._passes = self._passes + 1 if sets[:1] == self._sets[:1] else 1
+        self._sets = sets
 
     def _queue(self) -> list[tuple[Job, int]]:
         """The next batch of waiting jobs in turn, each with how many of its group are ahead of it.
@@ -202,7 +224,8 @@ class Scheduler:
 
     def _prompt_source(self, job: Job) -> Job:
         """The job that prefills these prompts for all that have them."""
-        same = [other for other in self.running if other.spec.prompts == job.spec.prompts]
+        wanted = job.spec.prompts, job.spec.adapters
+        same = [one for one in self.running if (one.spec.prompts, one.spec.adapters) == wanted]
         return max(same, key=lambda other: other.has_prompts_cached)
 
     def _share_prompts(self) -> None:
@@ -218,8 +241,8 @@ class Scheduler:
                 branch.cached = branch.shared
 
     def next_pass(self) -> dict[Job, Work]:
-        """Every job that can sample does, and one chunk of the others' prefill joins them."""
-        jobs = [job for job in self.running if not job.done]
+        """Every active job that can sample does, and one chunk of the others' prefill joins in."""
+        jobs = [job for job in self.active if not job.done]
         ready = [job for job in jobs if job.prefilled]
         works = {job: job.next_work(len(ready)) for job in ready}
         left = self.prefill_chunk
@@ -236,7 +259,8 @@ def _slots_of(jobs: Iterable[Job]) -> list[range]:
 
 
 def _prompts_of(job: Job) -> _CachedPrompts:
-    return _CachedPrompts(job.spec.prompts, [b.slots[: b.shared] for b in job.branches])
+    slots = [branch.slots[: branch.shared] for branch in job.branches]
+    return _CachedPrompts(job.spec.prompts, job.spec.adapters, slots)
 
 
 def _overlap(some: list[range], others: list[range]) -> bool:

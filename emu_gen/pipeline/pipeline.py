@@ -157,9 +157,9 @@ class Pipeline:
 
     @property
     def waiting(self) -> list[Hashable]:
-        """The keys of the requests that wait for a place in the batch, or for cache."""
-        jobs = set(self.engine.scheduler.waiting)
-        return [key for key, run in self._runs.items() if run.job in jobs]
+        """The keys of the requests that wait for a place, for cache, or for their adapters."""
+        jobs = set(self.engine.scheduler.active)
+        return [key for key, run in self._runs.items() if run.job not in jobs]
 
     @property
     def passes(self) -> int:
