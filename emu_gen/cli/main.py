@@ -32,7 +32,7 @@ COMMANDS = {
     "bench": "measure speed and memory beside the baseline",
     "info": "show the settings stored in a picture",
     "parse": "check a token stream and list its segments",
-    "encode": "turn a picture into a token stream",
+    "encode": "turn a picture, or a folder of them, into token streams",
     "decode": "turn a token stream or a story file into pictures",
 }
 _EXAMPLES = {
@@ -58,7 +58,7 @@ _EXAMPLES = {
     "bench": ["--shape medium --only passes,vq"],
     "info": ["circle.png"],
     "parse": ["tokens.json --model demo"],
-    "encode": ["circle.png -o tokens.json --model demo"],
+    "encode": ["circle.png -o tokens.json --model demo", "photos -o tokens --area 512x512"],
     "decode": ["tokens.json -o circle.png --model demo"],
 }
 

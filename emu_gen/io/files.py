@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import hashlib
 import itertools
 import os
 import re
@@ -20,12 +21,13 @@ TEXT_LIMIT = 64 * MIB
 PARTIAL_FILES = ".emu-gen-*.part"  # what `kill -9` can leave behind during a write
 
 _STEM_BYTES, _NAME_BYTES = 60, 255
+_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")  # hidden on the systems that write them
 
 
 def write_whole(path: Path, data: bytes) -> None:
     """A reader sees the old content or the new, never a part. Parent folders are created."""
     with writing(path):
-        if _is_device(path):
+        if is_device(path):
             path.write_bytes(data)
             return
         with _partial_file(path) as (partial, target):
@@ -48,7 +50,7 @@ def check_writable(path: Path, *, create: bool = False) -> None:
             if len(os.fsencode(path.name)) > _NAME_BYTES:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
             path = path.parent  # test the first missing folder as if it were a file
-        if not _is_device(path):
+        if not is_device(path):
             with _partial_file(path):
                 pass
 
@@ -72,9 +74,9 @@ def file_id(path: Path) -> tuple[int, int] | None:
     return None
 
 
-def _is_device(path: Path) -> bool:
+def is_device(path: Path) -> bool:
     """Whether it is a file such as /dev/null or a pipe, which a rename would destroy."""
-    return path.exists() and not path.is_file() and not path.is_dir()
+    return os.path.exists(path) and not path.is_file() and not path.is_dir()  # noqa: PTH110
 
 
 @contextlib.contextmanager
@@ -168,13 +170,23 @@ def read_text(path: Path, limit: int = TEXT_LIMIT, encoding: str | None = None) 
     return decode_text(read_bytes(path, limit), str(path), encoding)
 
 
+def digest(path: Path) -> str:
+    """The SHA-256 of a file of any size."""
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {_cause(error)}") from error
+
+
 def list_folder(folder: Path) -> list[Path]:
     """Its entries that are not hidden, with 2 before 10, in the same order on every machine."""
     try:
         found = [path for path in folder.iterdir() if not path.name.startswith(".")]
     except OSError as error:
         raise InputError(f"cannot read {folder}: {_cause(error)}") from None
-    return sorted(found, key=_counting_order)
+    shown = (path for path in found if path.name.lower() not in _SYSTEM_FILES)
+    return sorted(shown, key=_counting_order)
 
 
 def _counting_order(path: Path) -> tuple[list[str], str]:

@@ -25,7 +25,6 @@ log = logging.getLogger("emu_gen")
 # Each marks a folder that a run has written, whose pictures are no examples.
 STATE_FOLDER, SAMPLES_MARK = ".emu-gen-train", ".emu-gen-samples"
 _TABLE = re.compile(r"metadata\.(jsonl?|csv|tsv)", re.IGNORECASE)
-_SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")
 
 
 def find_examples(source: DataSource) -> tuple[list[Example], list[str]]:
@@ -81,7 +80,7 @@ class _Finder:
             if (folder / SEGMENTS).is_file():
                 self.origins.append(folder / SEGMENTS)
                 return
-            paths = [path for path in files.list_folder(folder) if not _is_skipped(path)]
+            paths = [path for path in files.list_folder(folder) if not _is_output(path)]
             plain = [path for path in paths if not path.is_dir()]
             tables = [path for path in plain if _TABLE.fullmatch(path.name)]
             if len(tables) > 1:
@@ -152,6 +151,5 @@ class _Finder:
             log.warning("%s: no example uses %s.", self._root, some(unused))
 
 
-def _is_skipped(path: Path) -> bool:
-    is_output = any(os.path.lexists(path / mark) for mark in (STATE_FOLDER, SAMPLES_MARK))
-    return is_output or path.name.lower() in _SYSTEM_FILES
+def _is_output(path: Path) -> bool:
+    return any(os.path.lexists(path / mark) for mark in (STATE_FOLDER, SAMPLES_MARK))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from emu_gen.checkpoint import vq
 from emu_gen.checkpoint.preflight import Checkpoint
-from emu_gen.errors import InputError
+from emu_gen.io import files
 from emu_gen.io.progress import ProgressBar
 
 
@@ -28,24 +28,16 @@ def of_base(checkpoint: Checkpoint) -> dict[str, str]:
     return {
         "model": hashlib.sha256(model.encode()).hexdigest(),
         "vq": of_vq(checkpoint),
-        "vocabulary": _of_file(checkpoint.vocabulary_file),
+        "vocabulary": files.digest(checkpoint.vocabulary_file),
     }
 
 
 def of_vq(checkpoint: Checkpoint) -> str:
     """It covers the encoder, which the codec's own fingerprint does not."""
-    return _of_file(checkpoint.fetch_vq() / vq.weight_files(checkpoint.vq_source)[0])
+    return files.digest(checkpoint.fetch_vq() / vq.weight_files(checkpoint.vq_source)[0])
 
 
 def of_files(paths: Sequence[Path]) -> list[str]:
     with ThreadPoolExecutor(8) as pool:
-        digests = pool.map(_of_file, paths)
+        digests = pool.map(files.digest, paths)
         return list(ProgressBar(digests, "Hashing", len(paths), leave=False, delay=1, unit="file"))
-
-
-def _of_file(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error

@@ -74,7 +74,8 @@ def test_several_pictures_are_encoded_with_one_load(capsys, model, monkeypatch):
     assert len(loads) == 1
     succeeds(capsys, "encode", items[1]["picture"], *options, "-o", "alone.json")
     assert load("alone.json") == load("out/10.json") != load("out/2.json")
-    assert "out/2.json is there already" in refuses(capsys, "encode", "photos", "-o", "out")
+    Path("alone.json").rename("2.json")  # It is no file that a run has made there.
+    assert "2.json is there already" in refuses(capsys, "encode", "photos", *options, "-o", ".")
 
 
 def test_decode_gives_baais_pictures(capsys, small):
