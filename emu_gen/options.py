@@ -4,6 +4,7 @@ import numbers
 import os
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from emu_gen.io import values
@@ -30,8 +31,13 @@ class Lora(NamedTuple):
     def __str__(self) -> str:
         return f"{self.source}:{self.scale}"
 
+    def located(self, folder: Path) -> "Lora":
+        """With an absolute path if it lies in `folder`. A hub id stays, and so does `~`."""
+        path = folder / self.source
+        return self._replace(source=str(path.absolute())) if os.path.lexists(path) else self
 
-def _lora(value: Any) -> Lora:
+
+def read_lora(value: Any) -> Lora:
     """From `PATH`, `PATH:SCALE` or a pair. A folder's own name may end in a colon and a number."""
     name, scale = value if isinstance(value, list | tuple) and len(value) == 2 else (value, 1)
     if isinstance(value, str) and not os.path.lexists(values.path(value)):
@@ -47,7 +53,7 @@ def _lora(value: Any) -> Lora:
 def _loras(value: Any) -> tuple[Lora, ...] | None:
     is_list = isinstance(value, list | tuple)
     is_pair = is_list and len(value) == 2 and isinstance(value[1], numbers.Real)
-    return tuple(map(_lora, value if is_list and not is_pair else [value])) or None
+    return tuple(map(read_lora, value if is_list and not is_pair else [value])) or None
 
 
 def _revision(value: Any) -> str:

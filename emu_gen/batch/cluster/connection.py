@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
@@ -51,10 +52,7 @@ def with_absolute_paths(options: ModelOptions) -> ModelOptions:
         value = getattr(options, name)
         if value not in (None, "demo") and os.path.lexists(value):
             options = replace(options, **{name: values.path(value).absolute()})  # type: ignore[arg-type]
-    lora = [
-        (values.path(n).absolute() if os.path.lexists(n) else n, s) for n, s in options.lora or ()
-    ]
-    return replace(options, lora=lora)  # type: ignore[arg-type]
+    return replace(options, lora=tuple(one.located(Path()) for one in options.lora or ()))
 
 
 def hub_environment() -> dict[str, str]:
