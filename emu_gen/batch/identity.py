@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from emu_gen.checkpoint.adapter_config import adapter_folder, record_adapter
+from emu_gen.checkpoint.adapter_config import adapter_folder, read_digest
 from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError, InputError
 from emu_gen.families.catalog import known_model
@@ -93,7 +93,7 @@ def _describe_adapter(adapter: Lora) -> dict[str, Any]:
     name, folder = _locate(adapter_folder(adapter.source))
     digest = None
     with contextlib.suppress(CheckpointError):  # the checkpoint's own checks say what is wrong
-        digest = folder and record_adapter(ModelSource(folder), adapter.scale)["digest"]
+        digest = folder and read_digest(ModelSource(folder))
     return {"name": name, "digest": digest, "scale": adapter.scale}
 
 

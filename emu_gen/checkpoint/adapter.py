@@ -1,24 +1,27 @@
 """A PEFT adapter, checked against the model from its config and its header."""
 
+import hashlib
 import logging
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
 
 from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.adapter_config import (
     WEIGHTS_FILE,
     AdapterConfig,
     read_adapter_config,
-    record_adapter,
     without_wrappers,
 )
 from emu_gen.checkpoint.headers import StoredTensor, read_header
 from emu_gen.checkpoint.settings import read_settings
-from emu_gen.checkpoint.source import ModelSource, some
+from emu_gen.checkpoint.source import MemorySource, ModelSource, some
 from emu_gen.errors import CheckpointError
 from emu_gen.families.catalog import KNOWN_MODELS
 from emu_gen.messages import Option
@@ -47,24 +50,65 @@ class LowRankUpdate(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Weights:
+    """An adapter's file in memory. Training may save over it while a model loads or serves."""
+
+    data: bytearray = field(repr=False)
+    digest: str
+
+
+_held: WeakValueDictionary[str, Weights] = WeakValueDictionary()  # so that two scales share a copy
+
+
+@dataclass(frozen=True, eq=False)
 class Adapter:
     source: ModelSource
     scale: float
-    base_model: str  # as its config names it, if it does
+    config: AdapterConfig
+    header: Mapping[str, StoredTensor] = field(repr=False)
     # Both are keyed by the name of the model's tensor.
-    updates: Mapping[str, LowRankUpdate]
-    replacements: Mapping[str, StoredTensor]  # whole tensors, from `modules_to_save`
+    updates: Mapping[str, LowRankUpdate] = field(repr=False)
+    replacements: Mapping[str, StoredTensor] = field(repr=False)  # from `modules_to_save`
     words: tuple[str, ...]  # what it teaches a model that knows only a list of words
-    lag: int | None  # that it was distilled for
+    distilled_lag: int | None
+
+    @property
+    def lag(self) -> int | None:
+        """The one that it implies."""
+        return self.distilled_lag if self.scale else None
 
     @cached_property
-    def folder(self) -> Path:
-        """Downloads the weights if need be."""
-        return self.source.fetch([WEIGHTS_FILE])
+    def weights(self) -> Weights:
+        """Downloads them if need be."""
+        data, where = self.source.read_whole(WEIGHTS_FILE), self.source.where(WEIGHTS_FILE)
+        if (
+            read_header(MemorySource(f"file {where}", {WEIGHTS_FILE: data}), WEIGHTS_FILE)
+            != self.header
+        ):
+            raise CheckpointError(f"{where} was replaced while it was being read. Try again.")
+        digest = self.config.digest(hashlib.sha256(data))
+        return _held.setdefault(digest, Weights(data, digest))
+
+    def tensor(self, entry: StoredTensor) -> Tensor:
+        """A view, which must not be changed."""
+        data = memoryview(self.weights.data)[entry.offset : entry.offset + entry.nbytes]
+        return torch.frombuffer(data, dtype=entry.dtype).view(entry.shape)
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        return record_adapter(self.source, self.scale)
+        """What pictures and batch folders store of it. It holds no local path."""
+        return {"name": self.source.name, "digest": self.weights.digest, "scale": self.scale}
+
+    def at(self, scale: float) -> "Adapter":
+        """The same weights at another scale."""
+        scaled = replace(self, scale=scale)
+        vars(scaled)["weights"] = self.weights
+        return scaled
+
+    def release(self) -> None:
+        """Frees the weights, once they are merged, and keeps their record."""
+        vars(self)["record"] = self.record
+        vars(self).pop("weights", None)
 
 
 def read_adapter(source: ModelSource, scale: float) -> Adapter:
@@ -106,8 +150,8 @@ def read_adapter(source: ModelSource, scale: float) -> Adapter:
         for (module, is_transposed), pair in halves.items()
     }
     own = read_settings(source)
-    lag = lag if scale and isinstance(lag := own.defaults.get("lag"), int) else None
-    return Adapter(source, scale, config.base_model, updates, replacements, own.words, lag)
+    lag = lag if isinstance(lag := own.defaults.get("lag"), int) else None
+    return Adapter(source, scale, config, entries, updates, replacements, own.words, lag)
 
 
 def _update(
@@ -147,8 +191,8 @@ def check_adapter(adapter: Adapter, model: str, config: ModelConfig, scheme: str
             ".",
         )
     released = [known.hub_id for known in KNOWN_MODELS]
-    if adapter.base_model in released and model in released and adapter.base_model != model:
-        log.warning("%s was trained on %s, not %s.", adapter.source.name, adapter.base_model, model)
+    if (base := adapter.config.base_model) in released and model in released and base != model:
+        log.warning("%s was trained on %s, not %s.", adapter.source.name, base, model)
 
 
 def _check_shapes(adapter: Adapter, config: ModelConfig) -> None:
@@ -164,7 +208,7 @@ def _check_shapes(adapter: Adapter, config: ModelConfig) -> None:
         if shapes.get(name) != shape
     ]
     if misfits:
-        base = f" ({adapter.base_model})" if adapter.base_model else ""
+        base = f" ({adapter.config.base_model})" if adapter.config.base_model else ""
         raise CheckpointError(
             f"{adapter.source.where()} is an adapter for another model: {some(misfits, 1)}. Give ",
             Option("model"),

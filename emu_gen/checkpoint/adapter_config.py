@@ -49,6 +49,12 @@ class AdapterConfig:
         alpha, rank = _by_pattern(self.alpha_pattern, module, self.alpha), self.rank_of(module)
         return alpha / (math.sqrt(rank) if self.is_rank_stabilised else rank)
 
+    def digest(self, weights: "hashlib._Hash") -> str:
+        """From the SHA-256 of the weights' file and the scaling, so a renamed copy has the same."""
+        scaling = [float(self.alpha), self.is_rank_stabilised, self.alpha_pattern]
+        weights.update(json.dumps(scaling).encode())
+        return weights.hexdigest()[:16]
+
 
 def _by_pattern(patterns: Mapping[str, float], module: str, default: float) -> float:
     """As in PEFT, the first regular expression that matches the end of the name wins."""
@@ -99,20 +105,15 @@ def read_adapter_config(source: ModelSource) -> AdapterConfig:
         raise CheckpointError(f"{where}: {error}. Save the adapter again.") from None
 
 
-def record_adapter(source: ModelSource, scale: float) -> dict[str, Any]:
-    """What pictures and batch folders store of an adapter. It holds no local path.
-
-    The digest covers the weights and the config's scaling, so a renamed copy has the same one.
-    """
-    c, path = read_adapter_config(source), source.fetch([WEIGHTS_FILE]) / WEIGHTS_FILE
+def read_digest(source: ModelSource) -> str:
+    """What `Adapter.record` would have as its digest, without holding the weights in memory."""
+    config, path = read_adapter_config(source), source.fetch([WEIGHTS_FILE]) / WEIGHTS_FILE
     try:
         with path.open("rb") as file:
-            digest = hashlib.file_digest(file, "sha256")
+            return config.digest(hashlib.file_digest(file, "sha256"))
     except OSError as error:
         where = source.where(WEIGHTS_FILE)
         raise CheckpointError(f"{where} cannot be read: {error.strerror}") from error
-    digest.update(json.dumps([float(c.alpha), c.is_rank_stabilised, c.alpha_pattern]).encode())
-    return {"name": source.name, "digest": digest.hexdigest()[:16], "scale": scale}
 
 
 def _without_config(source: ModelSource) -> str:

@@ -81,7 +81,7 @@ class Fitter:
     def _need(
         self, placement: Placement, demand: Demand, room: float = math.inf, strips: bool = False
     ) -> Estimate:
-        adapters = self.adapter_weights * placement.dtype.itemsize
+        adapters = (self.adapter_weights + demand.adapter_weights) * placement.dtype.itemsize
         need = estimate(
             self.config, self.vq_config, placement, demand, low_memory=strips, room=room - adapters
         )

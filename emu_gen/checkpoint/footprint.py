@@ -39,6 +39,7 @@ class Demand(NamedTuple):
     sampled_rows: int  # the most positions sampled in a pass
     decode_grid: Grid | None
     encode_grid: Grid | None = None  # the largest reference
+    adapter_weights: int = 0  # that switchable adapters add on each rank
 
 
 class Estimate(NamedTuple):

@@ -50,6 +50,8 @@ def load_model(
             progress.update(sizes[name])
     if checkpoint.scheme is not None:
         merging.attach(checkpoint.adapters, model, reader, placement)
+    for adapter in checkpoint.adapters:
+        adapter.release()
     if hollow := [name for name, tensor in model.named_buffers() if tensor.is_meta]:
         raise AssertionError(f"the layout has no place for {hollow}")
     if placement.kv_cache == "int8":  # only now, since an adapter may have replaced a norm

@@ -13,6 +13,8 @@ from emu_gen.checkpoint.footprint import Demand, estimate, idle_vq_bytes, start_
 from emu_gen.checkpoint.merging import attached_weights
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.remedies import as_options
+from emu_gen.checkpoint.source import size_text
+from emu_gen.errors import DoesNotFitError
 from emu_gen.families import Family, emu35
 from emu_gen.families.catalog import default_model, known_model
 from emu_gen.messages import Message, Option
@@ -110,6 +112,15 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
             if most > usual - TEXT_TOKENS:
                 least = max(least, min(usual, most))
     return max(slots - slots % STEP, least)
+
+
+def check_room(what: str, needed: int, placement: Placement) -> None:
+    """For more beside a loaded model. A CPU that runs out would end the process with no error."""
+    if needed > (free := max(free_bytes(placement.device), 0) // placement.sharers):
+        raise DoesNotFitError(
+            f"{what} need {size_text(needed)} more, and {size_text(free)} is free. Merged as ",
+            *(Option("lora"), " while the model loads, they need none."),
+        )
 
 
 def advice(checkpoint: Checkpoint, placement: Placement) -> Message:

@@ -5,11 +5,10 @@ from functools import partial
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.adapter import Adapter
-from emu_gen.checkpoint.reader import Hook, TensorReader, read_block, read_tensor
+from emu_gen.checkpoint.reader import Hook, Share
 from emu_gen.model.adapted import AdaptedLinear
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
@@ -22,11 +21,17 @@ def merge_hook(adapters: Sequence[Adapter]) -> Hook | None:
     return partial(_merge, adapters) if adapters else None
 
 
+def merge_into(tensor: Tensor, adapters: Sequence[Adapter], share: Share, name: str) -> None:
+    """`tensor` is this rank's share of our tensor `name`, on any device."""
+    for block in share.blocks(name):
+        _merge(adapters, block.source, block.within(tensor), block.rows, block.columns)
+
+
 def _merge(
     adapters: Sequence[Adapter], name: str, block: Tensor, rows: slice, columns: slice
 ) -> None:
     """All the changes are summed in float32, so each weight is rounded once."""
-    factors = _factors(adapters, name, rows, columns)
+    factors = _factors(adapters, name, rows, columns, block.device)
     replacing = [adapter for adapter in adapters if name in adapter.replacements]
     if factors is None and not replacing:
         return
@@ -35,16 +40,16 @@ def _merge(
         stored = block[start : start + step]
         merged = stored.to(torch.float32, copy=True)
         for adapter in replacing:  # A scale moves the tensor that far towards the adapter's own.
-            entry, corner = adapter.replacements[name], (rows.start + start, columns.start)
-            own = read_block(torch.empty_like(merged), adapter.folder, entry, *corner)
-            merged.add_(own - stored, alpha=adapter.scale)
+            own = adapter.tensor(adapter.replacements[name])[rows][start : start + step]
+            own = own[:, columns] if own.ndim == 2 else own
+            merged.add_(own.to(merged) - stored, alpha=adapter.scale)
         if factors is not None:
             merged.addmm_(factors[0][start : start + step], factors[1])
         stored.copy_(merged)
 
 
 def _factors(
-    adapters: Sequence[Adapter], name: str, rows: slice, columns: slice
+    adapters: Sequence[Adapter], name: str, rows: slice, columns: slice, device: torch.device
 ) -> tuple[Tensor, Tensor] | None:
     """All the updates of a block of a released tensor, as one product in float32.
 
@@ -53,7 +58,7 @@ def _factors(
     lefts, rights = [], []
     for adapter in adapters:
         if (update := adapter.updates.get(name)) is not None:
-            a, b = (read_tensor(adapter.folder, entry).float() for entry in (update.a, update.b))
+            a, b = (adapter.tensor(entry).to(device).float() for entry in (update.a, update.b))
             left, right = (a.T, b.T) if update.is_transposed else (b, a)
             lefts.append(left[rows] * (update.scaling * adapter.scale))
             rights.append(right[:, columns])
@@ -61,20 +66,19 @@ def _factors(
 
 
 def attach(
-    adapters: Sequence[Adapter], model: Transformer, reader: TensorReader, placement: Placement
+    adapters: Sequence[Adapter], model: Transformer, share: Share, placement: Placement
 ) -> None:
     """Puts the updates beside the matrices of a model that was stored quantised.
 
     A matrix has the same rank in every layer, padded with zeros, so one compiled layer serves all.
     """
-    ranks = _ranks(adapters, reader.recipes)
-    for name in reader.recipes:
+    ranks = _ranks(adapters, share.recipes)
+    for name in share.recipes:
         if rank := ranks.get(_kind(name)):
-            a, b = _fused_factors(adapters, reader, name)
-            a, b = pad(a, (0, 0, 0, rank - len(a))), pad(b, (0, rank - len(a)))
-            a, b = (one.to(placement.device, placement.dtype) for one in (a, b))
-            owner = name.removesuffix(".weight")
-            model.set_submodule(owner, AdaptedLinear(model.get_submodule(owner), a, b))
+            base = model.get_submodule(path := model.matrix_path(name))
+            adapted = AdaptedLinear.empty(base, share.own_shape(name), rank, placement)
+            fill(adapted, adapters, share, name)
+            model.set_submodule(path, adapted)
 
 
 def attached_weights(adapters: Sequence[Adapter], recipes: dict[str, layout.Recipe]) -> int:
@@ -95,19 +99,20 @@ def _ranks(adapters: Sequence[Adapter], recipes: dict[str, layout.Recipe]) -> di
         if layout.linear_name(name, recipe.shape):
             updates = (one.updates.get(source) for source, _ in recipe.pieces for one in adapters)
             rank = sum(update.a.shape[0] for update in updates if update)
-            ranks[_kind(name)] = max(ranks.get(_kind(name), 0), rank + -rank % _RANK_MULTIPLE)
+            ranks[_kind(name)] = max(ranks.get(_kind(name), 0), padded_rank(rank))
     return ranks
 
 
-def _fused_factors(
-    adapters: Sequence[Adapter], reader: TensorReader, name: str
-) -> tuple[Tensor, Tensor]:
-    """A [rank, inputs] and B [outputs, rank] for this rank's share of one of our matrices."""
-    outputs, inputs = reader.own_shape(name)
-    a, b = torch.zeros(0, inputs), torch.zeros(outputs, 0)
-    for source, rows, columns, _, (row, column) in reader.blocks(name):
-        if factors := _factors(adapters, source, rows, columns):
+def padded_rank(rank: int) -> int:
+    return rank + -rank % _RANK_MULTIPLE
+
+
+def fill(adapted: AdaptedLinear, adapters: Sequence[Adapter], share: Share, name: str) -> None:
+    """Writes the updates of this rank's share of our matrix `name`, and zeros around them."""
+    a, b, used = adapted.a.zero_(), adapted.b.zero_(), 0
+    for source, rows, columns, _, (row, column) in share.blocks(name):
+        if factors := _factors(adapters, source, rows, columns, a.device):
             left, right = factors
-            a = torch.cat([a, pad(right, (column, inputs - column - right.shape[1]))])
-            b = torch.cat([b, pad(left, (0, 0, row, outputs - row - len(left)))], dim=1)
-    return a, b
+            a[used : used + len(right), column : column + right.shape[1]] = right
+            b[row : row + len(left), used : used + len(right)] = left
+            used += len(right)

@@ -178,7 +178,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
         vocabulary=vocabulary,
         vq_config=vq_config,
         scheme=scheme,
-        settings=_with_adapters(settings, adapters),
+        settings=with_adapters(settings, adapters),
         source=source,
         vq_source=vq_source,
         vocabulary_file=path,
@@ -188,7 +188,7 @@ def inspect(options: ModelOptions, task: str = "t2i") -> Checkpoint:
     )
 
 
-def _with_adapters(settings: ModelSettings, adapters: Sequence[Adapter]) -> ModelSettings:
+def with_adapters(settings: ModelSettings, adapters: Sequence[Adapter]) -> ModelSettings:
     """They add the words that they taught, and the lag that they were distilled for."""
     if settings.words:
         learnt = [word for adapter in adapters for word in adapter.words]

@@ -18,6 +18,7 @@ from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.headers import StoredTensor
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import CheckpointError
+from emu_gen.model.config import ModelConfig
 from emu_gen.model.lowbit.formats import group_size
 from emu_gen.model.parallel import SPLIT_BY_INPUTS, shard_config
 
@@ -41,36 +42,21 @@ class Block(NamedTuple):
     fused: tuple[int, int]  # its first row and column in the whole of our tensor
     own: tuple[int, int]  # and in this rank's share
 
+    def within(self, share: Tensor) -> Tensor:
+        (row, column), rows, columns = self.own, self.rows, self.columns
+        block = share[row : row + rows.stop - rows.start]
+        return (
+            block[:, column : column + columns.stop - columns.start] if share.ndim == 2 else block
+        )
 
-class TensorReader:
-    """Gives the transformer's tensors by name, on the CPU and in the stored precision."""
 
-    def __init__(
-        self,
-        checkpoint: Checkpoint,
-        rank: int = 0,
-        ranks: int = 1,
-        hook: Hook | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> None:
-        """`dtype` replaces the stored precision, for a hook whose changes that would round."""
-        self._dtype = dtype
-        self._checkpoint, self._rank, self._ranks, self._hook = checkpoint, rank, ranks, hook
-        self._folder, self._entries = checkpoint.fetch(), checkpoint.entries
-        self.recipes = layout.recipes(checkpoint.config)
-        self._own = layout.recipes(shard_config(checkpoint.config, ranks))
+class Share:
+    """Where the released tensors lie in one rank's share of ours."""
 
-    def __iter__(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
-        """All of them. Only one is read ahead of the caller."""
-        return read_ahead(self.recipes, self.read)
-
-    def read(self, name: str) -> dict[str, Tensor]:
-        """Its "weight", and its scales where it is stored quantised."""
-        linear = layout.linear_name(name, self.recipes[name].shape)
-        if self._checkpoint.scheme is None or linear is None:
-            return {"weight": self._read_values(name)}
-        parts = [part for part in self._entries if part.startswith(f"{linear}.")]
-        return {part.rpartition(".")[2]: self._read_quantised(name, part) for part in parts}
+    def __init__(self, config: ModelConfig, rank: int = 0, ranks: int = 1) -> None:
+        self._rank, self._ranks = rank, ranks
+        self.recipes = layout.recipes(config)
+        self._own = layout.recipes(shard_config(config, ranks))
 
     def own_shape(self, name: str) -> layout.Shape:
         shape = self._own[name].shape
@@ -102,16 +88,43 @@ class TensorReader:
             else:
                 row, own_row = row + len(rows), own_row + count
 
+
+class TensorReader(Share):
+    """Gives the transformer's tensors by name, on the CPU and in the stored precision."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        rank: int = 0,
+        ranks: int = 1,
+        hook: Hook | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        """`dtype` replaces the stored precision, for a hook whose changes that would round."""
+        super().__init__(checkpoint.config, rank, ranks)
+        self._checkpoint, self._hook, self._dtype = checkpoint, hook, dtype
+        self._folder, self._entries = checkpoint.fetch(), checkpoint.entries
+
+    def __iter__(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
+        """All of them. Only one is read ahead of the caller."""
+        return read_ahead(self.recipes, self.read)
+
+    def read(self, name: str) -> dict[str, Tensor]:
+        """Its "weight", and its scales where it is stored quantised."""
+        linear = layout.linear_name(name, self.recipes[name].shape)
+        if self._checkpoint.scheme is None or linear is None:
+            return {"weight": self._read_values(name)}
+        parts = [part for part in self._entries if part.startswith(f"{linear}.")]
+        return {part.rpartition(".")[2]: self._read_quantised(name, part) for part in parts}
+
     def _read_values(self, name: str) -> Tensor:
         converted, pieces = self._checkpoint.is_converted, self.recipes[name].pieces
         entries = {source: self._entries[name if converted else source] for source, _ in pieces}
         dtype = self._dtype or reduce(torch.promote_types, (one.dtype for one in entries.values()))
         values, filled = torch.empty(self.own_shape(name), dtype=dtype, device="cpu"), 0
-        for source, rows, columns, fused, (row, column) in self.blocks(name):
-            filled = row + rows.stop - rows.start
-            block = values[row:filled]
-            if values.ndim == 2:
-                block = block[:, column : column + columns.stop - columns.start]
+        for place in self.blocks(name):
+            source, rows, columns, fused, (row, _) = place
+            block, filled = place.within(values), row + rows.stop - rows.start
             corner = fused if converted else (rows.start, columns.start)
             read_block(block, self._folder, entries[source], *corner)
             if self._hook is not None:

@@ -1,7 +1,8 @@
 """A folder of model files, on disk or on the hub. Loads no torch."""
 
 import json
-from collections.abc import Collection, Iterator, Sequence
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -76,6 +77,14 @@ class ModelSource:
         with self._reading(file), (self.folder / file).open("rb") as stream:
             return stream.read(count)
 
+    def read_whole(self, file: str) -> bytearray:
+        """Through one handle, so a file that is being replaced is read as either old or new."""
+        path = self.fetch([file]) / file
+        with self._reading(file), path.open("rb") as stream:
+            data = bytearray(os.fstat(stream.fileno()).st_size)
+            del data[stream.readinto(data) :]
+        return data
+
     @contextmanager
     def _reading(self, file: str) -> Iterator[None]:
         try:
@@ -99,6 +108,26 @@ class ModelSource:
         if not isinstance(value, dict):
             raise CheckpointError(f"{self.where(file)} holds no JSON object. Download it again.")
         return value
+
+
+class MemorySource(ModelSource):
+    """Files that are in memory."""
+
+    def __init__(self, name: str, contents: Mapping[str, bytearray]) -> None:
+        super().__init__(Path(), name)
+        self._contents, self.files = contents, sorted(contents)
+
+    def where(self, file: str = "") -> str:
+        return f"the {self.name}"
+
+    def size(self, file: str) -> int:
+        return len(self._contents[file])
+
+    def read_start(self, file: str, count: int) -> bytes:
+        return bytes(self._contents[file][:count])
+
+    def read_whole(self, file: str) -> bytearray:
+        return self._contents[file]
 
 
 def check_version(where: str, version: object, newest: int) -> None:

@@ -144,6 +144,8 @@ class Engine:
             self.runner.copy(*scheduler.copies[0][1])
             del scheduler.copies[0]
         works = scheduler.next_pass()
+        if works:  # They all have the same adapters.
+            self.runner.use_adapters(next(iter(works)).spec.adapters)
         samples = self.runner.run(list(works.values())) if works else []
         for (job, work), drawn in zip(works.items(), samples, strict=True):
             job.accept(work, drawn)

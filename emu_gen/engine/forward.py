@@ -6,6 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from emu_gen.checkpoint.adapter_set import AdapterSet
+from emu_gen.checkpoint.switching import Switcher, rank_of
 from emu_gen.engine.graphs import Graphs, bucket
 from emu_gen.engine.packing import Packed, integers, pack, split_table, upload
 from emu_gen.engine.work import Feed
@@ -25,6 +27,7 @@ class Forward:
     def __init__(self, model: Transformer, placement: Placement) -> None:
         self.model, self.placement = model, placement
         self.cache = Cache(model.config, placement)
+        self.switcher = Switcher(model, placement)
         self.compiled: CompiledLayer | None = None
         self.kernel = False  # Triton's attention
         self.cpu_kernels = False  # attention and the small operations, from `model.cpu`
@@ -42,6 +45,13 @@ class Forward:
     def reserve(self, slots: int) -> None:
         if slots > self.cache.slots:
             self.resize_cache(slots)
+
+    def use_adapters(self, adapters: AdapterSet) -> None:
+        if self.graphs is not None and rank_of(adapters) > self.switcher.rank > 0:
+            self.graphs.clear()
+        self.switcher.use(adapters)
+        if self.graphs is not None:
+            self.graphs.variant = "adapted" if self.switcher.adapts_layers else None
 
     def __call__(self, feeds: Sequence[Feed], functions: LayerFunctions | None = None) -> Tensor:
         """The model's output: a row for each of the feeds' tokens in order, then any padding.

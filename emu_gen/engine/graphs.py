@@ -5,7 +5,7 @@ A pass is about a thousand kernels, and launching them one by one takes longer t
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -40,8 +40,9 @@ class Graphs:
     """
 
     def __init__(self) -> None:
-        self._replays: dict[tuple[int, int], tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
-        self._uses: Counter[tuple[int, int]] = Counter()
+        self._replays: dict[Hashable, tuple[Tensor, Tensor, Callable[[], Tensor]]] = {}
+        self._uses: Counter[Hashable] = Counter()
+        self.variant: Hashable = None  # Each variant of the model has graphs of its own.
         self._uses_before_capture = USES_BEFORE_CAPTURE
         self._pool: tuple[int, int] | None = None
         self._stream: torch.cuda.Stream | None = None
@@ -50,7 +51,7 @@ class Graphs:
         return len(self._replays)
 
     def clear(self) -> None:
-        """Graphs hold addresses, so they have to go when the cache moves."""
+        """Graphs hold addresses, so they have to go when the cache or a weight moves."""
         self._replays.clear()
         self._pool = None
 
@@ -67,7 +68,7 @@ class Graphs:
 
         `step` is not kept: a reference to its owner would make a cycle that holds the weights.
         """
-        shape = len(x), len(table)
+        shape = len(x), len(table), self.variant
         if shape not in self._replays:
             self._uses[shape] += 1
             if self._uses[shape] <= self._uses_before_capture:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from emu_gen.checkpoint.adapter_set import AdapterSet
 from emu_gen.engine import fast_paths, tuning
 from emu_gen.engine.cost import pass_cost
 from emu_gen.engine.forward import Forward
@@ -78,6 +79,12 @@ class Runner:
     def reserve(self, slots: int) -> None:
         if slots > self.slots:
             self.resize(slots)
+
+    def use_adapters(self, adapters: AdapterSet) -> None:
+        """For the passes that follow. After a failure it must succeed once before the next pass."""
+        if adapters != self.forward.switcher.in_force:
+            with self._working():
+                self.forward.use_adapters(adapters)
 
     def close(self) -> None:
         """Lets go of the weights, the cache and the graphs."""

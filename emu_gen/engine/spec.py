@@ -1,10 +1,10 @@
 """Everything that the engine needs to know of a request, and how much KV cache that takes."""
 
 from bisect import bisect_right
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet
 from emu_gen.engine.methods.window import FILLS
 from emu_gen.engine.sampling import Sampling
 from emu_gen.request import LogitsProcessor
@@ -57,7 +57,7 @@ class JobSpec:
     lag: int | None = None  # of a wavefront
     logits_processor: "LogitsProcessor | None" = None  # in place of the guidance
     method: "type[Method] | None" = None  # None follows from the lag and the model
-    adapters: Hashable = None  # the switchable ones that it runs under; None is the base model
+    adapters: AdapterSet = NO_ADAPTERS  # the switchable ones that it runs under
 
     @property
     def prompts(self) -> tuple[tuple[int, ...], ...]:

@@ -21,6 +21,7 @@ def _empty(*shape: int) -> Tensor:
 
 class RMSNorm(nn.Module):
     weight: Tensor
+    folded: Tensor | None = None  # the factors that `fold_key_gains` put into the weight
 
     def __init__(self, size: int, eps: float) -> None:
         super().__init__()
@@ -101,6 +102,7 @@ class Layer(nn.Module):
         factors = ratios.log2().round().exp2().repeat(2).to(self.k_norm.weight.device)
         self.k_norm.weight = (self.k_norm.weight / factors).to(self.k_norm.weight.dtype)
         self.q_norm.weight = (self.q_norm.weight * factors).to(self.q_norm.weight.dtype)
+        self.k_norm.folded, self.q_norm.folded = 1 / factors, factors
 
 
 class LayerFunctions(NamedTuple):
@@ -180,6 +182,10 @@ class Transformer(nn.Module):
         assert attend_vertical is not None
         vertical = run(list(self.vertical.layers), len(layers), attend_vertical, *fork)
         return self.output(top, torch.add(*vertical), torch.add(*fork))
+
+    def matrix_path(self, name: str) -> str:
+        """The path of the `Linear` that has the tensor `name`, such as `layers.3.qkv.weight`."""
+        return name.removesuffix(".weight")
 
     def rotations(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """positions [tokens] -> the cos and sin that `rotate` takes."""

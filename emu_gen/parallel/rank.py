@@ -5,10 +5,12 @@ import os
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
+from emu_gen.checkpoint.adapter_set import AdapterSet
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine import fast_paths
 from emu_gen.engine.fast_paths import COMPILED, CPU_KERNELS, GRAPHS, KERNEL
@@ -121,13 +123,15 @@ class Rank:
             forward.graphs = None
 
     def resize(self, slots: int) -> bool:
-        try:
-            self.runner.resize(slots)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            return False
-        return True
+        return _has_memory_for(partial(self.runner.resize, slots))
+
+    def use_adapters(self, adapters: AdapterSet) -> bool:
+        return _has_memory_for(partial(self.runner.use_adapters, adapters))
+
+    def release_adapters(self) -> None:
+        self._drop_graphs()
+        with torch.inference_mode():
+            self.runner.forward.switcher.release()
 
     def copy(self, source: int, target: int, length: int) -> None:
         self.runner.copy(source, target, length)
@@ -143,6 +147,16 @@ class Rank:
     def _drop_graphs(self) -> None:
         if self.runner.forward.graphs is not None:
             self.runner.forward.graphs.clear()
+
+
+def _has_memory_for(step: Callable[[], None]) -> bool:
+    try:
+        step()
+    except (RuntimeError, MemoryError) as error:
+        if not is_out_of_memory(error):
+            raise
+        return False
+    return True
 
 
 def _go_on() -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from emu_gen.checkpoint.adapter_set import AdapterSet
 from emu_gen.engine.fast_paths import GRAPHS
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Samples, Work
@@ -43,6 +44,13 @@ class ParallelRunner(Runner):
         if not all(resized):
             raise torch.OutOfMemoryError(f"rank {resized.index(False)} cannot grow its cache")
         self._slots = slots
+
+    def use_adapters(self, adapters: AdapterSet) -> None:
+        if adapters == self.forward.switcher.in_force:
+            return
+        if not all(switched := self.group.ask(Rank.use_adapters, adapters)):
+            self.group.ask(Rank.release_adapters)  # so that all capture their graphs in step
+            raise torch.OutOfMemoryError(f"rank {switched.index(False)} cannot hold the adapters")
 
     def close(self) -> None:
         self.group.close()

@@ -66,6 +66,11 @@ class Shard(Transformer):
             x, positions, slots, partners, cache, attend, functions, attend_vertical
         )
 
+    def matrix_path(self, name: str) -> str:
+        """Inside any sum over the ranks, so that an adapter's update is summed too."""
+        path = super().matrix_path(name)
+        return f"{path}.own" if path.endswith(SPLIT_BY_INPUTS) else path
+
     def text_logits(self, hidden: Tensor) -> Tensor:
         # All of them, since the grammar's mask comes before top-k. It is one row a request.
         return self._join(self.text_head.logits(hidden))[:, : self.config.first_code]

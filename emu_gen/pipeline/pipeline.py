@@ -15,7 +15,9 @@ import torch
 from PIL.Image import Image
 
 from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet, read_adapter_set
 from emu_gen.checkpoint.load import load_codec, load_model
+from emu_gen.checkpoint.switching import added_weights, rank_of
 from emu_gen.defaults import NO_DEFAULTS
 from emu_gen.engine.engine import Engine
 from emu_gen.engine.runner import Runner
@@ -64,6 +66,7 @@ class Pipeline:
         )
         self._advice = partial(memory.advice, checkpoint, placement)
         self._group: Group | None = None
+        self._sizing, self.adapters = sizing, NO_ADAPTERS  # those of `set_adapters`
         try:
             with _advising("loading", self._advice):
                 self._load(sizing)
@@ -76,7 +79,7 @@ class Pipeline:
                 "Calibrated int4 stays closer to the unquantised model, at the same size and "
                 "speed: `emu-gen convert --model MODEL --quantize int4 --calibrate -o DIR`."
             )
-        # The model, its precision and its adapters, as pictures store them.
+        # The model, its precision and its merged adapters, as pictures store them.
         self.record: dict[str, Any] = {
             "name": checkpoint.name,
             "vq": self.codec.network.fingerprint,
@@ -95,19 +98,25 @@ class Pipeline:
         checkpoint, placement, demand = self.checkpoint, self.placement, sizing.demand
         if placement.ranks == 1:
             runner = Runner(load_model(checkpoint, placement), placement)
-            limit = partial(memory.cache_limit, checkpoint, placement)
+            self._cache_limit = partial(memory.cache_limit, checkpoint, placement)
         else:
             runner = loading.load_runner(checkpoint, placement, demand, self.options)
-            limit, self._group = partial(loading.cache_limit, runner), runner.group
+            self._cache_limit, self._group = partial(loading.cache_limit, runner), runner.group
             weakref.finalize(self, runner.close)  # for a pipeline that is dropped unclosed
         network = load_codec(checkpoint, placement)
-        self.engine = Engine(
-            runner, checkpoint.vocabulary, limit(demand), self.batch_size, self._advice
-        )
+        runner.use_adapters(sizing.adapters)  # before the cache's limit is taken from what is free
+        limit = self._cache_limit(demand)
+        self.engine = Engine(runner, checkpoint.vocabulary, limit, self.batch_size, self._advice)
         self.codec = ImageCodec(network, placement, self.engine.release_memory)
         if demand.decode_grid is not None:
             self.codec.warm_up(demand.decode_grid)
-        self.engine.warm_up(sizing.slots, sizing.jobs, sizing.wave)
+        self._warm_up()
+
+    def _warm_up(self) -> None:
+        sizing = self._sizing
+        for adapters in dict.fromkeys([sizing.adapters, NO_ADAPTERS]):
+            self.engine.runner.use_adapters(adapters)
+            self.engine.warm_up(sizing.slots, sizing.jobs, sizing.wave)
         torch.cuda.empty_cache()
 
     @classmethod
@@ -177,18 +186,62 @@ class Pipeline:
             "decode": own["decode"],
         }
 
+    def set_adapters(self, adapters: Any) -> None:
+        """Replaces the switchable adapters, which go on top of those that `lora` merged.
+
+        Each is `"PATH[:SCALE]"`, `(config, state_dict)` or `(config, state_dict, scale)`, as PEFT
+        has them. The tensors are copied. If this fails, the old adapters stay in force.
+        """
+        self._check_open()
+        self._check_idle()
+        wanted = read_adapter_set(adapters, self.checkpoint, self.options)
+        # Every pass switches to the adapters of its jobs, so a failure here needs no undoing.
+        with _advising("switching adapters", self._advice):
+            self._make_room_for(wanted)
+            self.engine.runner.use_adapters(wanted)
+        self.adapters = wanted
+
+    def _make_room_for(self, adapters: AdapterSet) -> None:
+        """Repeats the end of loading, if these adapters need more than any before them."""
+        sizing, placement, engine = self._sizing, self.placement, self.engine
+        more = added_weights(adapters, placement) - sizing.demand.adapter_weights
+        if more <= 0 and rank_of(adapters) <= rank_of(sizing.adapters):
+            return
+        engine.release_memory()
+        memory.check_room("the adapters", more * placement.dtype.itemsize, placement)
+        engine.runner.use_adapters(adapters)
+        demand = sizing.demand._replace(
+            adapter_weights=sizing.demand.adapter_weights + max(more, 0)
+        )
+        self._sizing = replace(
+            sizing, demand=demand, adapters=max(sizing.adapters, adapters, key=rank_of)
+        )
+        engine.scheduler.forget_finished_jobs()
+        engine.scheduler.max_slots = self._cache_limit(demand)
+        self._warm_up()
+
+    def record_of(self, adapters: AdapterSet) -> dict[str, Any]:
+        """`record`, for a picture that is made with these switchable adapters too."""
+        lora = [*self.record.get("lora", ()), *adapters.records]
+        return self.record | ({"lora": lora} if lora else {})
+
     def plan(
         self,
         request: Request,
         max_pixels: int | None = None,
         defaults: Mapping[str, Any] = NO_DEFAULTS,
+        adapters: AdapterSet | None = None,
     ) -> Plan:
         """Checks a request and reads its references, for `submit`. Safe on any thread.
 
         A reference above `max_pixels` is shrunk as it is read, unless the result keeps its size.
         `defaults` are options that rank below the request's and above the model's.
+        `adapters` take the place of those that `set_adapters` set.
         """
-        return make_plan(request, self.checkpoint, self.record["vq"], max_pixels, defaults)
+        adapters = self.adapters if adapters is None else adapters
+        return make_plan(
+            request, self.checkpoint, self.record["vq"], max_pixels, defaults, adapters
+        )
 
     def submit(
         self,
@@ -210,7 +263,9 @@ class Pipeline:
         plan = request if isinstance(request, Plan) else self.plan(request)
         check_runs_on(self.placement.ranks, plan.request)
         if plan.unchecked:
-            plan = self.plan(replace(plan.unchecked, seed=plan.request.seed))
+            plan = self.plan(
+                replace(plan.unchecked, seed=plan.request.seed), adapters=plan.adapters
+            )
         lengths = plan.lengths
         if (room := self.engine.room(lengths)) < lengths.room(self.checkpoint.config.max_positions):
             plan.notes.append(f"Memory limits this answer to {room:,} tokens.")
@@ -219,7 +274,7 @@ class Pipeline:
         for note in (note for note in plan.notes if log_notes and note not in said):
             log.warning(note)
         job = self.engine.submit(plan.spec(images), group)
-        self._runs[key] = Run(key, plan, job, images, self.codec, self.record)
+        self._runs[key] = Run(key, plan, job, images, self.codec, self.record_of(plan.adapters))
         return key
 
     def _check_open(self) -> None:
@@ -313,7 +368,9 @@ class Pipeline:
         self._check_open()
         self._check_idle()
         request = Request.from_options({"prompt": prompt, "images": images, "area": area})
-        plan, sized = scoring.plan_score(picture, request, self.checkpoint, self.record["vq"])
+        plan, sized = scoring.plan_score(
+            picture, request, self.checkpoint, self.record["vq"], self.adapters
+        )
         for note in plan.notes:
             log.warning(note)
         *sources, scored = self._encode([*plan.references, sized])

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.defaults import NO_DEFAULTS, with_defaults
 from emu_gen.engine.sampling import Sampling
@@ -60,6 +61,7 @@ class Plan:
     # The request, if codes stored in its references were taken before the VQ network was loaded.
     # They may be another network's, so the pipeline plans it again.
     unchecked: Request | None = None
+    adapters: AdapterSet = NO_ADAPTERS
 
     @property
     def guidance(self) -> float:
@@ -105,6 +107,7 @@ class Plan:
             images[0] if images else None,
             logprobs=bool(self.request.logprobs),
             lag=lag_in(o),
+            adapters=self.adapters,
             logits_processor=self.request.logits_processor,
         )
 
@@ -115,9 +118,11 @@ def make_plan(
     vq: str | None = None,
     max_pixels: int | None = None,
     defaults: Mapping[str, Any] = NO_DEFAULTS,
+    adapters: AdapterSet = NO_ADAPTERS,
 ) -> Plan:
     """`vq` is the VQ network's fingerprint, once it is loaded. `read_inputs` takes `max_pixels`.
     `defaults` are a front end's, which rank above the model's."""
+    checkpoint = adapters.on(checkpoint)
     task, stride = request.task, checkpoint.vq_config.stride
     if request.size and not request.images:  # A front end's area would have no effect.
         defaults = {name: value for name, value in defaults.items() if name != "area"}
@@ -139,7 +144,9 @@ def make_plan(
     ]
     rules = _rules(options, checkpoint, prepared[0].grid if prepared else None)
     prompt, origins = prompt_for(resolved, checkpoint), tuple(one.origin for one in read)
-    plan = Plan(resolved, prepared, rules, notes, checkpoint, prompt, canvas, origins)
+    plan = Plan(
+        resolved, prepared, rules, notes, checkpoint, prompt, canvas, origins, adapters=adapters
+    )
     notes += notes_on(request, plan, "guidance" in given | checkpoint.settings.defaults_for(task))
     if vq is None and not all(isinstance(one, Unencoded) for one in prepared):
         plan = replace(plan, unchecked=request)

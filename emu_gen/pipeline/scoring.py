@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from emu_gen.checkpoint.adapter_set import AdapterSet
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.engine.spec import JobSpec
@@ -18,7 +19,11 @@ from emu_gen.stream.writer import write
 
 
 def plan_score(
-    picture: Reference, request: Request, checkpoint: Checkpoint, vq: str | None
+    picture: Reference,
+    request: Request,
+    checkpoint: Checkpoint,
+    vq: str | None,
+    adapters: AdapterSet,
 ) -> tuple[Plan, ImageSegment | Unencoded]:
     """The plan of an unguided answer that is this picture alone, and the picture, sized as a
     reference is. `request` has the prompt, and may have references and an area."""
@@ -40,7 +45,7 @@ def plan_score(
         lag="off",
         logprobs=True,
     )
-    plan = make_plan(request, checkpoint, vq)
+    plan = make_plan(request, checkpoint, vq, adapters=adapters)
     return replace(plan, notes=[*notes, *plan.notes]), sized
 
 

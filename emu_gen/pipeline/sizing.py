@@ -8,8 +8,10 @@ from itertools import groupby
 import torch
 
 from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet
 from emu_gen.checkpoint.fitting import MemoryVerdict
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
+from emu_gen.checkpoint.switching import added_weights, rank_of
 from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.methods.wavefront import widest_wave
@@ -45,6 +47,7 @@ class Sizing:
     slots: int  # the cache that would let the first batch run together
     jobs: int  # in that batch
     wave: int = 0  # the widest of any request that has a lag
+    adapters: AdapterSet = NO_ADAPTERS  # of the sets that will be switched to, the widest
 
     def judge(self) -> MemoryVerdict:
         model = self.model
@@ -101,7 +104,10 @@ def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = T
     return size_for(model, outlines or [usual_outline(model.checkpoint)])
 
 
-def size_for(model: UnloadedModel, outlines: Sequence[Outline]) -> Sizing:
+def size_for(
+    model: UnloadedModel, outlines: Sequence[Outline], sets: Sequence[AdapterSet] = ()
+) -> Sizing:
+    """`sets` are the switchable adapters that will be used. Loading makes room for them."""
     config, stride = model.checkpoint.config, model.checkpoint.vq_config.stride
     batch_size = model.options.batch_size or BATCH_SIZE
     least = slots = prompt = window = wave = 0
@@ -131,5 +137,7 @@ def size_for(model: UnloadedModel, outlines: Sequence[Outline]) -> Sizing:
         sampled_rows=window,
         decode_grid=max(decoded, key=lambda grid: grid.codes),
         encode_grid=max(encoded, key=lambda grid: grid.codes, default=None),
+        adapter_weights=max((added_weights(one, model.placement) for one in sets), default=0),
     )
-    return Sizing(model, demand, slots, min(len(outlines), batch_size), wave)
+    widest = max(sets, key=rank_of, default=NO_ADAPTERS)
+    return Sizing(model, demand, slots, min(len(outlines), batch_size), wave, widest)
