@@ -1,9 +1,10 @@
 # Each target sets up what it needs in .venv. PYTHON chooses the interpreter, TORCH the build.
 BIN := .venv/bin
-TESTS := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
+PYTEST := -m pytest -n auto --maxprocesses 4 --dist loadfile
+TESTS := OMP_NUM_THREADS=1 $(BIN)/python $(PYTEST)
 CUDA_TESTS := -m pytest -o faulthandler_timeout=3600 $(wildcard tests/cuda/test_*.py)
 
-.PHONY: demo install test test-slow test-cuda lint
+.PHONY: demo install test test-slow test-cuda test-windows lint
 
 demo: .venv/has-core
 	$(BIN)/emu-gen generate "a red triangle left of a blue circle" --model demo --seed 1
@@ -23,6 +24,10 @@ test-slow: .venv/has-dev
 test-cuda: .venv-cuda-newest/has-cuda .venv-cuda/has-cuda
 	OMP_NUM_THREADS=1 .venv-cuda-newest/bin/python $(CUDA_TESTS)
 	OMP_NUM_THREADS=1 .venv-cuda/bin/python $(CUDA_TESTS) $(if $(FULL),,-k "u0-4b-8GB or test_graphs")
+
+# The quick tier in Windows' Python, under Wine.
+test-windows: .venv-windows/has-dev
+	OMP_NUM_THREADS=1 scripts/wine.sh $(PYTEST) -m "not slow"
 
 lint: .venv/has-dev node_modules
 	$(BIN)/ruff check .
@@ -46,4 +51,8 @@ node_modules: package-lock.json
 
 .venv-cuda-newest/has-cuda: pyproject.toml
 	scripts/setup.sh cuda-newest
+	touch $@
+
+.venv-windows/has-dev: pyproject.toml scripts/wine.sh
+	scripts/wine.sh setup
 	touch $@

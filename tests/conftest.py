@@ -34,6 +34,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    if sys.platform == "win32" and (marker := item.get_closest_marker("posix")):
+        pytest.skip(f"Windows lacks {marker.args[0]}")
 
 
 @pytest.fixture(scope="module", autouse=True)

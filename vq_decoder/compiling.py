@@ -2,6 +2,7 @@
 
 import logging
 import os
+import sys
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -21,8 +22,18 @@ _AUTOTUNE = {
 _said: set[str] = set()
 
 
+def cache_home() -> Path:
+    """The folder of all that emu-gen caches. XDG_CACHE_HOME moves it, on any system."""
+    chosen = os.environ.get("XDG_CACHE_HOME")
+    if sys.platform == "win32" and not chosen:
+        from platformdirs import user_cache_path
+
+        return user_cache_path("emu-gen", appauthor=False)
+    return Path(chosen or Path.home() / ".cache") / "emu-gen"
+
+
 def use_disk_cache() -> Path:
-    """Keep compiled code in `~/.cache/emu-gen/compile`, unless the user has chosen a place.
+    """Keep compiled code under `cache_home()`, unless the user has chosen a place.
 
     PyTorch's own default is under /tmp, which a reboot or a new container empties.
     """
@@ -32,8 +43,7 @@ def use_disk_cache() -> Path:
     default = default_cache_dir()
     if (os.environ.get(_CACHE_VARIABLE) or default) == default:
         try:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-            folder = folder.absolute() / "emu-gen" / "compile"
+            folder = cache_home().absolute() / "compile"
             folder.mkdir(parents=True, exist_ok=True)
             writable = os.access(folder, os.W_OK)
         except (OSError, RuntimeError):

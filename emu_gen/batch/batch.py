@@ -51,6 +51,7 @@ class Batch:
         known = seed if seed is not None or header is None else header["seed"]
         drawn = secrets.randbelow(2**32) if known is None else known
         if header is not None:
+            folder = folder.with_stored_names()
             rows = with_stored_offsets(rows, folder, drawn)
         if folder.mask_padding() == "all":
             rows = list(map(_uncropped, rows))

@@ -2,13 +2,13 @@
 
 import difflib
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from emu_gen.io.declarations import aliases_of
 from emu_gen.io.option_names import SIDES, normalise
+from emu_gen.io.terminal import shell_words
 from emu_gen.request import OPTIONS, Request
 from emu_gen.tables.paths import is_picture
 
@@ -82,7 +82,7 @@ def read_renamed(value: Any) -> tuple[tuple[str, str], ...]:
 
 
 def column_flag(ours: str, key: object) -> str:
-    return f"--column {shlex.quote(f'{ours}={key}')}"
+    return f"--column {shell_words(f'{ours}={key}')}"
 
 
 def prompt_advice(keys: list[str]) -> str:
@@ -105,7 +105,7 @@ def describe_unknown(samples: Mapping[str, Any]) -> str:
         elif close := _closest(key):
             parts.append(f"Did you mean {close}{f' for {key}' if plural else ''}?")
     is_explained = len(parts) > len(keys)
-    keep = shlex.quote(",".join(keys))
+    keep = shell_words(",".join(keys))
     parts.append(f"If {'they are' if plural else 'it is'} just data, add --keep {keep}.")
     if _GENEVAL & set(keys):
         parts.append("Add --layout geneval if this is GenEval's file.")

@@ -13,7 +13,7 @@ import os
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import quote, unquote
@@ -21,7 +21,7 @@ from urllib.parse import quote, unquote
 from emu_gen.batch.layouts import FAILED, REPLACED, BatchItem, OutputLayout
 from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import EmuError, InputError
-from emu_gen.io import files
+from emu_gen.io import files, windows
 
 VERSION = 1  # raised only where an older release would misread the folder; new keys are ignored
 STATE_FOLDER = ".emu-gen"
@@ -89,7 +89,7 @@ class BatchFolder:
             try:
                 files.write_whole(draft / self.header_file.name, self._header(seed, model))
                 with contextlib.suppress(OSError):
-                    draft.rename(state)
+                    windows.when_free(lambda: draft.rename(state))
             finally:
                 shutil.rmtree(draft, ignore_errors=True)
         return self.read_header() or self.write_header(seed, model)
@@ -108,6 +108,12 @@ class BatchFolder:
         batch that it began goes on in that way."""
         header = self.read_header()
         return "auto" if header is None or header.get("mask_padding") == "auto" else "all"
+
+    def with_stored_names(self) -> "BatchFolder":
+        """emu-gen 0.1.0 also wrote names that Windows cannot hold. Such a batch keeps them."""
+        if windows.IS_WINDOWS or all(windows.portable_name(n) == n for n in self.recorded_names()):
+            return self
+        return replace(self, layout=replace(self.layout, portable=False))
 
     def check_present(self) -> None:
         """Without this, writing would create a removed folder again, with a part of the batch."""
@@ -134,12 +140,14 @@ class BatchFolder:
 
     def record(self, name: str) -> Record | None:
         """None if there is none. A damaged record is empty, so its item is made again."""
+        path = self._record_file(name)
         try:
-            record = json.loads(self._record_file(name).read_bytes())
+            windows.check_path(path)  # the item's longest, so the batch is refused before it starts
+            record = json.loads(windows.when_free(path.read_bytes))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
         except ValueError:
             return {}
         return record if isinstance(record, dict) else {}
@@ -236,7 +244,7 @@ class BatchFolder:
                 number += 1
                 target = target.with_name(f"{path.stem}~{number}{path.suffix}")
             target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(path, target)
+            windows.when_free(lambda: shutil.move(path, target))
 
     def forget(self, name: str) -> None:
         self.set_aside(name)
@@ -275,7 +283,7 @@ class BatchFolder:
 
 def _move(draft: Path, path: Path) -> None:
     try:
-        draft.replace(path)
+        files.rename(draft, path)
     except OSError as error:
         if error.errno != errno.EXDEV:  # the pictures' folder is a mount of its own
             raise

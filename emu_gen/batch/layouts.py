@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from emu_gen.batch.rows import PromptRow, RowOptions
 from emu_gen.defaults import overlay
 from emu_gen.errors import OptionError
+from emu_gen.io.windows import portable_name
 from emu_gen.request import Request
 from emu_gen.tables.rows import RowErrors
 from emu_gen.tasks import INTERLEAVED, SINGLE_IMAGE
@@ -60,6 +61,7 @@ class Companion(NamedTuple):
 class OutputLayout:
     name: str = "plain"
     format: str = "png"
+    portable: bool = True  # Names suit Windows on every system, so that a folder can move there.
 
     def __post_init__(self) -> None:
         if self.is_scored and self.format != "png":
@@ -90,10 +92,11 @@ class OutputLayout:
         return replace(given, count=count, verbatim=self.name == "geneval")
 
     def items(self, rows: Iterable[PromptRow], seed: int) -> Iterator[BatchItem]:
+        safe = portable_name if self.portable else str
         for row in rows:
             stem = row.stem
             if self.name == "dpg":
-                yield BatchItem(row, 0, f"{stem}.png", seed, BENCHMARK_SAMPLES)
+                yield BatchItem(row, 0, safe(f"{stem}.png"), seed, BENCHMARK_SAMPLES)
                 continue
             task = row.request.task
             suffix = "" if task in INTERLEAVED else ".txt" if task == "ask" else f".{self.format}"
@@ -102,7 +105,7 @@ class OutputLayout:
                     name = f"{row.index:05d}/samples/{sample:04d}.png"
                 else:  # the first has no number, so that raising -n later renames nothing
                     name = f"{stem}_{sample}{suffix}" if sample else f"{stem}{suffix}"
-                yield BatchItem(row, sample, name, seed)
+                yield BatchItem(row, sample, safe(name), seed)
 
     def companion(self, item: BatchItem) -> Companion | None:
         if self.name != "geneval":

@@ -2,7 +2,6 @@
 
 import json
 import os
-import resource
 import statistics
 import subprocess
 import sys
@@ -11,6 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from emu_gen.errors import EmuError
 
@@ -27,7 +28,9 @@ def in_new_processes(module: str, job: Any, count: int) -> list[Any]:
         caches = {"TORCHINDUCTOR_CACHE_DIR": cache, "TRITON_CACHE_DIR": str(Path(cache, "triton"))}
         command = [sys.executable, "-m", module, json.dumps(job)]
         for _ in range(count):
-            done = subprocess.run(command, env=os.environ | caches, capture_output=True, text=True)
+            done = subprocess.run(
+                command, env=os.environ | caches, capture_output=True, errors="replace"
+            )
             if done.returncode:
                 cause = done.stderr.strip().rpartition("\n")[2] or f"exit code {done.returncode}"
                 raise EmuError(f"the measuring process failed: {cause}")
@@ -47,6 +50,10 @@ def median_seconds(function: Callable[[], object], repeats: int) -> float:
 
 def peak_resident_bytes() -> int:
     """Of this process, as `top` would show it."""
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
     if (status := Path("/proc/self/status")).exists():  # `getrusage` counts the parent's too
         return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # bytes on macOS

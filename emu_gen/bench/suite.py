@@ -46,7 +46,7 @@ def describe(model: BenchModel) -> dict[str, Any]:
     else:
         info = Path("/proc/cpuinfo")
         listed = info.read_text().partition("model name")[2] if info.exists() else ""
-        name = listed.partition("\n")[0].strip("\t :") or platform.machine()
+        name = listed.partition("\n")[0].strip("\t :") or platform.processor() or platform.machine()
         name += f", {torch.get_num_threads()} threads"
     weights = model.checkpoint.name if model.checkpoint else f"random, {model.shape} shape"
     return {"emu-gen": __version__, "torch": torch.__version__, "device": name, "weights": weights}

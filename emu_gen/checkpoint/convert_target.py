@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from emu_gen.checkpoint.identify import CONFIG_FILE
 from emu_gen.checkpoint.source import nearest_existing, size_text, some
 from emu_gen.errors import DoesNotFitError, InputError
-from emu_gen.io.files import write_whole, writing
+from emu_gen.io.files import rename, write_whole, writing
 
 UNFINISHED = "emu-gen-unfinished"  # all that `kill -9` leaves in the target. The next run clears it
 _LOCK, _FILES = "lock", "files"  # all that we put in it
@@ -72,12 +72,13 @@ def filling(target: Path, config: bytes) -> Iterator[Path]:
                 with file.open("r+b") as stream:  # or a power cut could keep the config alone
                     os.fsync(stream.fileno())
             for path in list(made.iterdir()):
-                moved.append(path.rename(target / path.name))
+                rename(path, target / path.name)
+                moved.append(target / path.name)
         write_whole(target / CONFIG_FILE, config)
         moved.clear()
     finally:
         for path in moved:
-            path.rename(made / path.name)
+            rename(path, made / path.name)
         shutil.rmtree(made, ignore_errors=True)
         lock.release()
         shutil.rmtree(staging, ignore_errors=True)

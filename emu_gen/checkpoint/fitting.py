@@ -14,6 +14,7 @@ from emu_gen.checkpoint.remedies import Changes, Remedy, as_options, cumulative,
 from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError, OptionError
 from emu_gen.families.catalog import DEMO, KnownModel
+from emu_gen.io.windows import IS_WINDOWS
 from emu_gen.messages import Message, Option, Part
 from emu_gen.model.config import EMU35, ModelConfig
 from emu_gen.model.devices import device_name
@@ -113,7 +114,7 @@ class Fitter:
 
     def _more_cards(self, placement: Placement) -> list[Changes]:
         """The other cards are taken to have as much free as this one."""
-        if not placement.kind.cuda_api:
+        if not placement.kind.cuda_api or IS_WINDOWS:
             return []
         cards = torch.cuda.device_count() - (placement.device.index or 0)
         possible = possible_ranks(self.config, placement.quantize)

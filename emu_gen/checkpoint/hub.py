@@ -88,6 +88,10 @@ class HubSource(ModelSource):
     def fetch(self, files: Collection[str]) -> Path:
         """Files come one at a time, on this thread, so that Ctrl-C stops the download at once."""
         has_weights = any(file.endswith(WEIGHT_ENDINGS) for file in files)
+        with _as_our_errors(self._cache):
+            for file in files:
+                if sha256 := self._remote(file).sha256:
+                    self._cache.link_shared(self.folder / file, sha256)
         if needed := sum(self.absent(files).values()):
             root = self._cache.root
             check_cache_space(self.name, needed, root)

@@ -29,14 +29,34 @@ class RepositoryCache:
         # `huggingface_hub` puts a file in the cache before we can hash it. Until its hash has
         # passed, a marker here has the expected SHA-256 as its name, and the file's path in it.
         self._unverified = self._folder / "emu-gen-unverified"
+        # Without symbolic links, as on Windows, there are no blobs for commits to share. The marker
+        # then moves here, or a new README on the hub would cost the whole download again.
+        self._verified = self._folder / "emu-gen-verified"
 
     def snapshot(self, commit: str) -> Path:
         return self._folder / "snapshots" / commit
 
     def copies(self, path: Path, sha256: str | None) -> list[Path]:
-        """A large file that another commit shares is among the blobs, under its checksum."""
-        paths = [path, *([self._folder / "blobs" / sha256] if sha256 else [])]
-        return [one for one in paths if one.is_file()]
+        """A large file that another commit shares is found by its checksum."""
+        shared = (
+            [self._folder / "blobs" / sha256, self._marked(self._verified / sha256)]
+            if sha256
+            else []
+        )
+        return [one for one in (path, *shared) if one.is_file()]
+
+    def link_shared(self, path: Path, sha256: str) -> None:
+        """Makes `path` a hard link to another commit's file, where there is no blob to link to."""
+        marker = self._verified / sha256
+        if self.copies(path, sha256) == [earlier := self._marked(marker)] and earlier != path:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                path.hardlink_to(earlier)
+            except OSError:  # The disk has no hard links either, so the file is downloaded.
+                marker.unlink(missing_ok=True)
+
+    def _marked(self, marker: Path) -> Path:
+        return self._folder / (_read_text(marker) or "")
 
     def discard(self, path: Path, sha256: str | None) -> None:
         for copy in self.copies(path, sha256):
@@ -51,14 +71,18 @@ class RepositoryCache:
         """Hashes each unverified file that has arrived. Removes and returns those that fail."""
         corrupt = []
         for marker in self._unverified.glob("[0-9a-f]" * 64):
-            path = self._folder / (_read_text(marker) or "")
+            path = self._marked(marker)
             if not (copies := self.copies(path, marker.name)):
                 continue  # Another process may be downloading it.
             with copies[0].open("rb") as stream:
                 found = hashlib.file_digest(stream, "sha256").hexdigest()
             if found == marker.name:
                 with contextlib.suppress(OSError):  # A shared cache may be read-only.
-                    marker.unlink()
+                    if copies[0] == path and not path.is_symlink():
+                        self._verified.mkdir(exist_ok=True)
+                        marker.replace(self._verified / marker.name)
+                    else:
+                        marker.unlink()
             else:
                 self.discard(path, marker.name)
                 corrupt.append(path)

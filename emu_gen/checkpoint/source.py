@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from emu_gen.errors import CheckpointError, EmuError
+from emu_gen.errors import CheckpointError, EmuError, InputError
 from emu_gen.messages import Message
 
 LFS_POINTER = b"version https://git-lfs"
@@ -143,7 +143,10 @@ def check_version(where: str, version: object, newest: int) -> None:
 
 def nearest_existing(path: Path) -> Path:
     """The path itself, or else the folder on whose disk it would be made."""
-    return next(one for one in (path, *path.absolute().parents) if one.exists())
+    for one in (path, *path.absolute().parents):
+        if one.exists():
+            return one
+    raise InputError(f"cannot write {path}: there is no such drive. Choose another path.")
 
 
 def some(names: Sequence[str], limit: int = 3) -> str:

@@ -2,7 +2,6 @@
 
 import argparse
 import logging
-import shlex
 import statistics
 import time
 from collections import defaultdict
@@ -14,7 +13,7 @@ from emu_gen.checkpoint.source import size_text
 from emu_gen.cli import arguments, batch, streams
 from emu_gen.errors import OptionError, OutOfMemoryError
 from emu_gen.io import values
-from emu_gen.io.terminal import json_line, printable
+from emu_gen.io.terminal import json_line, printable, shell_words
 from emu_gen.messages import Option
 from emu_gen.request import Request
 
@@ -146,4 +145,4 @@ def _describe(report: dict[str, Any]) -> str:
         lines += ["", f"{'Relative error':16}{'mean':>7}{'worst':>8}"]
         for kind, error in report["errors"].items():
             lines.append(f"  {kind:14}{error['mean']:7.2%}{error['worst']:8.2%}")
-    return "\n".join([*lines, "", f"Use it with --model {shlex.quote(report['path'])}"])
+    return "\n".join([*lines, "", f"Use it with --model {shell_words(report['path'])}"])

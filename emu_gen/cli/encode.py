@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 
     given = arguments.gather(args)
     as_json = arguments.read(given, "json", values.switch)
-    named = [streams.input_path(name) for name in args.picture]
+    named = [path for name in args.picture for path in files.expand(streams.input_path(name))]
     encoder = Encoder(arguments.model_options(given), arguments.read(given, "area", values.area))
     if len(named) > 1 or os.path.isdir(named[0]):  # noqa: PTH112 (Path.is_dir raises on a long name)
         return encode_several(named, _output_folder(given), encoder, as_json)

@@ -2,12 +2,12 @@
 
 import argparse
 import math
-import shlex
 from collections.abc import Sequence
 
 from emu_gen.checkpoint.remedies import Changes
 from emu_gen.cli import arguments
 from emu_gen.io import values
+from emu_gen.io.terminal import shell_words
 from emu_gen.messages import Option, as_flag
 from emu_gen.tasks import TASKS
 
@@ -37,7 +37,7 @@ def command_that_fits(args: argparse.Namespace, argv: Sequence[str]) -> str | No
         return None
     if (remedy := best_instead(model, task, options)) is None:
         return None
-    return shlex.join(["emu-gen", *_with_changes(argv, remedy.changes)])
+    return shell_words("emu-gen", *_with_changes(argv, remedy.changes))
 
 
 def _with_changes(argv: Sequence[str], changes: Changes) -> list[str]:

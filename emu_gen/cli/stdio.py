@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from emu_gen.errors import InputError
-from emu_gen.io import files
+from emu_gen.io import files, windows
 from emu_gen.io.terminal import printable
 from emu_gen.io.text import decode_text
 from emu_gen.messages import Message, as_flag
@@ -32,6 +32,9 @@ class Output:
         self._was_closed = stream is None
         self._stream = open(os.devnull, "w") if stream is None else stream  # noqa: SIM115, PTH123
         if isinstance(self._stream, io.TextIOWrapper):
+            if windows.IS_WINDOWS and not os.environ.get("PYTHONIOENCODING"):
+                # A pipe or a file would get the local code page, which lacks most letters.
+                self._stream.reconfigure(encoding="utf-8", newline="\n")
             self._stream.reconfigure(errors="backslashreplace")  # for a terminal without Unicode
 
     def write(self, text: str) -> int:
@@ -53,7 +56,8 @@ class Output:
         try:
             yield
         except OSError as error:
-            self.error = error
+            lost_reader = windows.IS_WINDOWS and error.errno == errno.EINVAL
+            self.error = BrokenPipeError() if lost_reader else error
             # What is still buffered goes nowhere, or Python would fail on it again when it exits.
             with contextlib.suppress(OSError), open(os.devnull, "w") as null:  # noqa: PTH123
                 os.dup2(null.fileno(), self._stream.fileno())
@@ -140,7 +144,8 @@ def piped_options(args: argparse.Namespace) -> dict[str, Any]:
 def _read_input(what: str) -> bytes:
     limit = files.TEXT_LIMIT
     if sys.stdin is not None and sys.stdin.isatty():
-        log.info("Reading %s from standard input. End it with Ctrl-D.", what)
+        keys = "Ctrl-Z on a line of its own" if windows.IS_WINDOWS else "Ctrl-D"
+        log.info("Reading %s from standard input. End it with %s.", what, keys)
     try:
         data = b"" if sys.stdin is None else sys.stdin.buffer.read(limit + 1)
     except OSError as error:

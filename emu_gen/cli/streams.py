@@ -1,12 +1,13 @@
 """What `parse`, `encode` and `decode` share. None of them loads the language model."""
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from emu_gen.errors import OutOfMemoryError
-from emu_gen.io import values
+from emu_gen.io import files, values
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import PRESET_STRIDE, Grid, check_sides, grid_for_reference
 
@@ -22,7 +23,7 @@ AREA_HELP = "pixels that the picture is scaled to (default: as for an edit, 1024
 
 
 def input_path(name: str) -> Path:
-    return Path("/dev/stdin") if name == "-" else values.path(name)
+    return files.STANDARD_INPUT if name == "-" else values.path(name)
 
 
 def output_path(value: object) -> Path:
@@ -41,7 +42,7 @@ def input_files(given: Mapping[str, Any], config: str | None) -> list[Path]:
 
 
 def names_a_folder(name: object) -> bool:
-    return str(name).endswith("/") or values.path(str(name)).is_dir()
+    return str(name).endswith(("/", os.sep)) or values.path(str(name)).is_dir()
 
 
 class ReferenceScale(NamedTuple):

@@ -6,7 +6,6 @@
 import argparse
 import importlib.util
 import logging
-import shlex
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
-from emu_gen.io.terminal import json_line, print_error, printable
+from emu_gen.io.terminal import json_line, print_error, printable, shell_words
 from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 from emu_gen.tasks import INTERLEAVED
@@ -198,4 +197,4 @@ def _describe(report: Mapping[str, Any]) -> str:
     if held_out := report["held_out"]:
         loss += f", held out {held_out['loss']:.4f} ({held_out['loss_before']:.4f} at the start)"
     flags = ["--model", report["model"], "--lora"] if not report["full"] else ["--model"]
-    return f"{loss}.\nUse it with {shlex.join([*flags, report['path']])}"
+    return f"{loss}.\nUse it with {shell_words(*flags, report['path'])}"

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fnmatch
 import hashlib
 import itertools
 import os
@@ -12,13 +13,17 @@ import time
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from emu_gen.errors import EmuError, InputError
+from emu_gen.io import windows
 from emu_gen.io.text import decode_text
 
 MIB = 1024 * 1024
 TEXT_LIMIT = 64 * MIB
 PARTIAL_FILES = ".emu-gen-*.part"  # what `kill -9` can leave behind during a write
+# `read_bytes` and `file_id` take this for standard input. No file on Windows can have that name.
+STANDARD_INPUT = Path("<stdin>" if windows.IS_WINDOWS else "/dev/stdin")
 
 _STEM_BYTES, _NAME_BYTES = 60, 255
 _SYSTEM_FILES = ("__macosx", "thumbs.db", "desktop.ini")  # hidden on the systems that write them
@@ -37,7 +42,12 @@ def write_whole(path: Path, data: bytes) -> None:
                 os.fsync(file.fileno())
             with contextlib.suppress(OSError):  # a new file, or a disk without permissions
                 shutil.copymode(target, partial)
-            partial.replace(target)
+            rename(partial, target)
+
+
+def rename(source: Path, target: Path) -> None:
+    """Replaces a file at `target`."""
+    windows.when_free(lambda: source.replace(target))
 
 
 def check_writable(path: Path, *, create: bool = False) -> None:
@@ -49,10 +59,13 @@ def check_writable(path: Path, *, create: bool = False) -> None:
         while not create and not os.path.lexists(path.parent):
             if len(os.fsencode(path.name)) > _NAME_BYTES:
                 raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+            if path == path.parent:
+                raise OSError(errno.ENODEV, "there is no such drive")
             path = path.parent  # test the first missing folder as if it were a file
         if not is_device(path):
-            with _partial_file(path):
-                pass
+            with _partial_file(path) as (_, target):
+                if windows.IS_WINDOWS and target.exists():
+                    rename(target, target)  # fails if a viewer holds it open
 
 
 def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
@@ -69,7 +82,7 @@ def refuse_overwriting(outputs: Iterable[Path], inputs: Iterable[Path]) -> None:
 def file_id(path: Path) -> tuple[int, int] | None:
     """The same for every name and link of a file or a folder. None if there is none."""
     with contextlib.suppress(OSError, ValueError):
-        status = path.stat()
+        status = os.fstat(0) if path == STANDARD_INPUT else path.stat()
         return status.st_dev, status.st_ino
     return None
 
@@ -95,6 +108,7 @@ def _partial_file(path: Path) -> Iterator[tuple[Path, Path]]:
             raise OSError(errno.EACCES, "it is read-only")
     # tempfile is not used, because only the owner can read its files.
     partial = target.with_name(PARTIAL_FILES.replace("*", secrets.token_hex(8)))
+    windows.check_path(partial)
     try:
         partial.touch(exist_ok=False)
         yield partial, target
@@ -108,6 +122,7 @@ def writing(path: Path) -> Iterator[None]:
     if "\0" in str(path):
         raise InputError(f"cannot write {str(path)!r}: a path cannot hold a NUL")
     try:
+        windows.check_path(path)
         yield
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
@@ -147,7 +162,7 @@ def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
     """Reads in blocks, so that the limit also holds for a pipe, whose size is unknown."""
     too_large = InputError(f"{path} is larger than the limit of {limit / MIB:.4g} MiB")
     try:
-        with path.open("rb") as file:
+        with _open(path) as file:
             if os.fstat(file.fileno()).st_size > limit:
                 raise too_large
             blocks, size = [], 0
@@ -158,12 +173,19 @@ def read_bytes(path: Path, limit: int = TEXT_LIMIT) -> bytes:
             return b"".join(blocks)
     except FileNotFoundError:
         raise InputError(f"{path}: no such file. Check the path.") from None
-    except IsADirectoryError:
-        raise InputError(f"{path} is a folder. Give a file.") from None
     except OSError as error:
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
+            raise InputError(f"{path} is a folder. Give a file.") from None
         raise InputError(f"cannot read {path}: {_cause(error)}") from error
     except ValueError:  # a NUL in the name
         raise InputError(f"{str(path)!r} is no valid path") from None
+
+
+def _open(path: Path) -> BinaryIO:
+    if path == STANDARD_INPUT:
+        return open(0, "rb", closefd=False)
+    windows.check_path(path)
+    return path.open("rb")
 
 
 def read_text(path: Path, limit: int = TEXT_LIMIT, encoding: str | None = None) -> str:
@@ -187,6 +209,17 @@ def list_folder(folder: Path) -> list[Path]:
         raise InputError(f"cannot read {folder}: {_cause(error)}") from None
     shown = (path for path in found if path.name.lower() not in _SYSTEM_FILES)
     return sorted(shown, key=_counting_order)
+
+
+def expand(path: Path) -> list[Path]:
+    """The entries that `*` and `?` in its name match. Windows' shells leave that to the program."""
+    if not windows.IS_WINDOWS or not {"*", "?"} & set(path.name):
+        return [path]
+    pattern = path.name.replace("[", "[[]")
+    found = [one for one in list_folder(path.parent) if fnmatch.fnmatch(one.name, pattern)]
+    if not found:
+        raise InputError(f"no file matches {path}. Check the path.")
+    return found
 
 
 def _counting_order(path: Path) -> tuple[list[str], str]:

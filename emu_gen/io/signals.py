@@ -1,6 +1,7 @@
 """Stopping a command. SIGTERM, which Slurm and Docker send, is handled as Ctrl-C is."""
 
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +29,7 @@ def sigterm_as_interrupt() -> Iterator[Stop]:
     """Within the block, the first SIGTERM raises KeyboardInterrupt.
 
     Later ones are ignored, so that they cannot cut the saving short: launchers often signal both
-    the process and its group.
+    the process and its group. Ctrl-Break counts as SIGTERM, which nothing can send on Windows.
     """
     stop = Stop()
 
@@ -40,11 +41,16 @@ def sigterm_as_interrupt() -> Iterator[Stop]:
     if not _on_main_thread():
         yield stop
         return
-    before = signal.signal(signal.SIGTERM, terminate)
+    before = {signal.SIGTERM: signal.signal(signal.SIGTERM, terminate)}
+    if sys.platform == "win32":
+        before[signal.SIGBREAK] = signal.signal(
+            signal.SIGBREAK, lambda *_: signal.raise_signal(signal.SIGTERM)
+        )
     try:
         yield stop
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 @contextmanager

@@ -7,6 +7,7 @@ import torch
 
 from emu_gen.errors import OptionError
 from emu_gen.io import torchrun
+from emu_gen.io.windows import IS_WINDOWS
 from emu_gen.messages import Option
 from emu_gen.model.devices import KINDS, DeviceKind, triton_has_tensor_cores
 from emu_gen.options import ModelOptions
@@ -73,6 +74,8 @@ def place(options: ModelOptions) -> Placement:
 
 def _own_device(name: str | None, ranks: int) -> torch.device:
     """Ranks take the cards from the named one on. Under torchrun, each process has its own."""
+    if IS_WINDOWS and ranks > 1:
+        raise OptionError("tensor_parallel", "torch has no NCCL on Windows. Use 1, or WSL 2.")
     first = choose_device(name)
     if (launch := torchrun.launch()) is not None:
         launch.replica(ranks)

@@ -2,7 +2,6 @@
 
 import atexit
 import logging
-import os
 import pickle
 import socket
 import threading
@@ -179,8 +178,8 @@ class Group:
 
 
 def _check_can_open() -> None:
-    if not dist.is_available() or os.name != "posix":
-        raise OptionError("tensor_parallel", "needs torch.distributed, on Linux or macOS")
+    if not dist.is_available():
+        raise OptionError("tensor_parallel", "this torch is built without torch.distributed")
     if Group._is_open:
         raise EmuError("this process already runs a tensor-parallel model. Close that one first.")
     if dist.is_initialized():

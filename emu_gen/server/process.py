@@ -12,6 +12,7 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from emu_gen.errors import EmuError, OptionError
+from emu_gen.io.windows import IS_WINDOWS
 from emu_gen.server.engine_loop import EngineLoop
 
 log = logging.getLogger("emu_gen")
@@ -29,6 +30,8 @@ def listening(app: ASGIApp, bound: socket.socket, engine: EngineLoop) -> Iterato
     config = uvicorn.Config(
         app, log_level="warning", ws="none", server_header=False, timeout_graceful_shutdown=GRACE
     )
+    if IS_WINDOWS:  # Its default loop stops listening if one caller hangs up while it is accepted.
+        config.loop = "asyncio:SelectorEventLoop"
     server = uvicorn.Server(config)
 
     def serve() -> None:

@@ -3,7 +3,6 @@
 import hashlib
 import io
 import logging
-import os
 import socket
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -28,6 +27,7 @@ from emu_gen.training import digests, sequences
 from emu_gen.training.batches import EncodedExample
 from emu_gen.training.examples import Example, PictureFile, faults_error
 from emu_gen.training.processes import Processes
+from vq_decoder.compiling import cache_home
 
 log = logging.getLogger("emu_gen")
 
@@ -145,8 +145,7 @@ class Dataset:
 
 
 def cache_folder() -> Path:
-    root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "emu-gen" / f"codes-v{CACHE_VERSION}"
+    return cache_home() / f"codes-v{CACHE_VERSION}"
 
 
 def write_to_cache(path: Path, content: bytes) -> None:

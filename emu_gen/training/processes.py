@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io import torchrun
+from emu_gen.io.windows import IS_WINDOWS
 from emu_gen.messages import Message
 from emu_gen.model.devices import KINDS
 
@@ -102,6 +103,8 @@ def joined() -> Iterator[Processes]:
     if (launch := torchrun.launch()) is None:
         yield Processes()
         return
+    if IS_WINDOWS:
+        raise InputError("torch has no NCCL on Windows. Train in one process, or under WSL 2.")
     if launch.local_size == launch.size:
         loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)

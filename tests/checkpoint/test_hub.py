@@ -168,6 +168,26 @@ def test_without_symlinks_a_shard_is_stored_once(hub, released, monkeypatch):
     assert inspect(ModelOptions()).download_bytes() == 0
 
 
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_without_symlinks_a_new_commit_costs_only_what_changed(
+    hub, released, monkeypatch, has_hard_links
+):
+    def refuse(*_):
+        raise OSError("no hard links")
+
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", True)
+    if not has_hard_links:
+        monkeypatch.setattr(Path, "hardlink_to", refuse)
+    first = inspect(ModelOptions()).fetch()
+    newer = hub.repositories[IMAGE_MODEL] = with_new_weights(released) | {FIRST: released[FIRST]}
+    checkpoint = inspect(ModelOptions())
+    assert checkpoint.download_bytes() == len(newer[SECOND])
+    hub.sent.clear()
+    assert holds(checkpoint.fetch(), newer)
+    assert hub.sent.get(FIRST, 0) == (0 if has_hard_links else len(newer[FIRST]))
+    assert holds(first, released)
+
+
 def offline(**options):
     return inspect(ModelOptions(local_files_only=True, **options))
 

@@ -10,11 +10,10 @@ import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-from emu_gen.model.cpu import processor
+from emu_gen.model.cpu import openmp, processor
 from emu_gen.model.cpu.language import ADDRESS, F32, I8, I16, I32, I64, Builder, Pointer, Value
 from emu_gen.model.cpu.processor import InstructionSet
 
-_OPENMP_FUNCTIONS = ("omp_get_thread_num", "omp_get_num_threads", "GOMP_barrier")
 _ELEMENTS = {
     torch.float32: F32,
     torch.bfloat16: I16,
@@ -63,9 +62,7 @@ class Kernel:
                 if key not in self._variants:
                     source = self.source(instructions, dtypes, constants)
                     self._variants[key] = _compile(source, instructions)
-        table = struct.pack(f"{len(words)}q", *words)
-        address = self._variants[key].address
-        processor.openmp().GOMP_parallel(address, table, torch.get_num_threads(), 0)
+        openmp.run(self._variants[key].address, struct.pack(f"{len(words)}q", *words))
 
     def source(
         self,
@@ -92,9 +89,8 @@ class Kernel:
 def _compile(source: str, instructions: InstructionSet) -> _MachineCode:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    for name in _OPENMP_FUNCTIONS:
-        function = getattr(processor.openmp(), name)
-        binding.add_symbol(name, ctypes.cast(function, ctypes.c_void_p).value)
+    for name, address in openmp.addresses().items():
+        binding.add_symbol(name, address)
     features = ",".join(f"+{feature}" for feature in instructions.features)
     machine = binding.Target.from_default_triple().create_target_machine(
         features=features, opt=2, jit=True

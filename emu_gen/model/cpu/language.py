@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
+from emu_gen.model.cpu import openmp
 from emu_gen.model.cpu.processor import InstructionSet
 
 I8, I16, I32, I64, F32 = *(ir.IntType(bits) for bits in (8, 16, 32, 64)), ir.FloatType()
@@ -276,4 +277,4 @@ class Builder:
         return self.loop(count * thread // threads, count * (thread + 1) // threads)
 
     def barrier(self) -> None:
-        self.call("GOMP_barrier", ir.VoidType())
+        self.call(openmp.BARRIER, ir.VoidType())

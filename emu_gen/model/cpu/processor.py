@@ -1,6 +1,5 @@
 """Which vector instructions this processor has, and so whether the kernels can run on it."""
 
-import ctypes
 import platform
 import sys
 from functools import cache
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from emu_gen.model.cpu import openmp
 from emu_gen.model.placement import Placement
 
 
@@ -30,15 +30,9 @@ INSTRUCTION_SETS = (
 
 
 @cache
-def openmp() -> ctypes.CDLL:
-    """Torch's own OpenMP runtime. A second pool of threads would compete with torch's."""
-    return ctypes.CDLL(torch._C.__file__)  # a lookup also searches the libraries that this needs
-
-
-@cache
 def supported() -> tuple[InstructionSet, ...]:
-    on_x86_linux = sys.platform == "linux" and platform.machine() == "x86_64"
-    if not on_x86_linux or not hasattr(openmp(), "GOMP_parallel"):
+    is_x86 = (sys.platform, platform.machine()) in (("linux", "x86_64"), ("win32", "AMD64"))
+    if not is_x86 or not openmp.is_available():
         return ()
     from llvmlite import binding
 
