@@ -8,6 +8,7 @@ from emu_gen.options import ModelOptions
 from emu_gen.request import Request
 
 if TYPE_CHECKING:
+    from emu_gen.checkpoint.qwen3 import load_qwen3
     from emu_gen.diffusers_pipeline import EmuPipeline as EmuPipeline  # an extra: not in __all__
     from emu_gen.media.metadata import save_picture
     from emu_gen.pipeline import Pipeline, Result
@@ -20,12 +21,14 @@ __all__ = [
     "Pipeline",
     "Request",
     "Result",
+    "load_qwen3",
     "save_picture",
 ]
 
 _HOMES = {
     "Pipeline": "emu_gen.pipeline",
     "Result": "emu_gen.pipeline",
+    "load_qwen3": "emu_gen.checkpoint.qwen3",
     "save_picture": "emu_gen.media.metadata",
     "EmuPipeline": "emu_gen.diffusers_pipeline",
 }

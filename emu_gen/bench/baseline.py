@@ -12,41 +12,17 @@ from torch.nn.functional import linear, pad
 
 from emu_gen.bench.model import CODES, GUIDANCE
 from emu_gen.checkpoint import layout
+from emu_gen.checkpoint.qwen3 import as_released, empty_qwen3
 from emu_gen.engine.methods.diagonal import rows_of
-from emu_gen.errors import InputError
 from emu_gen.model.attention import without_cudnn
-from emu_gen.model.config import ModelConfig
 from emu_gen.model.transformer import Transformer
 from emu_gen.sizes import Grid
 
 
 def _released_tensors(model: Transformer) -> dict[str, Tensor]:
-    """Views of our own weights, since a card holds only one copy. Only the heads are made anew."""
-    pieces: dict[str, list[Tensor]] = {}
-    for name, recipe in layout.recipes(model.config).items():
-        tensor, row = model.get_buffer(name), 0
-        if recipe.side_by_side:  # we hold no text rows of these heads, so zeros stand for them
-            halves = tensor[: model.config.codebook_size].chunk(2, dim=1)
-            for piece, half in zip(recipe.pieces, halves, strict=True):
-                pieces[piece.source] = [pad(half, (0, 0, piece.rows.start, 0))]
-            continue
-        for piece in recipe.pieces:
-            pieces.setdefault(piece.source, []).append(tensor[row : row + len(piece.rows)])
-            row += len(piece.rows)
-    return {name: torch.cat(p) if len(p) > 1 else p[0] for name, p in pieces.items()}
-
-
-def _empty_qwen3(ours: ModelConfig) -> Any:
-    """With no weights yet. A diagonal model's vertical layers follow the others."""
-    try:
-        from transformers import Qwen3Config, Qwen3ForCausalLM
-    except ImportError:
-        raise InputError("this needs transformers: pip install 'emu-gen[bench]'") from None
-    config = Qwen3Config(**ours.as_qwen3())
-    with torch.device("meta"):
-        model = Qwen3ForCausalLM(config).eval().requires_grad_(False)
-    model.model.rotary_emb = type(model.model.rotary_emb)(config)  # not on meta
-    return model
+    """Views of our own weights, since a card holds only one copy."""
+    ours = ((name, model.get_buffer(name)) for name in layout.recipes(model.config))
+    return as_released(model.config, ours)
 
 
 def _cache_argument(module: Any) -> str:
@@ -66,7 +42,7 @@ class RasterBaseline:
 
     def __init__(self, model: Transformer) -> None:
         self._first_code, self._device = model.config.first_code, model.norm.weight.device
-        self._model = _empty_qwen3(model.config)
+        self._model = empty_qwen3(model.config).requires_grad_(False)
         self._model.load_state_dict(_released_tensors(model), assign=True)
         self._model.to(self._device)
         self._cache_name = _cache_argument(self._model)
@@ -97,7 +73,8 @@ class DiagonalBaseline:
 
     def __init__(self, model: Transformer) -> None:
         self._ours, self._gates, self._device = model.config, model.gates, model.norm.weight.device
-        tensors, self._body = _released_tensors(model), _empty_qwen3(model.config).model
+        tensors = _released_tensors(model)
+        self._body = empty_qwen3(model.config).requires_grad_(False).model
         self._heads = tensors["horizontal_head.weight"], tensors["vertical_head.weight"]
 
         def assign(module: Any, prefix: str) -> None:
