@@ -128,8 +128,8 @@ class ModelOptions:
     device: str | None = option(
         _device,
         "DEVICE",
-        "cpu, cuda or cuda:N (default: a GPU if there is one)",
-        lookalikes="cpu gpu cuda",
+        "cpu, cuda or cuda:N (NVIDIA and AMD), or mps (Apple) (default: cuda if there is a card)",
+        lookalikes="cpu gpu cuda mps",
     )
     dtype: str | None = option(
         _choice(*DTYPES, aliases=_DTYPE_NAMES),

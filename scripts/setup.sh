@@ -51,22 +51,36 @@ if [ $venv != .venv ]; then
     exec $pip --upgrade "$torch" "numpy<2.4" "pytest>=9" hypothesis -e ".[diffusers,serve,train]"
 fi
 
-has_gpu() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
+builds=https://pytorch.org/get-started/locally/
+has_nvidia() { nvidia-smi -L 2>/dev/null | grep -q GPU; }
+has_amd() {  # By its memory, since the driver also lists the small GPU inside many a CPU.
+    [ -e /dev/kfd ] && cat /sys/class/drm/card*/device/mem_info_vram_total 2>/dev/null |
+        awk '$1 >= 5 * 2^30 { found = 1 } END { exit !found }'
+}
+torch_sees_card() { .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; }
+
+if [ -z "${TORCH:-}" ] && ! has_nvidia && has_amd && ! torch_sees_card 2>/dev/null; then
+    echo "Your AMD card needs torch's ROCm build, and you in the groups render and video. Choose" >&2
+    echo "ROCm at $builds, and run again with TORCH set to the" >&2
+    echo "pip arguments shown there. TORCH=torch goes on without the card." >&2
+    exit 1
+fi
 
 # Torch goes first, so that the package's open range does not choose the build.
 if [ -n "${TORCH:-}" ] || ! .venv/bin/python -m pip show --quiet torch 2>/dev/null; then
     echo "Installing torch. This can take a few minutes." >&2
     if [ -n "${TORCH:-}" ]; then
         $pip --force-reinstall $TORCH
-    elif has_gpu; then
+    elif has_nvidia; then
         $pip "torch>=2.11"  # on Linux, the usual build is the CUDA one
     else
         $pip "torch==2.13.0"  # the version that the tests run on
     fi
 fi
-if has_gpu && ! .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then
+if has_nvidia && ! torch_sees_card; then
     echo "This torch cannot use your GPU; the driver may be older than its CUDA. Update the" >&2
-    echo "driver, or run again with TORCH set to the pip arguments for a build that suits it." >&2
+    echo "driver, or run again with TORCH set to the pip arguments for a build that suits it:" >&2
+    echo "$builds" >&2
     exit 1
 fi
 

@@ -22,8 +22,12 @@ from unittest.mock import patch
 
 import pytest
 
+from emu_gen.model.devices import CUDA, KINDS, ROCM
+
 # The most shared memory, in bytes, that one block may ask for.
 SHARED_MEMORY = {75: 65_536, 80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 120: 101_376}
+SHARED_MEMORY |= {"gfx1100": 65_536, "gfx942": 65_536}
+AMD = ("gfx1100", "gfx942")  # a Radeon RX 7900 and an MI300
 ARCHITECTURES = (80, 86, 89, 90, 120)  # on which Triton has tensor cores
 
 
@@ -72,7 +76,10 @@ def compiled_for(architecture):
     from triton.compiler import ASTSource, make_backend
     from triton.runtime.jit import create_function_from_signature
 
-    target = GPUTarget("cuda", architecture, 32)
+    is_amd = architecture in AMD
+    target = GPUTarget(
+        "hip" if is_amd else "cuda", architecture, 64 if architecture == "gfx942" else 32
+    )
     backend = make_backend(target)
     kernels = []
 
@@ -81,10 +88,13 @@ def compiled_for(architecture):
         options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
         built = triton.compile(ASTSource(kernel, *source), target=target, options=options.__dict__)
         needed, available = built.metadata.shared, SHARED_MEMORY[architecture]
-        assert needed <= available, f"{built.name} needs {needed} bytes on sm_{architecture}"
+        assert needed <= available, f"{built.name} needs {needed} bytes on {architecture}"
         kernels.append(built)
         return built
 
-    with patch.object(triton.JITFunction, "run", build):
+    with (
+        patch.object(triton.JITFunction, "run", build),
+        patch.dict(KINDS, cuda=ROCM if is_amd else CUDA),
+    ):
         yield kernels
     assert kernels, "no Triton kernel was launched"

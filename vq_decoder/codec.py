@@ -225,7 +225,7 @@ class Codec:
                 if self._low_memory is False or not memory.is_out_of_memory(error):
                     raise
             # Outside the handler, the traceback no longer holds the failed attempt's tensors.
-            torch.cuda.empty_cache()
+            memory.empty_cache(x.device)
         if selection.strips_work:
             route = replace(route, strip_values=strips.STRIP_VALUES)
             if self._low_memory is None:

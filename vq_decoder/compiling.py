@@ -83,6 +83,8 @@ class Compiled:
             # Each candidate that overruns shared memory is logged as an error, then skipped.
             logging.getLogger("torch._inductor.select_algorithm").setLevel(logging.CRITICAL)
         options = (_AUTOTUNE if autotune else {}) | (options or {})
+        if sys.platform == "win32":  # A kernel's name is part of a path, which has 260 characters.
+            options["triton.descriptive_names"] = False
         try:
             use_disk_cache()
             self._compiled = torch.compile(

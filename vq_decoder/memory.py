@@ -96,6 +96,11 @@ def _live_values(layer: nn.Module, height: int, breadth: int, strip: int) -> flo
     return height * (row_in + kept) + (strip + halo) * temporary
 
 
+def empty_cache(device: torch.device) -> None:
+    """Returns the blocks that torch's allocator keeps for later."""
+    (torch.mps if device.type == "mps" else torch.cuda).empty_cache()
+
+
 def free_bytes(device: torch.device) -> int:
     """What this process could still allocate on the device."""
     if device.type == "cuda":
@@ -104,6 +109,11 @@ def free_bytes(device: torch.device) -> int:
         free, total = torch.cuda.mem_get_info(device)
         share = int(total * torch.cuda.get_per_process_memory_fraction(device))
         return min(free, share - torch.cuda.memory_reserved(device))
+    if device.type == "mps":
+        # The memory is the host's. Beyond Metal's recommended share of it, macOS swaps.
+        torch.mps.empty_cache()
+        share = torch.mps.recommended_max_memory() - torch.mps.driver_allocated_memory()
+        return min(psutil.virtual_memory().available, share)
     return min([psutil.virtual_memory().available, *cgroup_room()])
 
 

@@ -42,7 +42,7 @@ def measure(
     # [steps, groups, channels of a group]
     mean = (torch.stack(means) + added).view(len(counts), GROUPS, -1)
     square = torch.stack(squares).view_as(mean)
-    count = torch.tensor(counts).to(mean, non_blocking=True).view(-1, 1, 1)
+    count = torch.tensor(counts).to(mean, non_blocking=mean.is_cuda).view(-1, 1, 1)
     total = sum(counts) * mean.shape[2]
     group_mean = (mean * count).sum((0, 2))[:, None] / total
     variance = (square + count * (mean - group_mean).square()).sum((0, 2))[:, None] / total

@@ -41,7 +41,7 @@ class Route:
         if self.plain:
             # Channels-last weights would draw the plain path into that layout too.
             weights = {
-                name: weight.clone(memory_format=torch.contiguous_format)
+                name: weight.to(x.device, memory_format=torch.contiguous_format, copy=True)
                 for name, weight in layer.named_parameters()
             }
             return torch.func.functional_call(layer, weights, (x,))

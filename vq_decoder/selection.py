@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vq_decoder import fast
 from vq_decoder.compiling import Compiled, first_line
+from vq_decoder.config import VQError
 from vq_decoder.memory import is_out_of_memory
 from vq_decoder.model import VQModel
 from vq_decoder.route import LARGEST_EAGER, Route
@@ -46,11 +47,14 @@ class Selection:
         self.checks: list[Verdict] = []
         self._encode, self._floor = encode, _FLOAT32_FLOOR
         self._name = "VQ encoder" if encode else "VQ decoder"
+        self.float32 = self.fastest = Route(plain=True)
         if verify:
             self._input = _probe(model, encode, options.compile)
-            self._expected = Route(plain=True).run(self.layers, self._input.to(self._device)).cpu()
+            if self._device.type == "mps":  # where torch's own operators have been wrong
+                self._expected = self.float32.run(self.layers, self._input)
+                self._require_the_cpus_result()
+            self._expected = self.float32.run(self.layers, self._input.to(self._device)).cpu()
 
-        self.float32 = self.fastest = Route(plain=True)
         if not self._adopt(*self._float32_route()):
             return
         self.float32 = self.fastest
@@ -74,10 +78,19 @@ class Selection:
     def _device(self) -> torch.device:
         return next(self.layers[0].parameters()).device
 
+    def _require_the_cpus_result(self) -> None:
+        score, detail = self._score(self.float32)
+        if not score > HALF_FLOOR:
+            raise VQError(
+                f"the {self._name} does not give the CPU's result on this GPU ({detail}). "
+                "Use the CPU, or another release of torch."
+            )
+        self.checks.append(Verdict(f"{self._name}: against the CPU", True, detail))
+
     def _float32_route(self) -> tuple[str, Route]:
         if not self._encode:
             return "channels-last and folded upsample", Route(winograd=self._device.type == "cpu")
-        if self._device.type == "cuda":
+        if self._device.type != "cpu":
             # Without tensor cores, cuDNN's convs are channels-first and would transpose each input.
             return "in-place layers", Route(layout=torch.contiguous_format)
         return "channels-last", Route()

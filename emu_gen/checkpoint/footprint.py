@@ -19,14 +19,15 @@ from vq_decoder.memory import HEADROOM, weight_bytes, working_bytes
 
 MIB = 2**20
 # Held before anything is loaded: the CUDA context, or Python with torch.
-_START = {"cuda": 420 * MIB, "cpu": 250 * MIB}
+_START = {"cuda": 420 * MIB, "cpu": 250 * MIB, "mps": 300 * MIB}
 # Added by the first pass: the libraries' code and workspaces.
-_LIBRARIES = {"cuda": 180 * MIB, "cpu": 50 * MIB}
+_LIBRARIES = {"cuda": 180 * MIB, "cpu": 50 * MIB, "mps": 500 * MIB}
 _COMPILER = 250 * MIB  # in host memory
 _LLVM = 80 * MIB  # which compiles the CPU's kernels
 _NCCL = 512 * MIB
 _GRAPH_ROWS = 512  # the widest pass that is captured. Its activations stay reserved
-_QUANTISING = {"cuda": 512 * MIB, "cpu": 16 * MIB}  # the temporaries of a few rows
+# The temporaries of a few rows.
+_QUANTISING = {"cuda": 512 * MIB, "cpu": 16 * MIB, "mps": 512 * MIB}
 
 # The search for options that fit asks the same questions many times.
 _remembered = lru_cache(maxsize=64)
@@ -55,6 +56,11 @@ class Estimate(NamedTuple):
 def start_bytes(device: torch.device) -> int:
     """The part of an estimate that a process holds before it loads anything."""
     return _START[device.type]
+
+
+def library_bytes(device: torch.device) -> int:
+    """The part that comes later, and not from torch's allocator."""
+    return _LIBRARIES[device.type]
 
 
 def estimate(
@@ -122,7 +128,7 @@ def _load(config: ModelConfig, placement: Placement) -> tuple[int, int]:
         if quantised := linear is not None and placement.quantize is not None:
             passing = _QUANTISING[placement.device.type] + size  # it is rearranged for its kernel
         if not placement.kind.own_memory:  # this tensor as stored, in 16 bits, and the next one
-            is_kept = dtype == torch.bfloat16 and not quantised
+            is_kept = dtype == torch.bfloat16 and not quantised and placement.device.type == "cpu"
             passing += 2 * sizes[index] * (not is_kept) + 2 * sizes[index + 1]
         peak = max(peak, held + passing)
     return held, peak

@@ -16,6 +16,7 @@ from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Layer, Transformer
 from vq_decoder.codec import Codec
+from vq_decoder.memory import empty_cache
 
 # Takes our tensor's name and its parts, and returns the parts to use and the scheme they are in.
 Prepare = Callable[[str, Parts], tuple[Parts, str | None]]
@@ -58,7 +59,7 @@ def load_model(
         for layer in model.modules():
             if isinstance(layer, Layer):
                 layer.fold_key_gains()
-    torch.cuda.empty_cache()
+    empty_cache(placement.device)
     return model.eval()
 
 
@@ -70,7 +71,7 @@ def assign(
     placement: Placement,
 ) -> None:
     """Puts our tensor `name` in its place, on the device. A matrix gets its `Linear`."""
-    torch.cuda.empty_cache()  # or the tensor could be cut from a larger block, and pin it
+    empty_cache(placement.device)  # or the tensor could be cut from a larger block, and pin it
     owner = layout.linear_name(name, tuple(model.get_buffer(name).shape))
     if owner is None:
         device = "cpu" if name == "embedding" and placement.offload else placement.device
@@ -89,13 +90,16 @@ def assign(
 def load_codec(checkpoint: Checkpoint, placement: Placement) -> Codec:
     """With offload it is left on the CPU, for the caller to move while it works."""
     with vq.as_our_errors():
-        return Codec.load(
+        codec = Codec.load(
             checkpoint.fetch_vq(),
             device="cpu" if placement.offload else placement.device,
             compile=placement.max_autotune or (placement.compile and placement.kind.triton),
             autotune=placement.max_autotune,
             half=decoding_precision(placement),
         )
+        if placement.kind.experimental:  # so that a wrong encoder is refused before any edit
+            codec.self_check()
+    return codec
 
 
 def decoding_precision(placement: Placement) -> Literal["bfloat16"] | None:

@@ -4,12 +4,14 @@
 """
 
 import logging
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
 from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, MemoryVerdict
-from emu_gen.checkpoint.footprint import Demand, estimate, idle_vq_bytes, start_bytes
+from emu_gen.checkpoint.footprint import Demand, estimate, idle_vq_bytes, library_bytes, start_bytes
 from emu_gen.checkpoint.merging import attached_weights
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.checkpoint.remedies import as_options
@@ -19,6 +21,7 @@ from emu_gen.families import Family, emu35
 from emu_gen.families.catalog import default_model, known_model
 from emu_gen.messages import Message, Option
 from emu_gen.model.cache import STEP, slot_bytes
+from emu_gen.model.drivers import spills_to_host
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
@@ -38,6 +41,20 @@ def available(device: torch.device) -> int:
 def share(placement: Placement) -> int:
     """The bytes that one rank can use."""
     return available(placement.device) // placement.sharers
+
+
+def cap(device: torch.device) -> Callable[[], None]:
+    """Makes torch run out of memory where the driver would go on many times more slowly.
+
+    Only that error makes us shrink the cache or work in strips. A cap that the program has set
+    itself is left alone. Returns the function that lifts ours, for a host such as ComfyUI.
+    """
+    if not spills_to_host(device) or torch.cuda.get_per_process_memory_fraction(device) < 1:
+        return lambda: None
+    free, total = torch.cuda.mem_get_info(device)
+    room = torch.cuda.memory_reserved(device) + max(free - library_bytes(device), 0)
+    torch.cuda.set_per_process_memory_fraction(min(room / total, 1.0), device)
+    return partial(torch.cuda.set_per_process_memory_fraction, 1.0, device)
 
 
 def fitter_for(checkpoint: Checkpoint) -> Fitter:

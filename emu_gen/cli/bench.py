@@ -59,9 +59,12 @@ def run(args: argparse.Namespace) -> int:
 
     from emu_gen.bench import suite
     from emu_gen.bench.model import BenchModel
+    from emu_gen.model.devices import check_more_than_generating
     from emu_gen.model.placement import place
 
-    is_wide = place(model).kind.wide
+    placement = place(model)
+    check_more_than_generating(placement.device, "benchmarks")
+    is_wide = placement.kind.wide
     measured = BenchModel(
         model, None if model.model else shape or ("full" if is_wide else "medium")
     )

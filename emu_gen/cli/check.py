@@ -141,7 +141,7 @@ def _facts(sizing: "Sizing", task: str, verdict: "MemoryVerdict") -> dict[str, A
         },
         "placement": {
             "device": str(placement.device),
-            "device_name": device_name(placement.device) if placement.kind.own_memory else "CPU",
+            "device_name": device_name(placement.device) if placement.kind.wide else "CPU",
             "dtype": str(placement.dtype).removeprefix("torch."),
             "quantize": placement.quantize,
             "kv_cache": placement.kv_cache,

@@ -64,12 +64,17 @@ def run(args: argparse.Namespace) -> int:
 
     from emu_gen.calibration.prompts import read_prompts
     from emu_gen.calibration.run import Calibration
+    from emu_gen.checkpoint import memory
     from emu_gen.checkpoint.convert import convert
     from emu_gen.checkpoint.preflight import inspect
+    from emu_gen.model.devices import check_more_than_generating
     from emu_gen.model.placement import choose_device
     from vq_decoder.memory import is_out_of_memory
 
-    began, device, checkpoint = time.perf_counter(), choose_device(options.device), inspect(options)
+    began, device = time.perf_counter(), choose_device(options.device)
+    check_more_than_generating(device, "converting")
+    memory.cap(device)
+    checkpoint = inspect(options)
     if options.quantize is None and checkpoint.scheme is None and not options.lora:
         log.warning("Without --quantize, the copy is as large as the source.")
     calibration = None

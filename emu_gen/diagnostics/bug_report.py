@@ -14,7 +14,8 @@ import torch
 from emu_gen import __version__
 from emu_gen.checkpoint.source import size_text
 from emu_gen.messages import Message, as_flag
-from emu_gen.model.devices import KINDS
+from emu_gen.model.devices import KINDS, architecture, device_name
+from emu_gen.model.kernels.toolchain import triton_version
 
 _PACKAGES = ("torch", "triton", "safetensors", "huggingface-hub", "tiktoken", "numpy", "pillow")
 
@@ -53,13 +54,17 @@ def environment(device: torch.device) -> dict[str, str]:
         except metadata.PackageNotFoundError:
             found[package] = "absent"
     found["torch"] = torch.__version__  # with its build, which PyPI's metadata leaves out
+    found["triton"] = triton_version() or "absent"  # which has other names on Windows and for AMD
     found["system"] = f"{platform.system()} {platform.machine()}"
-    if KINDS[device.type].cuda_api:
+    if (kind := KINDS[device.type]).cuda_api:
         card = torch.cuda.get_device_properties(device)
-        found["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
-        found["device"] = (
-            f"{card.name}, sm_{card.major}{card.minor}, {size_text(card.total_memory)}"
-        )
+        if kind.ptx:
+            found["cuda"] = f"{torch.version.cuda}, cuDNN {torch.backends.cudnn.version()}"
+        else:
+            found["rocm"] = str(torch.version.hip)
+        found["device"] = f"{card.name}, {architecture(device)}, {size_text(card.total_memory)}"
+    elif kind.wide:
+        found["device"] = f"{device_name(device)}, macOS {platform.mac_ver()[0]}"
     else:
         cores = f"{torch.get_num_threads()} of {os.cpu_count()} threads"
         found["device"] = f"CPU, {torch.backends.cpu.get_cpu_capability()}, {cores}"

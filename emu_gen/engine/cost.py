@@ -15,6 +15,7 @@ import torch
 from emu_gen.model.cache import slot_bytes
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.cpu.processor import has_fused_kernels, instruction_set
+from emu_gen.model.devices import KINDS, architecture, nvidia_capability
 from emu_gen.model.linear import linear_bytes
 from emu_gen.model.placement import Placement
 
@@ -42,6 +43,18 @@ GPU_RATES = {
     (10, 0): Rates(6.4e12, 1500e12),
     (12, 0): Rates(1.45e12, 170e12),
 }
+# By the beginning of the architecture's name, at a smaller share of the data sheet than NVIDIA's.
+AMD_RATES = {
+    "gfx908": Rates(0.85e12, 50e12),  # MI100
+    "gfx90a": Rates(1.1e12, 100e12),  # MI210
+    "gfx94": Rates(3.7e12, 550e12),  # MI300X
+    "gfx95": Rates(5.6e12, 1100e12),  # MI350X
+    "gfx110": Rates(0.67e12, 70e12),  # RX 7900 XTX
+    "gfx11": Rates(0.2e12, 30e12),  # Ryzen AI Max
+    "gfx12": Rates(0.45e12, 100e12),  # RX 9070 XT
+}
+# An M3 or M4 Pro. Nothing is fused, and torch's int4 kernel reads the weights again for each row.
+APPLE_RATES = Rates(0.15e12, 4e12, MATMUL_SPEED | {"int4": 0.15}, launch=100e-6)
 ATTENTION_SPEED = 0.45
 LAUNCHES = {None: 13, "fp8": 18, "int8": 17, "int4": 19}  # a layer, counted by `make test-cuda`
 SAMPLING_SECONDS = 0.7e-3  # with the wait for the host
@@ -92,9 +105,14 @@ def pass_weight_bytes(config: ModelConfig, placement: Placement) -> int:
 
 
 def _rates_of(device: torch.device) -> Rates:
-    """A card that is not listed gets the rates of the nearest older one that is."""
-    capability = torch.cuda.get_device_capability(device)
-    return GPU_RATES[max((one for one in GPU_RATES if one <= capability), default=min(GPU_RATES))]
+    """A card that is not listed gets the rates of NVIDIA's nearest older one, or of its oldest."""
+    if not KINDS[device.type].cuda_api:
+        return APPLE_RATES
+    oldest = min(GPU_RATES)
+    if capability := nvidia_capability(device):
+        return GPU_RATES[max((one for one in GPU_RATES if one <= capability), default=oldest)]
+    name = architecture(device)
+    return next((AMD_RATES[one] for one in AMD_RATES if name.startswith(one)), GPU_RATES[oldest])
 
 
 def pass_cost(config: ModelConfig, placement: Placement, rates: Rates | None = None) -> PassCost:

@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from functools import partial
 
 from emu_gen.engine import trials
+from emu_gen.engine.cpu_check import require_the_cpus_results
 from emu_gen.engine.forward import Forward
 from emu_gen.engine.graphs import Graphs
 from emu_gen.engine.sampling import PLAIN, SamplingKernels
@@ -36,6 +37,8 @@ def wanted(placement: Placement) -> list[str]:
 
 def switch_on(forward: Forward, names: Collection[str]) -> list[Verdict]:
     """Tries the named paths, each with those before it that passed."""
+    if forward.placement.kind.experimental:  # It has no fast paths, and its plain one is on trial.
+        return [require_the_cpus_results(forward.model.config, forward.placement)]
     if not names:
         return []
     if {KERNEL, SAMPLING, COMPILED} & set(names):

@@ -11,6 +11,7 @@ from torch import Tensor
 from emu_gen.engine.work import Feed
 from emu_gen.model.attention import Span
 from emu_gen.model.cache import SCRATCH
+from emu_gen.model.devices import KINDS
 from emu_gen.model.lowbit.products import UNPAIRED
 
 
@@ -71,7 +72,7 @@ def integers(numbers: Sequence[int] | Sequence[Sequence[int]]) -> Tensor:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copies through pinned memory, since any other copy to a GPU makes the host wait."""
-    if tensor.device == device:
-        return tensor
+    """Copies to a card through pinned memory, since any other copy makes the host wait."""
+    if tensor.device == device or not KINDS[device.type].cuda_api:
+        return tensor.to(device)
     return tensor.pin_memory().to(device, non_blocking=True)

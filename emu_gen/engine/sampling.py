@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from emu_gen.model.devices import with_float64
+
 NOT_FINITE = -1  # sampled from a row whose scores overflowed
 BLOCK = 2048  # ids that get their noise together, where there is no top-k
 _AT_ONCE = 2**18  # scores that plain code adds noise to in one step, within a CPU's cache
@@ -104,8 +106,10 @@ def candidates(scores: Tensor, sampling: Sampling, top_k: TopK = top_k) -> tuple
         # Subtract the largest score first, so that a tiny temperature cannot overflow.
         kept = (kept - kept.amax(1, keepdim=True)) / max(sampling.temperature, _COLDEST)
     if sampling.top_p < 1:
-        shares = kept.double().softmax(1)  # a GPU's running sum has no fixed order in float32
-        kept = kept.masked_fill(shares.cumsum(1) - shares >= sampling.top_p, -torch.inf)
+        # A GPU's running sum has no fixed order in float32.
+        shares = kept.to(with_float64(kept.device)).double().softmax(1)
+        is_cut = shares.cumsum(1) - shares >= sampling.top_p
+        kept = kept.masked_fill(is_cut.to(kept.device), -torch.inf)
     return kept, ids
 
 

@@ -58,7 +58,7 @@ def judge(comparisons: Sequence[Comparison]) -> tuple[bool, str]:
     return True, f"differs from the plain path by {largest:.1e}"
 
 
-def _compare(subject: str, fast: Tensor, plain: Tensor, tolerance: Tolerance) -> Comparison:
+def compare(subject: str, fast: Tensor, plain: Tensor, tolerance: Tolerance) -> Comparison:
     """A row is a vector along the last dimension."""
     fast, plain = fast.float(), plain.float()
     errors = (fast - plain).norm(dim=-1) / plain.norm(dim=-1).clamp_min(1e-20)
@@ -85,7 +85,7 @@ def _compare_caches(
         return stored[:, slots] if scales is None else stored[:, slots] * scales[:, slots, None]
 
     return [
-        _compare(f"the cached {name}", read(fast, part), read(plain, part), tolerance)
+        compare(f"the cached {name}", read(fast, part), read(plain, part), tolerance)
         for part, name in enumerate(("keys", "values"))
     ]
 
@@ -154,7 +154,7 @@ def _attend(
     results = fast(queries, cache), attention.attend(spans, positions, queries, cache)
     found, expected = (result.reshape(queries.shape) for result in results)
     is_exact = queries.dtype == torch.float32
-    return _compare(subject, found, expected, _EXACT if is_exact else Tolerance(0.015, 0.05))
+    return compare(subject, found, expected, _EXACT if is_exact else Tolerance(0.015, 0.05))
 
 
 def _layer_tolerance(placement: Placement) -> Tolerance:
@@ -193,8 +193,8 @@ def layer(forward: Forward) -> list[Comparison]:
     found: list[Comparison] = []
 
     def note(name: str, results: Any, expected: Any, residual: Tolerance) -> Any:
-        found.append(_compare("the residual stream", results[0], expected[0], residual))
-        found.append(_compare(name, results[1], expected[1], tolerance))
+        found.append(compare("the residual stream", results[0], expected[0], residual))
+        found.append(compare(name, results[1], expected[1], tolerance))
         return results
 
     def before(layer: Layer, *arguments: Any) -> Any:
@@ -245,7 +245,7 @@ def graphs(forward: Forward, graphs: Graphs) -> list[Comparison]:
         forward([_feed(forward, 2, 400), _feed(forward, 2, 600)])
     hidden, caches = run()
     tolerance = _EXACT if forward.placement.dtype == torch.float32 else Tolerance(0.03, 0.1)
-    found = [_compare("the hidden states", hidden, expected, tolerance)]
+    found = [compare("the hidden states", hidden, expected, tolerance)]
     for both in zip(caches, plain_caches, strict=True):
         found += _compare_caches(*both, slice(None), tolerance)
     return found
@@ -264,10 +264,14 @@ def _scores(forward: Forward, width: int) -> Tensor:
     return wider.to(forward.placement.device)[:, :width]
 
 
-def _compare_scores(subject: str, fast: Tensor, plain: Tensor) -> Comparison:
+def compare_scores(subject: str, fast: Tensor, plain: Tensor) -> Comparison:
     """Each score is a row of its own. Overflows count as one value, as they do in sampling."""
     fast, plain = (one.nan_to_num(1e9, 1e9, -1e9) for one in (fast, plain))
     return Comparison(subject, ((fast - plain).abs() / (1 + plain.abs())).flatten(), _EXACT)
+
+
+def compare_ids(fast: Tensor, plain: Tensor) -> Comparison:
+    return Comparison("the sampled ids", (fast != plain).float().flatten(), _EXACT)
 
 
 def top_k(forward: Forward, fast: sampling.TopK) -> list[Comparison]:
@@ -276,7 +280,7 @@ def top_k(forward: Forward, fast: sampling.TopK) -> list[Comparison]:
     for k in (1, width // 25 + 1):
         (kept, ids), expected = fast(scores, k), scores.topk(k).values
         for some in (kept, scores.gather(1, ids)):
-            found.append(_compare_scores("top-k", some.sort(descending=True).values, expected))
+            found.append(compare_scores("top-k", some.sort(descending=True).values, expected))
     return found
 
 
@@ -288,6 +292,6 @@ def noise(forward: Forward, fast: sampling.BestOfBlocks) -> list[Comparison]:
     inputs = scores, column, _noise(len(scores), seed=1).to(scores.device), 0.7
     (best, ids), (plain_best, plain_ids) = fast(*inputs), sampling.best_of_blocks(*inputs)
     return [
-        _compare_scores("the noisy scores", best, plain_best),
-        Comparison("the sampled ids", (ids != plain_ids).float().flatten(), _EXACT),
+        compare_scores("the noisy scores", best, plain_best),
+        compare_ids(ids, plain_ids),
     ]

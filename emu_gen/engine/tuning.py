@@ -10,7 +10,6 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, replace
-from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -23,6 +22,7 @@ from emu_gen.engine.cost import PassCost
 from emu_gen.engine.methods.window import WINDOWS
 from emu_gen.io.files import write_whole, writing
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.kernels.toolchain import triton_version
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
 from vq_decoder.compiling import use_disk_cache
@@ -91,7 +91,7 @@ def _machine(device: torch.device) -> dict[str, Any]:
         "multiprocessors": card.multi_processor_count,  # fewer on a part of a card
         "emu-gen": __version__,
         "torch": torch.__version__,
-        "triton": next((one.version for one in metadata.distributions(name="triton")), None),
+        "triton": triton_version(),
     }
 
 

@@ -1,6 +1,6 @@
 """Plain attention over the cache.
 
-It is the path of a CPU and of cards before Ampere, and what the kernels are checked against.
+It is the path of a CPU, a Mac and older cards, and what the kernels are checked against.
 """
 
 from collections.abc import Sequence
@@ -13,8 +13,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from emu_gen.model.cache import LayerCache
+from emu_gen.model.devices import KINDS
 
 INT8_BLOCK = 256  # slots that are widened at a time
+LENGTH_STEP = 256  # what a length is rounded up to, on a device that pads attention
 TILE_ROWS = 64  # query heads, over all its tokens, in one tile of the GPU kernel
 PLAIN_TILE_ROWS = 1024  # the same for plain attention, where it bounds the size of the mask
 
@@ -86,11 +88,26 @@ def _attend_float(q: Tensor, cache: LayerCache, span: Span, mask: Tensor | None)
     """q and the result are [kv_heads, group, rows, head_size]."""
     length = span.length
     keys, values = (part[:, None, span.start : span.start + length] for part in cache[:2])
+    if KINDS[q.device.type].pads_attention:
+        keys, values, mask = _padded(keys, values, mask, span.rows)
     # The heads of a group are folded into the rows, so that they read the keys once. Expanding the
     # keys instead gives them a stride of 0, for which CUDA's efficient kernel misreads the mask.
     mask = None if mask is None else mask.repeat(q.shape[1], 1)
     folded = scaled_dot_product_attention(q.flatten(1, 2)[:, None], keys, values, mask)
     return folded.reshape(q.shape)
+
+
+def _padded(
+    keys: Tensor, values: Tensor, mask: Tensor | None, rows: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous, and with a mask to add. Metal's kernels have misread strides and bool masks."""
+    heads, _, length, size = keys.shape
+    padded = length + -length % LENGTH_STEP
+    both = [keys.new_zeros(heads, 1, padded, size) for _ in range(2)]
+    both[0][:, :, :length], both[1][:, :, :length] = keys, values
+    seen = keys.new_zeros((rows, padded), dtype=torch.bool)
+    seen[:, :length] = True if mask is None else mask
+    return both[0], both[1], keys.new_zeros(seen.shape).masked_fill_(~seen, -torch.inf)
 
 
 def _attend_int8(q: Tensor, cache: LayerCache, span: Span, mask: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.placement import Placement
+from vq_decoder.memory import empty_cache
 
 SCRATCH = 0  # the slot that padding rows write to. No sequence owns it
 # In int8, a layer's keys for this many slots are 2 MiB, the unit that CUDA memory is allocated in.
@@ -68,10 +69,11 @@ class Cache:
         """One layer at a time, so that the old pool and the new are never both whole."""
         self.slots = kept = min(self.slots, slots)  # all that is usable if memory runs out midway
         self.positions = torch.nn.functional.pad(self.positions[:kept], (0, slots - kept))
+        device = self._placement.device
         for index in range(len(self.layers)):
-            torch.cuda.empty_cache()  # or the layer could be cut from a larger block, and pin it
+            empty_cache(device)  # or the layer could be cut from a larger block, and pin it
             self.layers[index] = self._resized(self.layers[index], slots, kept)
-        torch.cuda.empty_cache()
+        empty_cache(device)
         self.slots = slots
 
     def _resized(self, layer: LayerCache, slots: int, kept: int) -> LayerCache:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from emu_gen.errors import OptionError
-from emu_gen.model.devices import KINDS
+from emu_gen.model.devices import why_no_fp8
 from emu_gen.model.kernels.cpu_matmul import cpu_matmul
 from emu_gen.model.lowbit.formats import Parts, format_of, matrix_shape, quantize, stored_shapes
 from emu_gen.model.lowbit.trial import choose_product
@@ -107,14 +107,8 @@ def linear_bytes(shape: tuple[int, ...], placement: Placement, head: bool = Fals
 
 def check_scheme(scheme: str | None, device: torch.device) -> None:
     """Refuse a scheme that the device has no arithmetic for."""
-    if scheme == "fp8" and KINDS[device.type].fp8:
-        major, minor = torch.cuda.get_device_capability(device)
-        if (major, minor) < (8, 9):
-            raise OptionError(
-                "quantize",
-                f"fp8 needs an Ada card or newer (sm_89), and {torch.cuda.get_device_name(device)} "
-                f"is sm_{major}{minor}. It can run int8 and int4.",
-            )
+    if scheme == "fp8" and (cause := why_no_fp8(device)):
+        raise OptionError("quantize", f"{cause}. It can run int8 and int4.")
 
 
 def self_check(model: nn.Module) -> list[Verdict]:

@@ -1,7 +1,9 @@
 """Where the model runs and in which precision, with every default resolved."""
 
+import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 
@@ -9,8 +11,11 @@ from emu_gen.errors import OptionError
 from emu_gen.io import torchrun
 from emu_gen.io.windows import IS_WINDOWS
 from emu_gen.messages import Option
-from emu_gen.model.devices import KINDS, DeviceKind, triton_has_tensor_cores
+from emu_gen.model.devices import KINDS, DeviceKind, default_dtype, triton_has_tensor_cores
+from emu_gen.model.drivers import why_no_card, why_no_kernels
 from emu_gen.options import ModelOptions
+
+log = logging.getLogger("emu_gen")
 
 
 @dataclass(frozen=True)
@@ -49,12 +54,12 @@ def place(options: ModelOptions) -> Placement:
     ranks = options.tensor_parallel or 1
     device = _own_device(options.device, ranks)
     kind = KINDS[device.type]
-    if options.dtype:
-        dtype = getattr(torch, options.dtype)
-    elif kind.cuda_api:
-        dtype = torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.half
-    else:
-        dtype = torch.float32
+    dtype = getattr(torch, options.dtype) if options.dtype else default_dtype(device)
+    if kind.experimental and ranks > 1:
+        raise OptionError("tensor_parallel", f"{device.type} is one GPU. Leave it out.")
+    if kind.experimental and (options.compile or options.max_autotune):
+        name = "compile" if options.compile else "max_autotune"
+        raise OptionError(name, f"{device.type} runs only the plain path. Leave it out.")
     if options.max_autotune and options.compile is False:
         raise OptionError("max_autotune", "tunes compiled code, and compiling is switched off")
     compiles = options.compile
@@ -109,17 +114,45 @@ def either(numbers: Iterable[int]) -> str:
 
 
 def choose_device(name: str | None) -> torch.device:
-    if name is None:
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+    """An Apple GPU is never chosen unasked."""
+    if name is None and not torch.cuda.is_available():
+        _warn_of_unused_card()
+        name = "cpu"
+    name = "cuda" if name is None else name
     kind, colon, number = name.partition(":")
     if kind not in KINDS or (colon and not number.isdecimal()):
-        raise OptionError("device", f"must be cpu, cuda or cuda:N, not {name!r}")
+        raise OptionError("device", f"must be cpu, cuda, cuda:N or mps, not {name!r}")
     if kind == "cpu":
         return torch.device("cpu")
+    cpu = Option("device", "cpu")
+    if kind == "mps":
+        if not torch.backends.mps.is_available():
+            needs = "a Mac with Apple silicon and macOS 14 or later"
+            raise OptionError("device", f"mps needs {needs}. Use ", cpu, ".")
+        if colon and int(number):
+            raise OptionError("device", f"no {name}: a Mac has one GPU")
+        return torch.device("mps", 0)  # as its tensors report it
     if not torch.cuda.is_available():
-        cause = "no GPU is visible" if torch.version.cuda else "this torch is built without CUDA"
-        raise OptionError("device", f"{cause}. Use ", Option("device", "cpu"), ".")
+        if cause := why_no_card():
+            raise OptionError("device", cause)
+        has_gpu_build = torch.version.cuda or torch.version.hip
+        cause = "no GPU is visible" if has_gpu_build else "this torch is built without CUDA"
+        other = Option("device", "mps") if torch.backends.mps.is_available() else cpu
+        raise OptionError("device", f"{cause}. Use ", other, ".")
     index = int(number) if colon else torch.cuda.current_device()
     if index >= torch.cuda.device_count():
         raise OptionError("device", f"no {name}: there are {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", index)
+    _warn_of_missing_kernels(card := torch.device("cuda", index))
+    return card
+
+
+@cache  # so that a process says it once
+def _warn_of_unused_card() -> None:
+    if cause := why_no_card():
+        log.warning("Running on the CPU, because %s", cause)
+
+
+@cache
+def _warn_of_missing_kernels(card: torch.device) -> None:
+    if cause := why_no_kernels(card):
+        log.warning(cause)

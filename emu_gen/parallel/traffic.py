@@ -7,6 +7,7 @@ import torch
 
 from emu_gen.engine.cost import PassCost, Rates, pass_cost
 from emu_gen.model.config import ModelConfig
+from emu_gen.model.devices import nvidia_capability
 from emu_gen.model.placement import Placement
 from emu_gen.parallel.shard import sends_best
 
@@ -64,6 +65,6 @@ def _interconnect(placement: Placement) -> Interconnect:
     """By the kind of card. A measurement would make a seed unrepeatable."""
     if not placement.kind.cuda_api:
         return LOOPBACK
-    has_nvlink = torch.cuda.get_device_capability(placement.device) in _WITH_NVLINK
+    has_nvlink = nvidia_capability(placement.device) in _WITH_NVLINK
     is_slotted = "pcie" in torch.cuda.get_device_name(placement.device).lower()
     return NVLINK if has_nvlink and not is_slotted else PCIE

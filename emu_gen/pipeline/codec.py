@@ -13,7 +13,7 @@ from emu_gen.pipeline.references import Unencoded
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment
 from vq_decoder.codec import Codec
-from vq_decoder.memory import is_out_of_memory
+from vq_decoder.memory import empty_cache, is_out_of_memory
 from vq_decoder.model import Part
 
 CACHED_REFERENCES = 64
@@ -78,4 +78,4 @@ class ImageCodec:
                 return work()
         finally:
             # Otherwise tensors that live long would be cut from the freed blocks, and pin them.
-            torch.cuda.empty_cache()
+            empty_cache(self._placement.device)

@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from PIL.Image import Image
 
 from emu_gen.checkpoint import memory
@@ -37,7 +36,7 @@ from emu_gen.pipeline.sizing import Sizing, check_runs_on, size_up
 from emu_gen.pipeline.stepping import run_passes
 from emu_gen.request import Reference, Request
 from emu_gen.stream.parser import ImageSegment
-from vq_decoder.memory import is_out_of_memory
+from vq_decoder.memory import empty_cache, is_out_of_memory
 
 log = logging.getLogger("emu_gen")
 
@@ -67,10 +66,12 @@ class Pipeline:
         self._advice = partial(memory.advice, checkpoint, placement)
         self._group: Group | None = None
         self._sizing, self.adapters = sizing, NO_ADAPTERS  # those of `set_adapters`
+        self._lift_cap = weakref.finalize(self, memory.cap(placement.device))
         try:
             with _advising("loading", self._advice):
                 self._load(sizing)
         except BaseException:
+            self._lift_cap()
             if self._group is not None:
                 self._group.close()
             raise
@@ -117,7 +118,7 @@ class Pipeline:
         for adapters in dict.fromkeys([sizing.adapters, NO_ADAPTERS]):
             self.engine.runner.use_adapters(adapters)
             self.engine.warm_up(sizing.slots, sizing.jobs, sizing.wave)
-        torch.cuda.empty_cache()
+        empty_cache(self.placement.device)
 
     @classmethod
     def load(
@@ -146,7 +147,8 @@ class Pipeline:
         self.engine.runner.close()
         self.codec.close()
         gc.collect()  # compiling leaves reference cycles that can hold tensors
-        torch.cuda.empty_cache()
+        empty_cache(self.placement.device)
+        self._lift_cap()
 
     def __enter__(self) -> "Pipeline":
         return self

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from emu_gen.checkpoint.memory import cap
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.checkpoint.reader import read_tensor
 from emu_gen.errors import CheckpointError, OptionError, OutOfMemoryError
 from emu_gen.families.catalog import check_task
+from emu_gen.model.devices import check_more_than_generating
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
 from emu_gen.tasks import INTERLEAVED
@@ -131,6 +133,8 @@ def place_base(model: ModelOptions, options: TrainOptions, processes: Processes)
     if model.dtype == "float16":
         raise OptionError("dtype", "gradients underflow in float16. Use bfloat16 or float32.")
     placement = place(model)
+    check_more_than_generating(placement.device, "training")
+    cap(placement.device)
     cards = 1 if ":" in (model.device or "") else torch.cuda.device_count()
     if placement.kind.cuda_api and processes.local_size > cards:
         raise OptionError(

@@ -21,6 +21,7 @@ kernel = pytest.importorskip("emu_gen.model.kernels.matmul")
 candidates = pytest.importorskip("emu_gen.model.kernels.candidates")
 H100 = kernel.Card(132, 233_472, is_hopper=True)
 T4 = kernel.Card(40, 65_536, has_tensor_cores=False)
+RADEON = kernel.Card(48, 65_536, has_ptx=False)
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 2e-3, torch.bfloat16: 1e-2}
 
 
@@ -103,7 +104,9 @@ def test_gives_the_plain_product_whatever_the_padding(scheme, rows, shape, dtype
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize("dtype", TOLERANCES)
-@pytest.mark.parametrize("card", [H100, kernel.Card(128, 102_400)], ids=["Hopper", "Ada"])
+@pytest.mark.parametrize(
+    "card", [H100, kernel.Card(128, 102_400), RADEON], ids=["Hopper", "Ada", "AMD"]
+)
 def test_every_byte_is_expanded_exactly(scheme, dtype, card):
     parts = {n: torch.ones(s, dtype=d) for n, (s, d) in stored_shapes((16, 32), scheme).items()}
     values = torch.arange(parts["weight"].numel()).to(torch.uint8).view(parts["weight"].dtype)
@@ -140,11 +143,12 @@ def test_the_stored_parts_can_be_had_back(scheme):
 
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_dequantising_in_pieces_gives_the_plain_product(scheme, dtype, monkeypatch):
+@pytest.mark.parametrize("card", [H100, RADEON], ids=["Hopper", "AMD"])
+def test_dequantising_in_pieces_gives_the_plain_product(scheme, dtype, card, monkeypatch):
     monkeypatch.setattr(kernel, "EXPANDED_WEIGHTS", 128 * 256)  # and a last piece of 16 outputs
     parts, x = random_parts(scheme, (144, 256)), torch.randn(5, 256).to(dtype)
     with interpreted_with_assembly() as launched:
-        result = kernel.dequantise_then_multiply(x, *TRITON.arrange(parts))
+        result = kernel.dequantise_then_multiply(x, *TRITON.arrange(parts), card)
     expected = plain_product(x, parts)
     assert launched == ["_expand"] * 2
     assert (result - expected).abs().max() < TOLERANCES[dtype] * expected.abs().max()
@@ -174,6 +178,8 @@ def test_torchs_int4_kernel_is_given_our_memory_in_its_own_order(monkeypatch):
         (H100, "int8", 16, 3, []),
         (H100, "int4", 128, 3, []),
         (H100, "int8", 256, 3, ["dequantise then cuBLAS"]),
+        (RADEON, "int4", 16, 1, []),
+        (RADEON, "int8", 256, 1, ["dequantise then cuBLAS"]),
         (T4, "int4", 16, 1, ["dequantise then cuBLAS"]),
         (T4, "int4", 128, 0, ["dequantise then cuBLAS"]),
     ],

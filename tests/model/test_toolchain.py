@@ -1,10 +1,13 @@
 import importlib.util
+import sys
 import sysconfig
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from emu_gen.cli.main import main
+from emu_gen.model.kernels import toolchain
 from emu_gen.model.kernels.toolchain import toolchain_warning
 
 
@@ -36,8 +39,21 @@ def test_each_missing_part_is_named_with_its_remedy(tools, monkeypatch):
     assert "need Python.h, which" in toolchain_warning() and "-dev)" in toolchain_warning()
     (tools / "gcc").unlink()
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    for words in ("triton package and a C compiler and Python.h", "build-essential", "CUDA build"):
+    for words in ("triton package and a C compiler and Python.h", "build-essential", "ROCm build"):
         assert words in toolchain_warning()
+
+
+def test_windows_needs_its_own_triton_and_no_compiler(tools, monkeypatch):
+    windows = SimpleNamespace(platform="win32", base_prefix=tools, version_info=sys.version_info)
+    monkeypatch.setattr(toolchain, "sys", windows)
+    (tools / "gcc").unlink()
+    assert "need Python's folders include and libs, which" in toolchain_warning()
+    for folder in ("include", "libs"):
+        (tools / folder).mkdir()
+    (tools / "Python.h").rename(tools / "include" / "Python.h")
+    assert toolchain_warning() is None
+    monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
+    assert "pip install triton-windows" in toolchain_warning()
 
 
 @pytest.mark.parametrize("command", [["check"], ["generate", "a fox"]])

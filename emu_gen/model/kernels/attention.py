@@ -16,6 +16,7 @@ from torch import Tensor
 
 from emu_gen.model.attention import TILE_ROWS
 from emu_gen.model.cache import LayerCache
+from emu_gen.model.devices import KINDS, shared_memory
 
 MAX_SPLITS = 16
 MOST_RESIDENT = 2  # blocks whose registers fit in a multiprocessor
@@ -123,10 +124,12 @@ def join_splits(  # type: ignore[no-untyped-def]
 def _settings(
     dtype: torch.dtype, heads: int, kv_heads: int, size: int, int8: bool
 ) -> dict[str, Any]:
-    """Within the 99 KiB of shared memory that the smallest supported cards have."""
+    """Within the shared memory of the smallest supported cards: NVIDIA's 99 KiB, and AMD's 64."""
     shape = {"KV_HEADS": kv_heads, "GROUP": heads // kv_heads, "SIZE": size, "INT8": int8}
     if dtype == torch.float32:
         return shape | {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 8, "num_stages": 1}
+    if not KINDS["cuda"].ptx:  # A larger block triples the registers that a Radeon spills.
+        return shape | {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 4, "num_stages": 2}
     # With two stages, each turn of the loop would wait for all its loads. Three prefetch them.
     return shape | {"ROWS": TILE_ROWS, "BLOCK": 64, "num_warps": 4, "num_stages": 3}
 
@@ -143,8 +146,8 @@ def resident_blocks(
     pointers = *inputs, torch.float32, torch.float32
     settings = _settings(dtype, heads, kv_heads, size, int8)
     kernel = attend_split.warmup(*pointers, 0, 0, 1.0, grid=(1,), **settings)
-    available = torch.cuda.get_device_properties(device).shared_memory_per_multiprocessor
-    return max(1, min(MOST_RESIDENT, available // (kernel.metadata.shared + RESERVED_MEMORY)))
+    fitting = shared_memory(device) // (kernel.metadata.shared + RESERVED_MEMORY)
+    return max(1, min(MOST_RESIDENT, fitting))
 
 
 def count_splits(tiles: int, kv_heads: int, wave: int) -> int:

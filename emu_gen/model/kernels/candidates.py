@@ -28,7 +28,8 @@ def _name(tile: Tile) -> str:
     return "tile {}x{}, {} warps, {} stages".format(*tile)
 
 
-_TILES = {_name(tile): tile for tile in (*matmul.TILES, *matmul.NARROW_TILES, *_OTHER_TILES)}
+_DEFAULT_TILES = *matmul.TILES, *matmul.NARROW_TILES, *matmul.AMD_TILES
+_TILES = {_name(tile): tile for tile in (*_DEFAULT_TILES, *_OTHER_TILES)}
 
 
 def default(x: Tensor, dtype: torch.dtype) -> str:
@@ -42,7 +43,8 @@ def default(x: Tensor, dtype: torch.dtype) -> str:
 def entrants(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[str]:
     """The candidates that are worth timing for this product. The default comes first."""
     card, names = card_of(x.device), [default(x, dtype)]
-    if card.has_tensor_cores:
+    # The other tiles are sized for NVIDIA's cards, and on AMD's torch has another int4 layout.
+    if card.has_tensor_cores and card.has_ptx:
         rows = matmul.default_tile(x, card).rows
         names += [_name(tile) for tile in _OTHER_TILES if tile.rows == rows]
         steps, words = weight.shape[1], weight.shape[3]
@@ -56,7 +58,7 @@ def entrants(x: Tensor, weight: Tensor, dtype: torch.dtype) -> list[str]:
 
 def run(name: str, x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     if name == DEQUANTISE:
-        return matmul.dequantise_then_multiply(x, weight, scale)
+        return matmul.dequantise_then_multiply(x, weight, scale, card_of(x.device))
     if name == TORCH_INT4:
         return _torch_int4(x, weight, scale)
     return matmul.matmul(x, weight, scale, dtype, card_of(x.device), _TILES[name])

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from emu_gen.model.devices import triton_has_tensor_cores
+from emu_gen.model.devices import nvidia_capability, shared_memory, triton_has_tensor_cores
 
 
 class Tile(NamedTuple):
@@ -41,6 +41,8 @@ TILES = (
     Tile(128, 128, 8, 3),
 )
 NARROW_TILES = (Tile(8, 64, 4, 2), Tile(16, 32, 4, 2))  # without tensor cores, wider ones spill
+# Triton's pipeline for AMD's cards is made for two stages. Larger tiles spill on a Radeon.
+AMD_TILES = (Tile(16, 64, 4, 2), Tile(32, 64, 4, 2), Tile(64, 128, 8, 2))
 EXPANDED_WEIGHTS = 2**25  # that `dequantise_then_multiply` holds at a time
 
 
@@ -49,19 +51,25 @@ class Card(NamedTuple):
     shared_memory: int  # bytes a processor
     is_hopper: bool = False
     has_tensor_cores: bool = True  # that Triton can use
+    has_ptx: bool = True
 
 
 @cache
 def card_of(device: torch.device) -> Card:
-    card = torch.cuda.get_device_properties(device)
-    memory, tensor_cores = card.shared_memory_per_multiprocessor, triton_has_tensor_cores(device)
-    return Card(card.multi_processor_count, memory, card.major == 9, tensor_cores)
+    capability = nvidia_capability(device)
+    return Card(
+        torch.cuda.get_device_properties(device).multi_processor_count,
+        shared_memory(device),
+        is_hopper=capability == (9, 0),
+        has_tensor_cores=triton_has_tensor_cores(device),
+        has_ptx=capability is not None,
+    )
 
 
 def default_tile(x: Tensor, card: Card) -> Tile:
-    tiles = TILES if card.has_tensor_cores else NARROW_TILES
+    tiles = (TILES if card.has_ptx else AMD_TILES) if card.has_tensor_cores else NARROW_TILES
     if x.dtype == torch.float32:  # which has no exact tensor core
-        tiles = tiles[:2]
+        tiles = tuple(tile for tile in tiles if tile.rows <= 16)
     return next((tile for tile in tiles if tile.rows >= len(x)), tiles[-1])
 
 
@@ -114,6 +122,7 @@ def matmul(
         ROWS=tile.rows,
         OUTPUTS=tile.outputs,
         JOIN_PLANES=card.is_hopper and tile.rows >= 16 and x.dtype != torch.float32,
+        PTX=card.has_ptx,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -122,7 +131,7 @@ def matmul(
     return out
 
 
-def dequantise_then_multiply(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def dequantise_then_multiply(x: Tensor, weight: Tensor, scale: Tensor, card: Card) -> Tensor:
     """The same product by cuBLAS, in the dtype of `x`. Only many rows repay the extra traffic."""
     eights, steps, _, words = weight.shape
     outputs, inputs = 8 * eights, x.shape[1]
@@ -136,6 +145,7 @@ def dequantise_then_multiply(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor
             BITS=16 * words // step,
             STEP=step,
             OUTPUTS=32,
+            PTX=card.has_ptx,
         )
         torch.mm(x, expanded[: last - first].T, out=out[:, first:last])
     return out
@@ -148,36 +158,46 @@ def _assembly(shift, mask, bits):
 
 
 @triton.jit
-def _field(words, shift: tl.constexpr, mask: tl.constexpr, bits: tl.constexpr, dtype: tl.constexpr):
+def _field(
+    words,
+    shift: tl.constexpr,
+    mask: tl.constexpr,
+    bits: tl.constexpr,
+    dtype: tl.constexpr,
+    PTX: tl.constexpr,
+):
     """The 16-bit floats whose bits are `((words >> shift) & mask) ^ bits`.
 
     Converting integers to floats would take an H100 longer than reading them, so they are placed
     in the mantissa of a power of two. Left to itself, the compiler does that one word at a time,
-    in four times as many instructions.
+    in four times as many instructions. No mask keeps the sign bits that `>>` brings in.
     """
-    code: tl.constexpr = _assembly(shift, mask, bits)
-    fields = tl.inline_asm_elementwise(code, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    if PTX:
+        code: tl.constexpr = _assembly(shift, mask, bits)
+        fields = tl.inline_asm_elementwise(code, "=r,r", [words], tl.int16, is_pure=True, pack=2)
+    else:
+        fields = ((words >> shift) & mask) ^ bits
     return fields.to(dtype, bitcast=True)
 
 
 @triton.jit
-def _int4_plane(words, plane: tl.constexpr, dtype: tl.constexpr):
+def _int4_plane(words, plane: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr):
     """Levels from -8 to 7."""
     if dtype == tl.bfloat16:
-        levels = _field(words, 4 * plane, 15, 0x4300, dtype) - (128 + 8)
+        levels = _field(words, 4 * plane, 15, 0x4300, dtype, PTX) - (128 + 8)
     else:
-        levels = _field(words, 4 * plane, 15, 0x6400, tl.float16).to(dtype) - (1024 + 8)
+        levels = _field(words, 4 * plane, 15, 0x6400, tl.float16, PTX).to(dtype) - (1024 + 8)
     return levels
 
 
 @triton.jit
-def _int8_plane(words, plane: tl.constexpr, dtype: tl.constexpr):
+def _int8_plane(words, plane: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr):
     if dtype == tl.bfloat16:
         # Seven bits fit the mantissa. The sign bit lands in the exponent, and makes 128 into 256.
-        low = _field(words, 8 * plane, 0x7F, 0x4300, dtype)
-        levels = low - _field(words, 8 * plane, 0x80, 0x4300, dtype)
+        low = _field(words, 8 * plane, 0x7F, 0x4300, dtype, PTX)
+        levels = low - _field(words, 8 * plane, 0x80, 0x4300, dtype, PTX)
     else:
-        levels = _field(words, 8 * plane, 0xFF, 0x6480, tl.float16).to(dtype) - (1024 + 128)
+        levels = _field(words, 8 * plane, 0xFF, 0x6480, tl.float16, PTX).to(dtype) - (1024 + 128)
     return levels
 
 
@@ -187,13 +207,13 @@ def _beside(left, right):
 
 
 @triton.jit
-def _all_planes(words, BITS: tl.constexpr, dtype: tl.constexpr):
+def _all_planes(words, BITS: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr):
     """[outputs, words] -> [outputs, step]"""
     if BITS == 4:
-        left = _beside(_int4_plane(words, 0, dtype), _int4_plane(words, 1, dtype))
-        right = _beside(_int4_plane(words, 2, dtype), _int4_plane(words, 3, dtype))
+        left = _beside(_int4_plane(words, 0, dtype, PTX), _int4_plane(words, 1, dtype, PTX))
+        right = _beside(_int4_plane(words, 2, dtype, PTX), _int4_plane(words, 3, dtype, PTX))
     else:
-        left, right = _int8_plane(words, 0, dtype), _int8_plane(words, 1, dtype)
+        left, right = _int8_plane(words, 0, dtype, PTX), _int8_plane(words, 1, dtype, PTX)
     return _beside(left, right)
 
 
@@ -218,6 +238,7 @@ def _matmul(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     JOIN_PLANES: tl.constexpr,
+    PTX: tl.constexpr,
 ):
     PLANES: tl.constexpr = 16 // BITS
     WORDS: tl.constexpr = STEP // PLANES
@@ -245,11 +266,11 @@ def _matmul(
         # the last one of a loop's body. On other cards, joining the planes costs shuffles.
         for part in tl.static_range(1 if JOIN_PLANES else PLANES):
             if JOIN_PLANES:
-                values = _all_planes(words, BITS, dtype)
+                values = _all_planes(words, BITS, dtype, PTX)
             elif BITS == 4:
-                values = _int4_plane(words, part, dtype)
+                values = _int4_plane(words, part, dtype, PTX)
             else:
-                values = _int8_plane(words, part, dtype)
+                values = _int8_plane(words, part, dtype, PTX)
             if BITS == 4:
                 values = tl.fma(values, size, zero)
             inputs = tl.load(x + part * WORDS, is_row[None, :], 0.0)
@@ -286,6 +307,7 @@ def _expand(
     BITS: tl.constexpr,
     STEP: tl.constexpr,
     OUTPUTS: tl.constexpr,
+    PTX: tl.constexpr,
 ):
     PLANES: tl.constexpr = 16 // BITS
     WORDS: tl.constexpr = STEP // PLANES
@@ -304,7 +326,7 @@ def _expand(
     out += (row[:, None] * steps + step) * STEP + word
     for plane in tl.static_range(PLANES):
         if BITS == 4:
-            values = _int4_plane(words, plane, dtype).to(tl.float32) * size + zero
+            values = _int4_plane(words, plane, dtype, PTX).to(tl.float32) * size + zero
         else:
-            values = _int8_plane(words, plane, dtype).to(tl.float32) * size
+            values = _int8_plane(words, plane, dtype, PTX).to(tl.float32) * size
         tl.store(out + plane * WORDS, values.to(dtype), is_output[:, None])

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from emu_gen.errors import CheckpointError, OptionError
+from emu_gen.model.devices import with_float64
 from emu_gen.model.lowbit.int4 import column_scales, fit_groups
 
 Parts = Mapping[str, Tensor]
@@ -83,8 +84,9 @@ def quantize(
     }
     if "column_scale" in parts:
         sample = weight[:: max(1, len(weight) // _COLUMN_SAMPLE)]
-        chunks = (sample[rows].to(device).float() for rows in row_chunks(sample.shape, device))
-        parts["column_scale"] = column_scales(chunks)
+        exact = with_float64(device)
+        chunks = (sample[rows].to(exact).float() for rows in row_chunks(sample.shape, exact))
+        parts["column_scale"] = column_scales(chunks).to(device)
     for rows in row_chunks(weight.shape, device):
         chunk = weight[rows].to(device).float()
         if "column_scale" in parts:

@@ -37,11 +37,14 @@ class Product(NamedTuple):
 
 
 def fast_product(format_: str, device: torch.device) -> Product | None:
-    if not KINDS[device.type].triton:
-        if instruction_set() is not None:
-            return None if format_ == "fp8" else CPU_INTEGER
-        return {"int8": CPU_INT8, "int4": CPU_INT4}.get(format_)
-    return SCALED_MM if format_ == "fp8" else TRITON
+    match KINDS[device.type].products:
+        case "triton":
+            return SCALED_MM if format_ == "fp8" else TRITON
+        case "metal":
+            return {"int8": METAL_INT8, "int4": METAL_INT4}.get(format_)
+    if instruction_set() is not None:
+        return None if format_ == "fp8" else CPU_INTEGER
+    return {"int8": CPU_INT8, "int4": CPU_INT4}.get(format_)
 
 
 def round_to_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -234,6 +237,22 @@ def _cpu_int4(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> T
     return torch._weight_int4pack_mm_for_cpu(x, weight, group, scale).to(dtype)
 
 
+def _metal_int8(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    # Both Metal kernels give the dtype of `x`, and read the scales' memory as that dtype unchecked.
+    return torch._weight_int8pack_mm(x.to(dtype).contiguous(), weight, scale.to(dtype).flatten())
+
+
+def _arrange_metal_int4(parts: Parts) -> tuple[Tensor, Tensor]:
+    # Torch takes the even input in a byte's high half. Two inner tiles suit any multiple of 32.
+    swapped = parts["weight"] << 4 | parts["weight"] >> 4
+    return torch._convert_weight_to_int4pack(swapped, 2), _pairs(parts)
+
+
+def _metal_int4(x: Tensor, weight: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    group = x.shape[1] // len(scale)
+    return torch._weight_int4pack_mm(x.to(dtype).contiguous(), weight, group, scale.to(dtype))
+
+
 DEQUANTISING = _rounding_inputs("dequantising on every pass", _as_stored, _dequantising)
 SCALED_MM = _rounding_inputs("torch._scaled_mm", _as_stored, _scaled_mm)
 TRITON = Product("the Triton kernel", _arrange_triton, _triton)
@@ -241,3 +260,5 @@ CPU_INTEGER = Product("the integer kernel", _arrange_integer, _integer, _integer
 # For the processors that the integer kernel is not written for.
 CPU_INT8 = _rounding_inputs("PyTorch's int8 kernel", _arrange_cpu_int8, _cpu_int8)
 CPU_INT4 = _rounding_inputs("PyTorch's int4 kernel", _arrange_cpu_int4, _cpu_int4)
+METAL_INT8 = Product("PyTorch's int8 kernel for Metal", _as_stored, _metal_int8)
+METAL_INT4 = Product("PyTorch's int4 kernel for Metal", _arrange_metal_int4, _metal_int4)

@@ -21,8 +21,8 @@ from vq_decoder.trial import Verdict, attempt
 log = logging.getLogger("emu_gen")
 
 TOLERANCE = 0.02  # of a row's largest output; bfloat16 alone accounts for about 0.005
-# On a GPU each of these takes another kernel, which is thereby compiled before any graph capture.
-TRITON_ROWS = (2, 16, 32, 64, 130)
+# On a GPU these take each of the kernels, which is thereby compiled before any graph capture.
+GPU_ROWS = (2, 16, 32, 64, 130)
 CPU_ROWS = (9, 13)  # Between them they take each height of tile.
 _NARROWEST_TILE = 16  # outputs
 
@@ -61,7 +61,7 @@ def try_product(
 ) -> tuple[bool, str]:
     """Whether it matches the plain product, for inputs in `dtype` and results in `wanted`."""
     device, (outputs, inputs) = parts["weight"].device, matrix_shape(parts)
-    counts = counts or (TRITON_ROWS if KINDS[device.type].triton else CPU_ROWS)
+    counts = counts or (GPU_ROWS if KINDS[device.type].wide else CPU_ROWS)
     x = torch.randn(max(counts), inputs, generator=torch.Generator().manual_seed(0))
     x = x.to(device, dtype)
     # The outputs compared meet every tile, every place in a tile (the stride is odd), and the end.
