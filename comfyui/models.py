@@ -1,19 +1,23 @@
 """What travels on an EMU_MODEL link: a model in this process, or one on a server."""
 
+import logging
 import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 import torch
 from comfy import model_management
 from comfy.model_patcher import ModelPatcher
 
 from emu_gen import InputError, ModelOptions, Pipeline, Request
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet, read_adapter_set
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.client import RemotePipeline
 from emu_gen.client.connection import KeyRefusedError
+from emu_gen.errors import DoesNotFitError
 from emu_gen.io import values
 from emu_gen.io.urls import (
     KEY_VARIABLE,
@@ -23,17 +27,27 @@ from emu_gen.io.urls import (
     server_url,
 )
 
+log = logging.getLogger("emu_gen")
+
 
 class EmuModule(torch.nn.Module):
     """ComfyUI tracks a model by its module, and logs the name of its class. This one is empty."""
 
 
-class LocalModel(ModelPatcher):
+class Weights(ModelPatcher):
     """A pipeline that ComfyUI's memory manager can load and unload like one of its own models.
 
     The weights are read at the first use. They cannot move between devices, so unloading closes
     the pipeline, and the next use reads them again.
     """
+
+    _by_options: ClassVar = weakref.WeakValueDictionary[ModelOptions, "Weights"]()
+    # When a loader's adapters change, ComfyUI drops its old output before it runs it again.
+    _last_used: ClassVar["Weights | None"] = None
+
+    @classmethod
+    def shared(cls, options: ModelOptions) -> "Weights":
+        return cls._by_options.get(options) or cls._by_options.setdefault(options, cls(options))
 
     def __init__(self, options: ModelOptions) -> None:
         device = torch.device(options.device or "cpu")
@@ -41,25 +55,19 @@ class LocalModel(ModelPatcher):
         size = model_management.get_total_memory(device)
         super().__init__(EmuModule(), device, torch.device("cpu"), size)
         self._options = options
-        self._requests: Sequence[Request] = ()
+        self._wanted: tuple[Sequence[Request], AdapterSet] = (), NO_ADAPTERS
         self._pipeline: Pipeline | None = None
 
-    def check(self) -> None:
-        """Raises if the model or an adapter is missing or damaged. It reads no weights."""
-        inspect(self._options)
-
-    @contextmanager
-    def opened(self, requests: Sequence[Request]) -> Iterator[Pipeline]:
+    def load_for(self, requests: Sequence[Request], adapters: AdapterSet) -> Pipeline:
         """If the weights must be loaded, `requests` are checked first, and size the cache."""
-        # ComfyUI runs nodes in inference mode. The pipeline expects to start outside it.
-        with torch.inference_mode(False):
-            self._requests = requests
-            try:
-                model_management.load_models_gpu([self])
-            finally:
-                self._requests = ()
-            assert self._pipeline is not None
-            yield self._pipeline
+        Weights._last_used, self._wanted = self, (requests, adapters)
+        try:
+            model_management.load_models_gpu([self])
+        finally:
+            self._wanted = (), NO_ADAPTERS
+        assert self._pipeline is not None
+        self._pipeline.set_adapters(adapters)
+        return self._pipeline
 
     # ComfyUI calls the methods below.
 
@@ -70,7 +78,7 @@ class LocalModel(ModelPatcher):
         if self._pipeline is not None:
             return 0
         model_management.soft_empty_cache()
-        self._pipeline = Pipeline.load(self._options, self._requests)
+        self._pipeline = Pipeline.load(self._options, *self._wanted)
         self._close = weakref.finalize(self, self._pipeline.close)
         self.model.device = self.load_device
         return self.loaded_size()
@@ -85,6 +93,35 @@ class LocalModel(ModelPatcher):
             self._close()
             self._pipeline, self.model.device = None, self.offload_device
         return self.model
+
+
+class LocalModel:
+    """Models that differ only in their switched adapters share one copy of the weights."""
+
+    def __init__(self, options: ModelOptions, merges: bool) -> None:
+        """Raises if the model or an adapter is missing or damaged. It reads no model's weights."""
+        self._options, loaded = options, options if merges else replace(options, lora=None)
+        checkpoint = inspect(options)
+        self._adapters = NO_ADAPTERS
+        if not merges:
+            bare = replace(checkpoint, adapters=())
+            self._adapters = read_adapter_set(checkpoint.adapters, bare, options)
+        self.weights = Weights.shared(loaded)
+
+    @contextmanager
+    def opened(self, requests: Sequence[Request]) -> Iterator[Pipeline]:
+        # ComfyUI runs nodes in inference mode. The pipeline expects to start outside it.
+        with torch.inference_mode(False):
+            try:
+                pipeline = self.weights.load_for(requests, self._adapters)
+            except DoesNotFitError as error:
+                if not self._adapters:
+                    raise
+                log.warning("The adapters are merged, so a change loads the weights: %s", error)
+                self.weights.detach()
+                self.weights, self._adapters = Weights.shared(self._options), NO_ADAPTERS
+                pipeline = self.weights.load_for(requests, self._adapters)
+            yield pipeline
 
 
 class RemoteModel:

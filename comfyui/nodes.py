@@ -125,16 +125,23 @@ class EmuLoadModel(io.ComfyNode):
                 optional=True,
                 tooltip="LoRA adapters, one to a line, as PATH_OR_ID or PATH_OR_ID:SCALE",
             ),
+            io.Boolean.Input(
+                "merge_adapters",
+                default=False,
+                optional=True,
+                tooltip="they then slow no pass, but a change reads the weights again",
+            ),
         ]
         return _schema(cls, "Load Model", inputs, [EmuModel.Output(display_name="model")])
 
     @classmethod
-    def execute(cls, name: str, adapters: str = "", **options: Any) -> io.NodeOutput:
+    def execute(
+        cls, name: str, adapters: str = "", merge_adapters: bool = False, **options: Any
+    ) -> io.NodeOutput:
         options["lora"] = [line.strip() for line in adapters.splitlines() if line.strip()]
         device = str(model_management.get_torch_device())
-        model = LocalModel(ModelOptions(model=name.strip(), device=device, **options))
-        model.check()
-        return io.NodeOutput(model)
+        given = ModelOptions(model=name.strip(), device=device, **options)
+        return io.NodeOutput(LocalModel(given, merge_adapters))
 
 
 class EmuConnect(io.ComfyNode):

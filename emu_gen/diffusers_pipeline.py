@@ -4,7 +4,7 @@ import itertools
 import logging
 import os
 import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -13,8 +13,10 @@ import numpy as np
 import torch
 from PIL.Image import Image
 
-from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
+from emu_gen.checkpoint.adapter import Adapter
+from emu_gen.checkpoint.adapter_set import read_adapter_set
 from emu_gen.checkpoint.preflight import inspect
+from emu_gen.diffusers_lora import LoraMethods
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
 from emu_gen.io.offline_import import import_bitsandbytes
@@ -39,7 +41,7 @@ log = logging.getLogger("emu_gen")
 
 _NO_DIFFUSION = "Emu3.5 is not a diffusion model"
 _NO_ENCODER = "Emu3.5 has no separate text encoder"
-_SET_SCALE = "adapters are merged as they load. Set their scales with set_adapters"
+_SET_SCALE = "set the scales of adapters with set_adapters"
 _SMALLER = 'To use less GPU memory, load with offload=True, quantize="int4" or kv_cache="int8"'
 # Arguments that diffusers scripts commonly pass, and why each has no effect here.
 _IGNORED_WHEN_LOADING = {
@@ -101,7 +103,7 @@ class EmuPipelineOutput(BaseOutput):
     results: list[Result]
 
 
-class EmuPipeline(DiffusionPipeline):
+class EmuPipeline(LoraMethods, DiffusionPipeline):
     """Any thread may call it. Calls from several threads run one after another."""
 
     enable_model_cpu_offload = _no_effect(
@@ -123,19 +125,17 @@ class EmuPipeline(DiffusionPipeline):
     enable_group_offload = _no_effect(
         "enable_group_offload", f"every step uses the whole model. {_SMALLER}"
     )
-    fuse_lora = _no_effect("fuse_lora", _SET_SCALE)
 
     def __init__(self, options: ModelOptions) -> None:
         super().__init__()
         self.register_to_config()
         self._options = options
-        # Each adapter's folder or hub id, by name. `set_adapters` may leave some out of use.
-        sources = enumerate(one.source for one in options.lora or ())
-        self._adapters = {f"default_{index}": source for index, source in sources}
+        self._switched_adapters: Sequence[Adapter] = ()
         self._loaded: Pipeline | None = Pipeline.load(options)
         self._interrupt = False  # a callback sets it to stop, as in diffusers' own pipelines
         self._lock = threading.Lock()
         self._holder: int | None = None  # the thread that took the lock
+        self._name_merged_adapters()
 
     @classmethod
     def from_pretrained(
@@ -160,13 +160,15 @@ class EmuPipeline(DiffusionPipeline):
 
         if not safe_serialization:
             raise OptionError("safe_serialization", "the weights are always saved as safetensors")
-        checkpoint, placement = self.pipeline.checkpoint, self.pipeline.placement
+        switched, placement = self.pipeline.adapters, self.pipeline.placement
+        checkpoint = switched.on(self.pipeline.checkpoint)
+        checkpoint = replace(checkpoint, adapters=checkpoint.adapters + switched.adapters)
         convert(checkpoint, values.path(save_directory), placement.quantize, placement.device)
 
     @property
     def pipeline(self) -> Pipeline:
         if self._loaded is None:
-            self._loaded = Pipeline.load(self._options)
+            self._loaded = Pipeline.load(self._options, (), self._switched_adapters)
         return self._loaded
 
     @property
@@ -211,56 +213,24 @@ class EmuPipeline(DiffusionPipeline):
         name = f"cuda:{device}" if isinstance(device, int) else str(device or self.device)
         target = choose_device(name), dtype or torch_dtype or self.dtype
         if target != (self.device, self.dtype):
-            self._reload(device=str(target[0]), dtype=str(target[1]))
+            self._change(
+                self.pipeline.adapters.adapters, device=str(target[0]), dtype=str(target[1])
+            )
         return self
 
-    def load_lora_weights(
-        self,
-        pretrained_model_name_or_path: str | os.PathLike[str],
-        adapter_name: str | None = None,
-        *,
-        scale: float = 1.0,
-        weight_name: str | None = None,
-    ) -> None:
-        """Adds a PEFT adapter to those in use. The weights load again, since it is merged in."""
-        if isinstance(pretrained_model_name_or_path, Mapping):
-            raise InputError(
-                "a state dict does not say the adapter's alpha. Give its folder or hub id."
-            )
-        if weight_name not in (None, WEIGHTS_FILE):
-            raise OptionError("weight_name", f"only PEFT adapters load, from {WEIGHTS_FILE}")
-        if (name := adapter_name or f"default_{len(self._adapters)}") in self._adapters:
-            raise OptionError("adapter_name", f"{name} is in use. Choose another name.")
-        self._reload(lora=[*(self._options.lora or ()), (pretrained_model_name_or_path, scale)])
-        self._adapters[name] = os.fspath(pretrained_model_name_or_path)
-
-    def set_adapters(
-        self, adapter_names: str | Sequence[str], adapter_weights: float | Sequence[float] = 1.0
-    ) -> None:
-        """Uses only these of the loaded adapters, at these scales. The weights load again."""
-        names = [adapter_names] if isinstance(adapter_names, str) else list(adapter_names)
-        names = [values.read_value("adapter_names", name, values.text) for name in names]
-        if unknown := [name for name in names if name not in self._adapters]:
-            loaded = ", ".join(self._adapters) or "none"
-            raise InputError(f"no adapter is named {unknown[0]!r}. Loaded adapters: {loaded}.")
-        scales = _each("adapter_weights", adapter_weights, len(names))
-        self._reload(lora=list(zip(map(self._adapters.get, names), scales, strict=True)))
-
-    def unload_lora_weights(self) -> None:
-        """Loads the weights again, with no adapter."""
-        self._reload(lora=None)
-        self._adapters = {}
-
-    def _reload(self, **changes: Any) -> None:
+    def _change(self, switched: Sequence[Adapter], **options: Any) -> None:
         with self._exclusive():
-            if (options := replace(self._options, **changes)) == self._options:
-                return
-            inspect(options)  # so that a bad adapter leaves the loaded model as it is
-            if self._loaded is not None:
-                self._loaded.close()
-            # Two copies may not fit. If this load fails, the next use loads the old options.
-            self._loaded = None
-            self._loaded, self._options = Pipeline.load(options), options
+            if (wanted := replace(self._options, **options)) == self._options:
+                self.pipeline.set_adapters(switched)
+            else:
+                # First, so that a bad adapter leaves the loaded model as it is.
+                read_adapter_set(switched, inspect(wanted), wanted)
+                if self._loaded is not None:
+                    self._loaded.close()
+                # Two copies may not fit. If this load fails, the next use loads the old options.
+                self._loaded = None
+                self._loaded, self._options = Pipeline.load(wanted, (), switched), wanted
+            self._switched_adapters = switched
 
     def __call__(
         self,

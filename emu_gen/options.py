@@ -37,6 +37,9 @@ class Lora(NamedTuple):
         return self._replace(source=str(path.absolute())) if os.path.lexists(path) else self
 
 
+read_scale = values.real(-100, 100)
+
+
 def read_lora(value: Any) -> Lora:
     """From `PATH`, `PATH:SCALE` or a pair. A folder's own name may end in a colon and a number."""
     name, scale = value if isinstance(value, list | tuple) and len(value) == 2 else (value, 1)
@@ -44,7 +47,7 @@ def read_lora(value: Any) -> Lora:
         found = re.fullmatch(r"(.+):\s*([-+.,\d][-+.,\deE]*|nan|inf)\s*", value)
         name, scale = found.groups() if found else (value, 1)
     try:
-        scale = values.real(-100, 100)(scale)
+        scale = read_scale(scale)
     except ValueError as error:
         raise ValueError(f"the scale {error}") from None
     return Lora(_name(name), scale)

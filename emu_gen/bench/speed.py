@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
+from time import perf_counter
 
 import torch
 
+from emu_gen.bench import adapters
 from emu_gen.bench.baseline import DiagonalBaseline, RasterBaseline
 from emu_gen.bench.measure import seconds
 from emu_gen.bench.model import PROMPT_LENGTHS, BenchModel, release
@@ -74,7 +76,9 @@ class Speed:
 
     def ours(self, model: BenchModel, thorough: bool) -> Iterator[Figure]:
         """`thorough` adds what depends little on the precision."""
+        began = perf_counter()
         with closing(model.runner()) as runner:
+            loading = perf_counter() - began
             yield refused_paths(runner)
             timer = PassTimer(model, runner, self.context)
             yield from self.passes(timer)
@@ -90,6 +94,7 @@ class Speed:
                 yield self._worst_case_of_auto(model, runner)
             if thorough:
                 yield from self._batch_of_pictures(timer, alone)
+                yield from adapters.figures(timer, loading)
         if model.shape and model.is_diagonal:
             backbone = replace(model, shape=model.shape.removesuffix(FLASH))
             with closing(backbone.runner()) as runner:

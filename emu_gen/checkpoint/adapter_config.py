@@ -16,6 +16,7 @@ from emu_gen.messages import Message, Option
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
+STATE_DICT = "state dict"  # the name of an adapter that came from no file
 
 # The keys that are read below, that matter only in training, or whose effect shows in the names of
 # the tensors. Any other key that is set is refused, so a variant that PEFT adds later is too.

@@ -1,17 +1,18 @@
 """Switchable adapters: read, checked and held in memory, so that a switch opens no file."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import torch
 from safetensors.torch import save
 from torch import Tensor
 
 from emu_gen.checkpoint import locate
 from emu_gen.checkpoint.adapter import Adapter, check_adapter, read_adapter
-from emu_gen.checkpoint.adapter_config import CONFIG_FILE, WEIGHTS_FILE
+from emu_gen.checkpoint.adapter_config import CONFIG_FILE, STATE_DICT, WEIGHTS_FILE
 from emu_gen.checkpoint.preflight import Checkpoint, with_adapters
 from emu_gen.checkpoint.source import MemorySource, ModelSource, some
 from emu_gen.errors import InputError
@@ -19,8 +20,6 @@ from emu_gen.io import values
 from emu_gen.messages import Option
 from emu_gen.model.config import ModelConfig
 from emu_gen.options import ModelOptions, read_lora
-
-STATE_DICT = "state dict"  # the name of an adapter that came from no file
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,11 @@ class AdapterSet:
     adapters: tuple[Adapter, ...] = field(default=(), compare=False, repr=False)
     config: ModelConfig | None = None  # of the model that they were checked against
     identity: tuple[tuple[str, float], ...] = ()
+
+    @classmethod
+    def of(cls, adapters: Sequence[Adapter], config: ModelConfig) -> "AdapterSet":
+        identity = tuple((adapter.weights.digest, adapter.scale) for adapter in adapters)
+        return cls(tuple(adapters), config if adapters else None, identity)
 
     def __bool__(self) -> bool:
         return bool(self.adapters)
@@ -62,15 +66,12 @@ def read_adapter_set(given: Any, checkpoint: Checkpoint, options: ModelOptions) 
         given = given.adapters
     is_list = isinstance(given, list | tuple) and not _is_one(given)
     listed = given if is_list else [] if given is None else [given]
-    adapters = tuple(
-        one if isinstance(one, Adapter) else read_adapter(*_open(one, options)) for one in listed
-    )
+    adapters = tuple(one if isinstance(one, Adapter) else read_one(one, options) for one in listed)
     for adapter in adapters:
         check_adapter(adapter, checkpoint.name, checkpoint.config, checkpoint.scheme)
         _check_switchable(adapter, checkpoint)
     with_adapters(checkpoint.settings, checkpoint.adapters + adapters)  # Their lags must agree.
-    identity = tuple((adapter.weights.digest, adapter.scale) for adapter in adapters)
-    return AdapterSet(adapters, checkpoint.config, identity) if adapters else NO_ADAPTERS
+    return AdapterSet.of(adapters, checkpoint.config)
 
 
 def _check_switchable(adapter: Adapter, checkpoint: Checkpoint) -> None:
@@ -84,7 +85,8 @@ def _check_switchable(adapter: Adapter, checkpoint: Checkpoint) -> None:
                 f"merged {merged.source.name}. Merge both with ",
                 *(Option("lora"), ", or switch both."),
             )
-    if not all(adapter.tensor(entry).isfinite().all() for entry in adapter.header.values()):
+    sums = (adapter.tensor(one).sum(dtype=torch.float32) for one in adapter.header.values())
+    if not all(one.isfinite() for one in sums):
         raise InputError(
             f"{adapter.source.where()} holds numbers that are NaN or infinite. Its training "
             "diverged, so try a lower learning rate."
@@ -96,15 +98,15 @@ def _is_one(given: list[Any] | tuple[Any, ...]) -> bool:
     return len(given) > 1 and isinstance(given[1], int | float | Mapping)
 
 
-def _open(given: Any, options: ModelOptions) -> tuple[ModelSource, float]:
+def read_one(given: Any, options: ModelOptions) -> Adapter:
     if isinstance(given, list | tuple) and len(given) in (2, 3) and isinstance(given[1], Mapping):
         config, tensors, scale = (*given, 1)[:3]
         _, scale = values.read_value("adapters", (STATE_DICT, scale), read_lora)
-        return _in_memory(config, tensors), scale
+        return read_adapter(_in_memory(config, tensors), scale)
     if isinstance(given, Mapping):
         raise InputError("a state dict does not say its alpha. Give (config, state_dict).")
     name, scale = values.read_value("adapters", given, read_lora)
-    return locate.open_source(name, "lora", options), scale
+    return read_adapter(locate.open_source(name, "lora", options), scale)
 
 
 def _in_memory(config: Any, tensors: Mapping[Any, Any]) -> ModelSource:

@@ -131,12 +131,18 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     return max(slots - slots % STEP, least)
 
 
-def check_room(what: str, needed: int, placement: Placement) -> None:
-    """For more beside a loaded model. A CPU that runs out would end the process with no error."""
-    if needed > (free := max(free_bytes(placement.device), 0) // placement.sharers):
+def check_adapters_fit(
+    checkpoint: Checkpoint, placement: Placement, demand: Demand, room: int, weights: int
+) -> None:
+    """For a model that was loaded into `room` bytes, and whose adapters now need `weights`."""
+    more = (weights - demand.adapter_weights) * placement.dtype.itemsize
+    demand = demand._replace(adapter_weights=weights)
+    fits = fitter_for(checkpoint).judge(placement, demand, room, may_offload=False).fits
+    # Others may have taken memory since, and a CPU that runs out ends the process with no error.
+    if not fits or more > free_bytes(placement.device) // placement.sharers:
         raise DoesNotFitError(
-            f"{what} need {size_text(needed)} more, and {size_text(free)} is free. Merged as ",
-            *(Option("lora"), " while the model loads, they need none."),
+            f"switching to these adapters needs {size_text(more)} more than is spare. Given as ",
+            *(Option("lora"), " they are merged while the model loads, and need none."),
         )
 
 

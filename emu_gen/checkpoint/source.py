@@ -114,7 +114,7 @@ class MemorySource(ModelSource):
     """Files that are in memory."""
 
     def __init__(self, name: str, contents: Mapping[str, bytearray]) -> None:
-        super().__init__(Path(), name)
+        super().__init__(Path(os.devnull), name)
         self._contents, self.files = contents, sorted(contents)
 
     def where(self, file: str = "") -> str:

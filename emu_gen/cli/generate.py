@@ -117,13 +117,17 @@ def _pipeline(
     if server is None:
         if "api_key" in given:
             raise OptionError("api_key", "is the key of a server. Give --server too.")
+        from emu_gen.checkpoint.adapter_set import read_adapter_set
+        from emu_gen.cli.replay import split_adapters
         from emu_gen.pipeline import Pipeline, sizing
         from emu_gen.pipeline.plan import make_plan
 
+        options, switched = split_adapters(options, made_with or {})
         model = sizing.find_model(options, requests[0])
-        plan = make_plan(requests[0], model.checkpoint)
+        adapters = read_adapter_set(switched, model.checkpoint, options)
+        plan = make_plan(requests[0], model.checkpoint, adapters=adapters)
         # It is not closed: the process ends next, which frees the model sooner.
-        yield Pipeline(sizing.size_for(model, [plan.outline] * len(requests))), plan
+        yield Pipeline(sizing.size_for(model, [plan.outline] * len(requests), [adapters])), plan
         return
     from emu_gen.client import RemotePipeline
 

@@ -6,12 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from emu_gen.checkpoint.adapter_config import STATE_DICT
 from emu_gen.defaults import overlay
 from emu_gen.errors import InputError, OptionError
 from emu_gen.families.catalog import DEMO, DEMOS, known_model
 from emu_gen.media.metadata import is_unaltered, read_settings
 from emu_gen.media.pictures import LARGE_PICTURE, name_of, read_file
-from emu_gen.media.settings import PRECISION_OPTIONS, Settings, StoredMask, describe_adapters
+from emu_gen.media.settings import (
+    PRECISION_OPTIONS,
+    Settings,
+    StoredMask,
+    adapters_in,
+    describe_adapters,
+)
+from emu_gen.options import Lora, ModelOptions
 from emu_gen.pipeline.references import read_reference
 from emu_gen.request import OPTIONS, Encoded, Request
 
@@ -71,11 +79,28 @@ def stored_options(
         if "lora" in given or "model" in given:
             log.info("%s was made with the adapters %s.", path, adapters)
         elif loads_model:  # A server's adapters are compared with them.
+            is_unsaved = any(one.get("name") == STATE_DICT for one in adapters_in(model))
             raise InputError(
                 f"{path} was made with the adapters {adapters}. A picture may not choose what is "
                 "downloaded or opened. Give them with --lora, or give --model to do without."
+                + " A state dict must first be saved, with PEFT's save_pretrained."
+                * is_unsaved
             )
     return options, model
+
+
+def split_adapters(
+    options: ModelOptions, made_with: dict[str, Any]
+) -> tuple[ModelOptions, tuple[Lora, ...]]:
+    """The options with the adapters to merge, and those to switch, as the picture had them.
+
+    The two ways round differently, so a replay has to take the same one.
+    """
+    records, given = adapters_in(made_with), options.lora or ()
+    merged = sum(not one.get("switched") for one in records)
+    if merged == len(records):
+        return options, ()
+    return replace(options, lora=given[:merged]), given[merged:]
 
 
 def _is_ours(name: str) -> bool:

@@ -60,6 +60,7 @@ class Pipeline:
         self.options = options = sizing.model.options
         self.batch_size = options.batch_size or BATCH_SIZE
         self.checkpoint = checkpoint = sizing.model.checkpoint
+        self._room = memory.share(sizing.model.placement)
         self.placement = placement = memory.fit(
             checkpoint, sizing.model.placement, sizing.demand, options
         )
@@ -122,17 +123,23 @@ class Pipeline:
 
     @classmethod
     def load(
-        cls, options: ModelOptions | str | None = None, requests: Sequence[Request] = ()
+        cls,
+        options: ModelOptions | str | None = None,
+        requests: Sequence[Request] = (),
+        adapters: Any = (),
     ) -> "Pipeline":
         """`options` may be just the model. `requests`, if known, are checked before the weights
-        load, choose the default model and size the cache. Others can follow.
+        load, choose the default model and size the cache. Others can follow. Likewise
+        `adapters`, which are what `set_adapters` takes.
 
         With `tensor_parallel` under torchrun, only a group's first rank returns from this.
         """
         if not isinstance(options, ModelOptions):
             options = ModelOptions(model=options)
         follow_unless_rank_0(options.tensor_parallel or 1)
-        return cls(size_up(options, requests))
+        pipeline = cls(sizing := size_up(options, requests, adapters=adapters))
+        pipeline.adapters = sizing.adapters
+        return pipeline
 
     def close(self) -> None:
         """Cancels what is running, frees the device and ends the other ranks, if any.
@@ -206,18 +213,15 @@ class Pipeline:
     def _make_room_for(self, adapters: AdapterSet) -> None:
         """Repeats the end of loading, if these adapters need more than any before them."""
         sizing, placement, engine = self._sizing, self.placement, self.engine
-        more = added_weights(adapters, placement) - sizing.demand.adapter_weights
-        if more <= 0 and rank_of(adapters) <= rank_of(sizing.adapters):
+        weights = max(added_weights(adapters, placement), sizing.demand.adapter_weights)
+        demand = sizing.demand._replace(adapter_weights=weights)
+        widest = max(sizing.adapters, adapters, key=rank_of)
+        if (demand, widest) == (sizing.demand, sizing.adapters):
             return
         engine.release_memory()
-        memory.check_room("the adapters", more * placement.dtype.itemsize, placement)
-        engine.runner.use_adapters(adapters)
-        demand = sizing.demand._replace(
-            adapter_weights=sizing.demand.adapter_weights + max(more, 0)
-        )
-        self._sizing = replace(
-            sizing, demand=demand, adapters=max(sizing.adapters, adapters, key=rank_of)
-        )
+        memory.check_adapters_fit(self.checkpoint, placement, sizing.demand, self._room, weights)
+        engine.runner.use_adapters(widest)
+        self._sizing = replace(sizing, demand=demand, adapters=widest)
         engine.scheduler.forget_finished_jobs()
         engine.scheduler.max_slots = self._cache_limit(demand)
         self._warm_up()

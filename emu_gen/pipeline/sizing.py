@@ -4,11 +4,12 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from typing import Any
 
 import torch
 
 from emu_gen.checkpoint import memory
-from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet, read_adapter_set
 from emu_gen.checkpoint.fitting import MemoryVerdict
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
 from emu_gen.checkpoint.switching import added_weights, rank_of
@@ -92,16 +93,18 @@ def check_runs_on(ranks: int, request: Request) -> None:
         request.check_leaves_process("on several ranks")
 
 
-def size_up(options: ModelOptions, requests: Sequence[Request], refuse: bool = True) -> Sizing:
-    """With no requests, it sizes for one usual picture."""
-    for request in requests:
-        check_runs_on(options.tensor_parallel or 1, request)
+def size_up(
+    options: ModelOptions, requests: Sequence[Request], refuse: bool = True, adapters: Any = ()
+) -> Sizing:
+    """With no requests, it sizes for one usual picture. `adapters` are switchable ones."""
     model = find_model(options, requests[0] if requests else None, refuse)
+    switched = read_adapter_set(adapters, model.checkpoint, options)
+    checkpoint = switched.on(model.checkpoint)
     outlines: list[Outline] = []
     # Neighbours that differ only in their seeds are planned once.
     for request, alike in groupby(requests, lambda request: replace(request, seed=None)):
-        outlines += [make_plan(request, model.checkpoint).outline] * len(list(alike))
-    return size_for(model, outlines or [usual_outline(model.checkpoint)])
+        outlines += [make_plan(request, checkpoint).outline] * len(list(alike))
+    return size_for(model, outlines or [usual_outline(checkpoint)], [switched])
 
 
 def size_for(

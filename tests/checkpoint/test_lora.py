@@ -246,8 +246,8 @@ def test_load_and_unload_as_in_diffusers(tiny, style, tmp_path):
 
     pipe = EmuPipeline.from_pretrained(tiny)
     plain = tokens()
-    pipe.load_lora_weights(style, scale=0.8)
     loaded = pipe.pipeline
+    pipe.load_lora_weights(style, scale=0.8)
     with pytest.raises(InputError, match="does not exist"):
         pipe.load_lora_weights(tmp_path / "absent")
     assert pipe.pipeline is loaded
@@ -259,8 +259,51 @@ def test_load_and_unload_as_in_diffusers(tiny, style, tmp_path):
     assert tokens() == expected
     with pytest.raises(InputError, match="Loaded adapters: default_0, again"):
         pipe.set_adapters("other")
-    pipe.unload_lora_weights()
+    pipe.disable_lora()
     assert tokens() == plain
+    pipe.enable_lora()
+    pipe.delete_adapters("default_0")
+    assert tokens() == expected and pipe.get_list_adapters() == {"transformer": ["again"]}
+    pipe.save_pretrained(tmp_path / "saved")
+    assert (logits(tmp_path / "saved") - logits(tiny, (style, 0.8))).abs().max() < 0.1
+    pipe.unload_lora_weights()
+    assert tokens() == plain and pipe.pipeline is loaded
+
+
+@pytest.mark.slow
+def test_merged_and_fused_adapters_as_in_diffusers(tiny, style, tmp_path, monkeypatch):
+    from peft import get_peft_model_state_dict
+
+    from emu_gen import EmuPipeline
+
+    def used():
+        [result] = pipe("a fox", size="16x16", max_text_tokens=0).results
+        records = result.settings[0].model.get("lora", [])
+        return [(one["name"], one["scale"], "switched" in one) for one in records]
+
+    theirs = save_adapter(tiny, other := tmp_path / "other")
+    pipe = EmuPipeline.from_pretrained(tiny, lora=style)
+    first, given = pipe.pipeline, (theirs.peft_config["default"], get_peft_model_state_dict(theirs))
+    pipe.load_lora_weights(given, "new", scale=2)
+    assert used() == [("style", 1, False), ("state dict", 2, True)] and pipe.pipeline is first
+    with pytest.raises(InputError, match="new is a state dict"):
+        pipe.fuse_lora()
+    digest = pipe.pipeline.adapters.records[0]["digest"]
+    pipe.load_lora_weights(other, "new", hotswap=True)
+    assert pipe.pipeline.adapters.records[0]["digest"] == digest
+    pipe.set_adapters(["default_0", "new"], [0.5, 1])
+    assert used() == [("style", 0.5, True), ("other", 1, True)]
+    pipe.to(torch.bfloat16)
+    pipe.fuse_lora(lora_scale=0.5, adapter_names=["new"])
+    assert used() == [("other", 0.5, False), ("style", 0.5, True)]
+    pipe.unfuse_lora()
+    assert used() == [("style", 0.5, True), ("other", 1, True)]
+    pipe.fuse_lora(adapter_names="new")
+    pipe.unload_lora_weights()
+    assert used() == [("other", 1, False)] and pipe.get_active_adapters() == []
+    monkeypatch.setattr("emu_gen.pipeline.pipeline.added_weights", lambda one, _: 2**50 * bool(one))
+    pipe.load_lora_weights(style)  # with no room to switch it
+    assert used() == [("other", 1, False), ("style", 1, False)]
 
 
 @pytest.mark.parametrize(

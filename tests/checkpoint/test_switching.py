@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from emu_gen import InputError, ModelOptions, Pipeline, Request
+from emu_gen import InputError, ModelOptions, Pipeline, Request, save_picture
 from emu_gen.checkpoint import layout, memory, merging, reader
 from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, read_adapter_set
 from emu_gen.checkpoint.convert import convert
@@ -18,6 +18,8 @@ from emu_gen.checkpoint.switching import added_weights
 from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Feed
 from emu_gen.errors import DoesNotFitError, EmuError, OutOfMemoryError
+from emu_gen.media.metadata import read_settings
+from tests.cli.commands import refuses, succeeds
 from tests.engines import CPU, checkpoint_of, make_runner
 
 REQUEST = Request("a fox", size="64x48", seed=1, max_text_tokens=2, window=4)
@@ -116,7 +118,6 @@ def test_any_precision_takes_any_adapter_and_gives_the_base_back(tiny, tmp_path,
         merged = logits(Runner(load_model(both, placement), placement, ()))
         runner.use_adapters(read(model, folder))
         error = (logits(runner) - merged).norm() / (base - merged).norm()
-        print(quantize, replaced, error)
         assert error < {None: 0.05, "int8": 0.1}.get(quantize, 0.5)
         runner.use_adapters(NO_ADAPTERS)
         assert torch.equal(logits(runner), base)
@@ -162,6 +163,20 @@ def test_a_state_dict_is_copied_and_recorded_as_its_saved_folder_is(tiny, pipeli
     [one], [other] = (result.settings[0].model["lora"] for result in (first, second))
     assert first.tokens == second.tokens
     assert one == other | {"name": "state dict"} and other["name"] == "style"
+
+
+def test_a_replay_switches_what_the_picture_had_switched(tmp_path, capsys):
+    demo = checkpoint_of("demo").source.folder
+    under, top = saved(tmp_path / "under", *noise_adapter(demo, 1)), noise_adapter(demo, 2, 1)
+    with load("demo", lora=f"{under}:0.1", dtype="bfloat16") as pipeline:
+        pipeline.set_adapters([(*top, 0.1)])
+        first = pipeline.generate(Request("a red circle", size="64x64", max_text_tokens=0))
+    save_picture(first.images[0], picture := tmp_path / "a.png", first.settings[0])
+    replay = ["generate", "--from", picture, "-o", again := tmp_path / "b.png"]
+    assert "A state dict must first be saved" in refuses(capsys, *replay)
+    folder = saved(tmp_path / "state dict", *top)
+    succeeds(capsys, *replay, "--lora", f"{under}:0.1", "--lora", f"{folder}:0.1")
+    assert read_settings(again) == read_settings(picture)
 
 
 def test_scores_use_them_and_a_distilled_one_implies_its_lag(tiny, pipeline, tmp_path):

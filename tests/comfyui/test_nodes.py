@@ -3,6 +3,7 @@
 import gc
 import json
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -154,24 +155,37 @@ def test_weights_load_on_use_and_are_given_back(comfy, tiny, loads):
     [model] = comfy.run("EmuLoadModel", name=str(tiny))
     with pytest.raises(InputError, match="the limit is 256"):
         comfy.run("EmuGenerate", model=model, prompt="a", options="size=8192x64")
-    assert not loads and model.loaded_size() == 0
+    assert not loads and model.weights.loaded_size() == 0
     first = [comfy.run("EmuGenerate", model=model, **SMALL)[0] for _ in range(2)]
-    assert len(loads) == 1 and model.loaded_size() > 0
+    assert len(loads) == 1 and model.weights.loaded_size() > 0
     comfy.free_memory(1)
-    assert loads[0]._closed and model.loaded_size() == 0
+    assert loads[0]._closed and model.weights.loaded_size() == 0
     assert torch.equal(comfy.run("EmuGenerate", model=model, **SMALL)[0], first[0])
     assert not loads[1]._closed
     del model  # as when ComfyUI drops the node's output from its cache
+    comfy.run("EmuGenerate", model=comfy.run("EmuLoadModel", name="demo")[0], **SMALL)
     gc.collect()
     assert loads[1]._closed
 
 
-def test_quantisation_and_adapters(comfy, tiny, tmp_path):
+def test_quantisation_and_adapters(comfy, tiny, tmp_path, loads, monkeypatch):
+    def draw(adapters, **more):
+        gc.collect()  # ComfyUI has dropped the loader's last output by now.
+        [model] = comfy.run(
+            "EmuLoadModel", name=str(tiny), quantize="int8", adapters=adapters, **more
+        )
+        return comfy.run("EmuGenerate", model=model, **SMALL)[0]
+
     save_adapter(tiny, adapter := tmp_path / "my adapter")
-    given = {"name": str(tiny), "quantize": "int8", "adapters": f"\n{adapter}:0.5 \r\n{adapter}\n"}
-    [image] = comfy.run("EmuGenerate", model=comfy.run("EmuLoadModel", **given)[0], **SMALL)
-    options = ModelOptions(model=str(tiny), quantize="int8", lora=[(adapter, 0.5), adapter])
-    assert same(image, Pipeline.load(options).generate(Request(**SMALL_REQUEST, seed=0)).images)
+    lines, request = f"\n{adapter}:0.5 \r\n{adapter}\n", Request(**SMALL_REQUEST, seed=0)
+    plain, switched = draw(""), draw(lines)
+    assert torch.equal(draw(""), plain) and not torch.equal(switched, plain) and len(loads) == 1
+    options, both = ModelOptions(model=str(tiny), quantize="int8"), [(adapter, 0.5), adapter]
+    assert same(switched, Pipeline.load(options, (), both).generate(request).images)
+    merged = Pipeline.load(replace(options, lora=both)).generate(request).images
+    assert same(draw(lines, merge_adapters=True), merged)
+    monkeypatch.setattr("emu_gen.pipeline.sizing.added_weights", lambda one, _: 2**50 * bool(one))
+    assert same(draw(lines), merged)  # since there is no room to switch them
     with pytest.raises(InputError, match="absent does not exist"):
         comfy.run("EmuLoadModel", name=str(tiny), adapters=str(tmp_path / "absent"))
 
