@@ -121,3 +121,23 @@ def test_the_example_of_a_logits_processor(folder, monkeypatch):
     shapes = sorted((shape.colour, shape.kind) for shape in judge.read(picture))
     assert shapes == [("blue", "circle"), ("red", "triangle")]
     assert entropy.median() < 0.1 < entropy.max()  # Most of the picture is certain to be white.
+
+
+@pytest.mark.slow
+def test_the_grpo_example_samples_from_what_it_trains_and_the_reward_rises(folder, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["grpo.py", "demo", "4", "a red circle"])
+    run = runpy.run_path(str(folder / "examples" / "grpo.py"))
+    assert run["curve"][4] > run["curve"][0] + 0.03
+    assert (
+        sum(judge.is_drawn(one, Drawing((("red", "circle"),))) for one in run["pictures"][4]) >= 28
+    )
+
+    result = run["results"][0]  # The engine sampled it under the last adapter.
+    pairs = zip(result.tokens, result.logprobs, strict=True)
+    sampled = [logprob for token, logprob in pairs if token >= run["first_code"]]
+    assert sum(result.logprobs) == sum(sampled)  # Nothing but codes was sampled.
+    assert run["log_probabilities"](result).tolist() == pytest.approx(sampled, abs=1e-3)
+    with run["policy"].disable_adapter():
+        assert run["log_probabilities"](result).tolist() != pytest.approx(sampled, abs=1e-2)
+    run["pipeline"].close()
+    assert main(["generate", "a red circle", "--model", "demo", "--lora", "grpo"]) == 0
