@@ -103,7 +103,7 @@ class ModelOptions:
         _name,
         "MODEL",
         "a hub id, a folder, or a name from `emu-gen models` such as u0-4b, u0-flash or demo "
-        "(default: BAAI's model for the task)",
+        "(default: the one that `emu-gen use` saved, else BAAI's for the task)",
         aliases="model_path",
         lookalikes="m checkpoint ckpt",
     )

@@ -19,6 +19,9 @@ if find_spec("hypothesis"):  # The GPU tests run without it.
 # Where a test imports PEFT or diffusers itself, bitsandbytes would download a kernel with this.
 sys.modules["kernels"] = None
 
+# No test or subprocess may meet the user's own `emu-gen use`. Below a file, nothing can be saved.
+os.environ["EMU_GEN_CONFIG_DIR"] = __file__
+
 # A shell starts a background job with Ctrl-C ignored, and our own processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -41,6 +41,7 @@ def folder(tmp_path, monkeypatch):
     for name in ("prompts", "examples"):
         shutil.copytree(ROOT / name, tmp_path / name)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("EMU_GEN_CONFIG_DIR", str(tmp_path))
     return tmp_path
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from emu_gen.batch.layouts import BatchItem, OutputLayout
 from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import InputError
+from emu_gen.families.catalog import rarest_task
 from emu_gen.options import BATCH_SIZE, ModelOptions
 from emu_gen.request import Request
 from emu_gen.tables.rows import RowErrors
@@ -49,8 +50,9 @@ def check_rows(
     from emu_gen.pipeline.plan import make_plan
     from emu_gen.pipeline.sizing import find_model, size_for
 
+    rows = list(rows)
     try:
-        model = find_model(options)
+        model = find_model(options, task=rarest_task(row.request.task for row in rows))
     except InputError as error:
         if errors:
             raise InputError(errors.combined().message, "\nAlso: ", error.message) from None

@@ -9,7 +9,7 @@ from typing import Any
 from emu_gen.checkpoint.adapter_config import adapter_folder, read_digest
 from emu_gen.checkpoint.source import ModelSource
 from emu_gen.errors import CheckpointError, InputError
-from emu_gen.families.catalog import known_model
+from emu_gen.families.catalog import IMAGE_MODEL, known_model
 from emu_gen.io import values
 from emu_gen.media.settings import PRECISION_OPTIONS
 from emu_gen.options import Lora, ModelOptions
@@ -21,7 +21,7 @@ MAY_CHANGE = (*PRECISION_OPTIONS, "vq")
 
 def describe(options: ModelOptions) -> dict[str, Any]:
     """Holds no local path, because the same folder may be mounted elsewhere next time."""
-    name, folder = _locate(str(options.model))
+    name, folder = _locate(options.model or IMAGE_MODEL)
     described: dict[str, Any] = {"name": name, "weights": folder and _sample_weights(folder)}
     described["vq"] = options.vq and Path(options.vq).name
     if options.revision not in (None, "main") and "/" in name:

@@ -21,10 +21,9 @@ from emu_gen.batch.row_parser import read_rows
 from emu_gen.batch.rows import RowOptions
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
-from emu_gen.families.catalog import default_model
+from emu_gen.families.catalog import default_model, rarest_task
 from emu_gen.options import ModelOptions
 from emu_gen.tables.rows import RowErrors
-from emu_gen.tasks import SINGLE_IMAGE
 
 log = logging.getLogger("emu_gen")
 
@@ -61,9 +60,10 @@ def run_batch(options: BatchOptions) -> BatchSummary:
         # On Ray the workers run the other checks. Do not start them for a file with errors.
         if errors and (not rows or options.ray):
             raise errors.combined()
-        tasks = (row.request.task for row in rows if row.request.task not in SINGLE_IMAGE)
-        model = options.model.model or default_model(next(tasks, "t2i"))
-        options = replace(options, model=replace(options.model, model=model))
+        # The first request would choose the default model, and a later row may need the other one.
+        if (task := rarest_task(row.request.task for row in rows)) != "t2i":
+            model = options.model.model or default_model(task)
+            options = replace(options, model=replace(options.model, model=model))
         described = identity.describe(options.model)
         batch = Batch.inspect(
             options.source, rows, options.folder, described, options.seed, options.limit

@@ -1,49 +1,119 @@
-"""Which of the known models fit this machine. It needs no network and no file."""
+"""Which model to run on this machine, and with which options. It needs no network.
+
+`emu-gen use`, `emu-gen models`, the refusals and the README's table all ask `recommend`.
+"""
+
+import shutil
+from collections.abc import Collection, Iterable
+from functools import partial
+from typing import NamedTuple
+
+import torch
 
 import vq_decoder
-from emu_gen.checkpoint import layout, memory
 from emu_gen.checkpoint.fitting import Fitter
+from emu_gen.checkpoint.footprint import Demand
+from emu_gen.checkpoint.hub_cache import RepositoryCache
+from emu_gen.checkpoint.layout import count_parameters
 from emu_gen.checkpoint.remedies import Remedy
-from emu_gen.families.catalog import KNOWN_MODELS, KnownModel
-from emu_gen.model.placement import place
+from emu_gen.checkpoint.source import nearest_existing, size_text
+from emu_gen.families.catalog import (
+    DEFAULT_VQ,
+    KnownModel,
+    known_model,
+    recommended_models,
+)
+from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
-from vq_decoder.memory import weight_bytes
+from vq_decoder.memory import free_bytes, weight_bytes
+
+SPARE = 2**29  # bytes that the cache leaves free, for other programs and for fragments
+_DESKTOP = 2**30  # of a card: 0.8 GiB for a desktop, and what the driver keeps
+_HOST_RUNTIME = 1100 * 2**20  # Python, torch and the compiler, beside a card
 
 
-def parameters(model: KnownModel) -> int:
-    return layout.count_parameters(model.config)
+class Choice(NamedTuple):
+    fitter: Fitter
+    remedy: Remedy  # with a `size` where only a smaller picture fits
+    is_tight: bool  # It fits now, but leaves no room for a desktop.
+    download: int  # bytes that are still to be fetched
+    # The bytes that are missing. Neither rules a choice out: room can be made, and memory swapped.
+    disk_short: int
+    host_short: int
+    passed_over: tuple["Choice", ...] = ()  # those that would have come first
 
 
-def download_bytes(model: KnownModel) -> int:
-    """The weights in bfloat16, and the VQ network."""
-    return 2 * parameters(model) + weight_bytes(vq_decoder.EMU35)
+def recommend(
+    options: ModelOptions,
+    free: int,
+    demand: Demand | None = None,
+    fixed: Collection[str] = (),
+) -> Choice | None:
+    """The best model for `demand`, by default a usual picture, with `free` bytes on the device.
 
-
-def options_that_fit(model: KnownModel, task: str, options: ModelOptions) -> tuple[Remedy, ...]:
-    """What to add to `options` for a usual request, the preferred remedy first.
-
-    Where it fits as it is, there is one, with no changes. Where nothing makes it fit, none.
+    `fixed` names the options that the user has settled.
     """
-    placement = place(options)
-    demand = memory.usual_demand(task, placement.kind.wide, family=model.family)
-    room, may_offload = memory.share(placement), options.offload is None
-    verdict = Fitter.of_known(model).judge(placement, demand, room, may_offload)
-    return (Remedy({}, verdict.need.total),) if verdict.fits else verdict.remedies
+    models = recommended_models(demand.task if demand else "t2i")
+    # Without a card, a large model takes hours where the smallest takes minutes.
+    if not place(options).kind.own_memory:
+        models = models[-1:]
+    fixed = {*fixed, "tensor_parallel"}  # The user's other cards may have other work.
+    return best(choose(Fitter.of_known(one), options, free, demand, fixed) for one in models)
 
 
-def best_instead(model: KnownModel, task: str, options: ModelOptions) -> Remedy | None:
-    """Where `model` does not fit as it is: a model that does, among the options to set.
-
-    On a GPU the same model comes first, if it fits at its full size. On a CPU the smallest does,
-    because a larger one takes hours.
-    """
-    own = options_that_fit(model, task, options)
-    if own and not own[0].changes:
+def best(choices: Iterable[Choice | None]) -> Choice | None:
+    """The first that fits at the full size with nothing lacking, or else the nearest to that."""
+    if not (found := list(filter(None, choices))):
         return None
-    smallest = min((one for one in KNOWN_MODELS if task in one.family.tasks), key=parameters)
-    choices = [(model, remedy) for remedy in own]
-    if parameters(smallest) < parameters(model):
-        smaller = [(smallest, remedy) for remedy in options_that_fit(smallest, task, options)]
-        choices = choices + smaller if place(options).kind.wide else smaller + choices
-    named = (Remedy({"model": one.name, **changes}, total) for one, (changes, total) in choices)
-    return min(named, key=lambda remedy: "size" in remedy.changes, default=None)
+    flaws = [(c.is_tight, "size" in c.remedy.changes, c.disk_short + c.host_short) for c in found]
+    index = flaws.index(min(flaws))
+    return found[index]._replace(passed_over=tuple(found[:index]))
+
+
+def choose(
+    fitter: Fitter,
+    options: ModelOptions,
+    free: int,
+    demand: Demand | None = None,
+    fixed: Collection[str] = (),
+) -> Choice | None:
+    """What to add to `options` for one model. None where nothing makes it fit."""
+    placement = place(options)
+    demand = demand or fitter.usual("t2i", placement)
+    search = partial(
+        fitter.remedy, placement, demand, may_offload=options.offload is None, fixed=fixed
+    )
+    roomy = search(_room(placement, free))
+    if (remedy := roomy or search(free)) is None:
+        return None
+    download = disk_short = host_short = 0
+    if (known := known_model(fitter.name)) and known.hub_id == fitter.name:
+        for repository, size in repositories(known).items():
+            cache = RepositoryCache(repository, None, options.cache_dir)
+            download += max(0, size - cache.weight_bytes())
+        disk_short = max(0, download - shutil.disk_usage(nearest_existing(cache.root)).free)
+    if placement.kind.own_memory:  # The embedding table and the VQ network wait in host memory.
+        config = fitter.config
+        host = 2 * config.vocab_size * config.width + weight_bytes(fitter.vq_config) + _HOST_RUNTIME
+        host_short = max(0, host - free_bytes(torch.device("cpu")))
+    return Choice(fitter, remedy, roomy is None, download, disk_short, host_short)
+
+
+def _room(placement: Placement, free: int) -> int:
+    """What a choice may count on. It must still fit once a desktop is on the card."""
+    if not placement.kind.own_memory:
+        return free
+    total = torch.cuda.get_device_properties(placement.device).total_memory
+    return min(free, total - _DESKTOP) - SPARE
+
+
+def repositories(model: KnownModel) -> dict[str, int]:
+    """Those that it needs, each with the bytes of its weights."""
+    return {
+        model.hub_id: 2 * count_parameters(model.config),
+        DEFAULT_VQ: weight_bytes(vq_decoder.EMU35),
+    }
+
+
+def download_text(size: int) -> str:
+    return f"{size / 1e9:,.0f} GB" if size >= 1e9 else size_text(size)

@@ -1,7 +1,7 @@
 """An estimate held against a device, and the search for options that fit it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
@@ -10,32 +10,45 @@ import torch
 
 import vq_decoder
 from emu_gen.checkpoint.footprint import Demand, Estimate, estimate
-from emu_gen.checkpoint.remedies import Changes, Remedy, as_options, cumulative, first_that_fits
-from emu_gen.checkpoint.source import size_text
-from emu_gen.errors import DoesNotFitError, OptionError
-from emu_gen.families.catalog import DEMO, KnownModel
+from emu_gen.checkpoint.layout import count_parameters
+from emu_gen.checkpoint.remedies import Changes, Remedy, cumulative, first_that_fits
+from emu_gen.errors import OptionError
+from emu_gen.families import Family, emu35
+from emu_gen.families.catalog import KnownModel
 from emu_gen.io.windows import IS_WINDOWS
-from emu_gen.messages import Message, Option, Part
-from emu_gen.model.config import EMU35, ModelConfig
-from emu_gen.model.devices import device_name
+from emu_gen.model.config import ModelConfig
 from emu_gen.model.linear import check_scheme, stored_shapes
 from emu_gen.model.parallel import check_ranks, possible_ranks
 from emu_gen.model.placement import Placement
-from emu_gen.sizes import Grid
+from emu_gen.sizes import Grid, grid_for_ratio
 
 TEXT_TOKENS = 1200  # of a usual request's cache: the prompts, and the text before the image
-# Every refusal and recommendation offers the schemes in this order, from the one in use on. fp8
-# is faster than int8 at the same size, but under guidance it is eight times as far from float32.
-PREFERRED_SCHEMES = (None, "int8", "fp8", "int4")
-_ON_24_GB = {"quantize": "int4", "kv_cache": "int8"}  # all that fits the 34B model on such a card
+# From each scheme, those that are offered next. fp8 never is: it is as large as int8, and under
+# guidance eight times as far from float32.
+_SMALLER_SCHEMES = {None: ("int8", "int4"), "int8": ("int4",), "fp8": ("int4",), "int4": ()}
+_SLOW_ON_A_CPU = 10**9  # parameters. Unquantised, a picture from so many takes an hour or more
+
+
+def usual_demand(task: str, wide: bool, stride: int = 16, family: Family = emu35.IMAGE) -> Demand:
+    """One square picture at the task's own size, from one reference where it is an edit.
+
+    `wide` is true of a GPU, whose passes hold many more rows than a CPU's.
+    """
+    grid = grid_for_ratio(1, family.tasks[task]["area"], stride)
+    rows = (2048, 64) if wide else (256, 8)
+    if task == "ask":
+        return Demand(TEXT_TOKENS, *rows, None, task=task)
+    reference = grid if task == "x2i" else None
+    tokens = TEXT_TOKENS + 2 * grid.tokens * (2 if reference else 1)
+    return Demand(tokens, *rows, grid, reference, task=task)
 
 
 class MemoryVerdict(NamedTuple):
     placement: Placement  # with the stored scheme, and with offload where it takes that
+    demand: Demand
     need: Estimate
     available: int
     low_memory: bool  # The VQ network will work in strips.
-    remedies: tuple[Remedy, ...] = ()  # where it does not fit. The preferred one comes first.
 
     @property
     def fits(self) -> bool:
@@ -47,6 +60,7 @@ class Fitter:
     """The shapes that memory depends on. For a known model they need no downloaded file."""
 
     name: str
+    family: Family
     config: ModelConfig
     vq_config: vq_decoder.VQConfig
     scheme: str | None = None
@@ -54,30 +68,25 @@ class Fitter:
 
     @classmethod
     def of_known(cls, model: KnownModel) -> "Fitter":
-        return cls(model.hub_id, model.config, vq_decoder.EMU35)
+        return cls(model.hub_id, model.family, model.config, vq_decoder.EMU35)
+
+    def usual(self, task: str, placement: Placement) -> Demand:
+        return usual_demand(task, placement.kind.wide, self.vq_config.stride, self.family)
 
     def judge(
         self, placement: Placement, demand: Demand, room: int, may_offload: bool
     ) -> MemoryVerdict:
+        """The fastest way that fits, or else the smallest."""
         placement = replace(placement, quantize=self.scheme or placement.quantize)
         check_scheme(placement.quantize, placement.device)
         check_ranks(self.config, placement.ranks, placement.quantize)
-        verdict = self._settle(placement, demand, room, may_offload)
-        if verdict.fits:
-            return verdict
-        return verdict._replace(remedies=self._remedies(placement, demand, room, may_offload))
-
-    def _settle(
-        self, placement: Placement, demand: Demand, room: int, may_offload: bool
-    ) -> MemoryVerdict:
-        """The fastest way that fits, or else the smallest."""
         ample = self._need(placement, demand)
         # Offloading costs little, so it is worth having if the cache could not double without it,
         # as it must for an edit or for a second picture.
         if may_offload and placement.kind.own_memory and ample.total + ample.cache > room:
             placement = replace(placement, offload=True)
         need = self._need(placement, demand, room)
-        return MemoryVerdict(placement, need, room, need != self._need(placement, demand))
+        return MemoryVerdict(placement, demand, need, room, need != self._need(placement, demand))
 
     def _need(
         self, placement: Placement, demand: Demand, room: float = math.inf, strips: bool = False
@@ -88,29 +97,44 @@ class Fitter:
         )
         return need._replace(weights=need.weights + adapters, total=need.total + adapters)
 
-    def _remedies(
-        self, placement: Placement, demand: Demand, room: int, may_offload: bool
-    ) -> tuple[Remedy, ...]:
-        """At the largest size that fits at all: more cards, and each scheme's fewest options."""
+    def remedy(
+        self,
+        placement: Placement,
+        demand: Demand,
+        room: int,
+        may_offload: bool,
+        fixed: Collection[str] = (),
+    ) -> Remedy | None:
+        """The mildest changes that fit, at the largest size that can. `fixed` options stay.
+
+        Where they can, they fit a usual edit too, so that one set of options serves every command.
+        """
+        placement = replace(placement, quantize=self.scheme or placement.quantize)
+        ways = [way for way in self._ways(placement, may_offload) if way.keys().isdisjoint(fixed)]
 
         def need(demand: Demand, changes: Changes) -> int:
-            found = self._settle(_changed(placement, changes), demand, room, may_offload)
-            # Releasing the cache while the VQ network works makes a little more fit, but leaves
-            # too thin a margin to recommend.
-            cache_kept = self._need(found.placement, demand, strips=True)
-            return max(found.need.total, cache_kept.total)
+            return self.judge(changed(placement, changes), demand, room, may_offload).need.total
 
+        searches = [
+            (ways, size, smaller) for size, smaller in _sizes(demand, self.vq_config.stride)
+        ]
+        if "x2i" in self.family.tasks:
+            edit = self.usual("x2i", placement)._replace(adapter_weights=demand.adapter_weights)
+            searches.insert(0, ([way for way in ways if need(edit, way) <= room], {}, demand))
+        for some, size, smaller in searches:
+            if found := first_that_fits(some, partial(need, smaller), room):
+                return found._replace(changes={**found.changes, **size})
+        return None
+
+    def _ways(self, placement: Placement, may_offload: bool) -> list[Changes]:
+        """Every set of changes that is worth trying, the preferred one first."""
         savings = self.savings(placement, may_offload)
-        for size, smaller in _sizes(demand, self.vq_config.stride):
-            searches = [] if size else [self._more_cards(placement)]
-            searches += (
-                [{**changes, **size} for changes in cumulative(scheme, *savings)]
-                for scheme in ({}, *self.other_schemes(placement))
-            )
-            found = (first_that_fits(one, partial(need, smaller), room) for one in searches)
-            if remedies := tuple(remedy for remedy in found if remedy):
-                return remedies
-        return ()
+        same = [{}, *self._more_cards(placement), *cumulative(*savings)]
+        smaller = [
+            way for one in self.other_schemes(placement) for way in cumulative(one, *savings)
+        ]
+        is_slow = not placement.kind.wide and count_parameters(self.config) > _SLOW_ON_A_CPU
+        return smaller + same if is_slow and placement.quantize is None else same + smaller
 
     def _more_cards(self, placement: Placement) -> list[Changes]:
         """The other cards are taken to have as much free as this one."""
@@ -125,15 +149,16 @@ class Fitter:
         steps: list[Changes] = []
         if placement.kind.own_memory and not (may_offload or placement.offload):
             steps.append({"offload": True})
-        if placement.dtype == torch.float32:
+        if placement.kind.wide and placement.dtype == torch.float32:  # A CPU is far slower in half.
             steps.append({"dtype": "bfloat16"})
         if placement.kv_cache is None:
             steps.append({"kv_cache": "int8"})
         return steps
 
     def other_schemes(self, placement: Placement) -> list[Changes]:
-        later = PREFERRED_SCHEMES[PREFERRED_SCHEMES.index(placement.quantize) + 1 :]
-        usable = (scheme for scheme in later if scheme and self._can_use(scheme, placement))
+        usable = (
+            one for one in _SMALLER_SCHEMES[placement.quantize] if self._can_use(one, placement)
+        )
         return [] if self.scheme else [{"quantize": scheme} for scheme in usable]
 
     def _can_use(self, scheme: str, placement: Placement) -> bool:
@@ -144,31 +169,10 @@ class Fitter:
                 stored_shapes(shape, scheme)
         except OptionError:
             return False
-        return scheme != "fp8" or placement.kind.fp8
-
-    def refusal(self, verdict: MemoryVerdict, what: str = "this request") -> DoesNotFitError:
-        need, placement = verdict.need, verdict.placement
-        parts = zip(("weights", "cache", "workspace", "VQ"), map(size_text, need), strict=False)
-        if placement.ranks > 1:
-            what += f" on each of {placement.ranks} ranks"
-        listed = [Message(one.options, f" ({size_text(one.total)})") for one in verdict.remedies]
-        advice: list[Part] = ["No option makes it fit."]
-        if listed:
-            advice = ["It fits with ", Message.joined(", or ", listed), "."]
-        if self.config == EMU35 and not (listed and placement.kind.own_memory):
-            advice += [" A GPU with 24 GB free runs it with ", as_options(_ON_24_GB), "."]
-        if self.name != DEMO:
-            demo = Option("model", DEMO)
-            advice += [" `emu-gen models` lists what fits here, and ", demo, " always does."]
-        return DoesNotFitError(
-            f"{self.name} needs {size_text(need.total)} for {what} "
-            f"({', '.join(' '.join(part) for part in parts)}), and "
-            f"{device_name(placement.device)} has {size_text(verdict.available)} free.\n",
-            *advice,
-        )
+        return True
 
 
-def _changed(placement: Placement, changes: Changes) -> Placement:
+def changed(placement: Placement, changes: Changes) -> Placement:
     return replace(
         placement,
         ranks=changes.get("tensor_parallel", placement.ranks),

@@ -41,6 +41,7 @@ class Demand(NamedTuple):
     decode_grid: Grid | None
     encode_grid: Grid | None = None  # the largest reference
     adapter_weights: int = 0  # that switchable adapters add on each rank
+    task: str = "t2i"  # which a model that is offered instead must be able to do
 
 
 class Estimate(NamedTuple):

@@ -100,14 +100,19 @@ class RepositoryCache:
         weight files, among those that no other branch or tag names.
         """
         recorded = self.snapshot(self.recorded_commit())
-        if self.revision != MAIN or _count_weights(recorded):
+        if self.revision != MAIN or _weights(recorded):
             return recorded if recorded.is_dir() else None
         named = {_read_text(ref) for ref in (self._folder / "refs").rglob("*")} - {recorded.name}
         return max(
             (one for one in (self._folder / "snapshots").glob("*/") if one.name not in named),
-            key=lambda one: (_count_weights(one), one == recorded, one.stat().st_mtime),
+            key=lambda one: (len(_weights(one)), one == recorded, one.stat().st_mtime),
             default=None,
         )
+
+    def weight_bytes(self) -> int:
+        """Of the weight files that have arrived."""
+        snapshot = self.find_snapshot()
+        return sum(path.stat().st_size for path in _weights(snapshot)) if snapshot else 0
 
     def record(self, commit: str, has_weights: bool) -> None:
         """Points the revision at `commit`, unless that would hide a snapshot that works offline."""
@@ -125,8 +130,8 @@ def _read_text(path: Path) -> str | None:
         return None
 
 
-def _count_weights(snapshot: Path) -> int:
-    return sum(path.suffix in WEIGHT_ENDINGS and path.is_file() for path in snapshot.rglob("*"))
+def _weights(snapshot: Path) -> list[Path]:
+    return [one for one in snapshot.rglob("*") if one.suffix in WEIGHT_ENDINGS and one.is_file()]
 
 
 def check_cache_space(name: str, needed: int, cache: Path) -> None:

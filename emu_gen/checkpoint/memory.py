@@ -5,19 +5,21 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from emu_gen.checkpoint import layout
-from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, MemoryVerdict
+from emu_gen.checkpoint.choices import SPARE
+from emu_gen.checkpoint.fitting import TEXT_TOKENS, Fitter, MemoryVerdict, usual_demand
 from emu_gen.checkpoint.footprint import Demand, estimate, idle_vq_bytes, library_bytes, start_bytes
 from emu_gen.checkpoint.merging import attached_weights
 from emu_gen.checkpoint.preflight import Checkpoint
+from emu_gen.checkpoint.refusal import refusal
 from emu_gen.checkpoint.remedies import as_options
 from emu_gen.checkpoint.source import size_text
 from emu_gen.errors import DoesNotFitError
-from emu_gen.families import Family, emu35
 from emu_gen.families.catalog import default_model, known_model
 from emu_gen.messages import Message, Option
 from emu_gen.model.cache import STEP, slot_bytes
@@ -25,12 +27,9 @@ from emu_gen.model.drivers import spills_to_host
 from emu_gen.model.parallel import shard_config
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
-from emu_gen.sizes import grid_for_ratio
 from vq_decoder.memory import free_bytes
 
 log = logging.getLogger("emu_gen")
-
-_SPARE = 2**29  # bytes that the cache leaves free, for other programs and for fragments
 
 
 def available(device: torch.device) -> int:
@@ -60,7 +59,8 @@ def cap(device: torch.device) -> Callable[[], None]:
 def fitter_for(checkpoint: Checkpoint) -> Fitter:
     c = checkpoint
     beside = attached_weights(c.adapters, layout.recipes(c.config)) if c.scheme else 0
-    return Fitter(c.name, c.config, c.vq_config, c.scheme, beside)
+    family = replace(c.family, tasks={task: c.defaults(task) for task in c.family.tasks})
+    return Fitter(c.name, family, c.config, c.vq_config, c.scheme, beside)
 
 
 def judge(
@@ -77,23 +77,10 @@ def fit(
     """The placement to load with. Raises DoesNotFitError, naming the options that would fit."""
     verdict = judge(checkpoint, placement, demand, options)
     if not verdict.fits:
-        raise fitter_for(checkpoint).refusal(verdict)
+        raise refusal(fitter_for(checkpoint), verdict, options)
     if verdict.placement.offload and not placement.offload:
         log.warning("To fit the card, the embedding table and the idle VQ wait in host memory.")
     return verdict.placement
-
-
-def usual_demand(task: str, wide: bool, stride: int = 16, family: Family = emu35.IMAGE) -> Demand:
-    """One square picture at the task's own size, from one reference where it is an edit.
-
-    `wide` is true of a GPU, whose passes hold many more rows than a CPU's.
-    """
-    grid = grid_for_ratio(1, family.tasks[task]["area"], stride)
-    rows = (2048, 64) if wide else (256, 8)
-    if task == "ask":
-        return Demand(TEXT_TOKENS, *rows, None)
-    reference = grid if task == "x2i" else None
-    return Demand(TEXT_TOKENS + 2 * grid.tokens * (2 if reference else 1), *rows, grid, reference)
 
 
 def refuse_early(options: ModelOptions, task: str) -> None:
@@ -103,17 +90,15 @@ def refuse_early(options: ModelOptions, task: str) -> None:
     fitter, placement = Fitter.of_known(known), place(options)
     room, may_offload = share(placement), options.offload is None
     if not fitter.judge(placement, Demand(0, 1, 1, None), room, may_offload).fits:
-        demand = usual_demand(task, placement.kind.wide, family=known.family)
-        grid = demand.decode_grid
-        what = "a {}×{} picture".format(*grid.pixels(fitter.vq_config.stride)) if grid else "text"
-        raise fitter.refusal(fitter.judge(placement, demand, room, may_offload), what)
+        verdict = fitter.judge(placement, fitter.usual(task, placement), room, may_offload)
+        raise refusal(fitter, verdict, options, is_usual=True)
 
 
 def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) -> int:
     """The slots that the cache may grow to. Call it with both networks loaded, and no cache yet."""
     config, vq_config = checkpoint.config, checkpoint.vq_config
     need = estimate(config, vq_config, placement, demand, low_memory=True)
-    free = share(placement) - need.workspace - _SPARE
+    free = share(placement) - need.workspace - SPARE
     # While the cache grows, one layer of it exists twice.
     slot: float = slot_bytes(shard_config(config, placement.ranks), placement)
     slot += slot / config.all_layers
@@ -122,7 +107,7 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     # On a tight card, the cache for a usual picture or edit may also take half of the spare memory
     # and the memory that the VQ network works in. It is released when that network needs to run.
     # Otherwise a prompt longer than the one that the pipeline was loaded for would be refused.
-    most = int((free + _SPARE / 2) / slot)
+    most = int((free + SPARE / 2) / slot)
     for task in ("t2i", "x2i"):
         if placement.kind.own_memory and task in checkpoint.family.tasks:
             usual = usual_demand(task, True, vq_config.stride, checkpoint.family).cache_tokens

@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias
 
-from emu_gen.messages import Message, Option
+from emu_gen.errors import DoesNotFitError
+from emu_gen.messages import Message, Option, as_flag
 
 Changes: TypeAlias = Mapping[str, Any]  # options to set, by their names in Python
 
@@ -16,6 +17,16 @@ class Remedy(NamedTuple):
     @property
     def options(self) -> Message:
         return as_options(self.changes)
+
+    def to_json(self) -> dict[str, Any]:
+        """For a command's report."""
+        return {"options": self.options.render(as_flag), "total": self.total}
+
+
+class ModelDoesNotFitError(DoesNotFitError):
+    """`remedy` is the one that the message offers."""
+
+    remedy: Remedy | None = None
 
 
 def as_options(changes: Changes) -> Message:

@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from emu_gen import options, request
+from emu_gen.cli import saved
 from emu_gen.defaults import overlay
 from emu_gen.io import values
 from emu_gen.io.declarations import aliases_of, declared
@@ -71,14 +72,16 @@ def add_common_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def gather(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that are set: those of `--config`, then the flags. Unset flags must be None."""
+    """The options that are set: those that `emu-gen use` saved, then those of `--config`, then the
+    flags. Unset flags must be None."""
     flags = {name: value for name, value in vars(args).items() if name not in _NOT_OPTIONS}
     from_file: dict[str, Any] = {}
     if getattr(args, "config", None) is not None:
         from emu_gen.cli.config import read_config
 
         from_file = read_config(values.path(args.config), flags)
-    return overlay(from_file, flags)
+    given = overlay(from_file, flags)
+    return saved.fill_in(given, args) if args.command in saved.PLAIN_COMMANDS else given
 
 
 def read(given: Mapping[str, Any], name: str, reader: values.Reader, default: Any = None) -> Any:

@@ -14,7 +14,7 @@ from emu_gen.batch.rows import RowOptions, read_count
 from emu_gen.batch.run import BatchOptions, BatchSummary, run_batch
 from emu_gen.batch.shards import ALL_ROWS, read_shard
 from emu_gen.batch.sweeps import read_axes
-from emu_gen.cli import arguments
+from emu_gen.cli import arguments, saved
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import torchrun, values
 from emu_gen.io.terminal import json_line, printable
@@ -82,7 +82,7 @@ def add_prompt_file_arguments(parser: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     given = arguments.gather(args)
     as_json = arguments.read(given, "json", values.switch, False)
-    options = _batch_options(given)
+    options = _batch_options(given, args)
     summary = run_batch(options)
     home, progress, counts = options.folder.home, summary.progress, summary.counts
     if options.dry_run:
@@ -124,7 +124,7 @@ def _in_words(summary: BatchSummary, options: BatchOptions) -> str:
     return f"{words}."
 
 
-def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
+def _batch_options(given: Mapping[str, Any], args: argparse.Namespace) -> BatchOptions:
     example = "as in: emu-gen batch prompts.txt -o outputs/first"
     if "output" not in given:
         raise InputError(f"no folder. Give one, {example}")
@@ -139,11 +139,12 @@ def _batch_options(given: Mapping[str, Any]) -> BatchOptions:
         raise InputError(f"no prompts. Give --prompt or a prompt file, {example}")
     if source and rows.has_prompt and source.is_dir() and source.resolve() == output.resolve():
         raise OptionError("output", "the next run would edit the results too. Give another folder.")
-    model = arguments.model_options(given)
+    folder = BatchFolder(output, layout, arguments.read(given, "metadata", values.switch, True))
+    model = arguments.model_options(saved.for_batch(given, args, folder))
     ranks = model.tensor_parallel or 1
     options = BatchOptions(
         source,
-        BatchFolder(output, layout, arguments.read(given, "metadata", values.switch, True)),
+        folder,
         rows,
         model,
         seed=arguments.read(given, "seed", values.whole(0, SEEDS - 1)),

@@ -77,6 +77,7 @@ def _examine(
 ) -> "Sizing":
     """Fills in `report` as far as it gets, and raises what stands in the way."""
     from emu_gen.checkpoint import memory
+    from emu_gen.checkpoint.refusal import refusal
     from emu_gen.pipeline.sizing import size_up
 
     try:
@@ -93,7 +94,8 @@ def _examine(
     faults: list[InputError] = []
     fitter = memory.fitter_for(checkpoint)
     if not verdict.fits:
-        faults.append(fitter.refusal(verdict))
+        faults.append(refused := refusal(fitter, verdict, options))
+        report["remedies"] = [refused.remedy.to_json()] if refused.remedy else []
     elif ask_ranks and sizing.model.placement.ranks > 1:
         from emu_gen.parallel.loading import judge_ranks
 
@@ -101,9 +103,8 @@ def _examine(
         report["ranks"] = [{"host": r.host, "device": r.device} | _need(r.verdict) for r in ranks]
         for index, (host, _, found) in enumerate(ranks):
             if not found.fits:
-                faults.append(
-                    DoesNotFitError(f"rank {index} on {host}: ", fitter.refusal(found).message)
-                )
+                cause = refusal(fitter, found, options).message
+                faults.append(DoesNotFitError(f"rank {index} on {host}: ", cause))
     try:
         checkpoint.check_disk()
     except DoesNotFitError as error:
@@ -151,10 +152,7 @@ def _facts(sizing: "Sizing", task: str, verdict: "MemoryVerdict") -> dict[str, A
             "vq_in_strips": verdict.low_memory,
         },
         "memory": _need(verdict),
-        "remedies": [
-            {"options": remedy.options.render(as_flag), "total": remedy.total}
-            for remedy in verdict.remedies
-        ],
+        "remedies": [],
     }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from emu_gen.cli import arguments, mistakes, stdio
+from emu_gen.cli import arguments, mistakes, saved, stdio
 from emu_gen.defaults import overlay
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
@@ -73,6 +73,8 @@ def run(args: argparse.Namespace, task: str | None = None) -> int:
             source, overlay(own, {"task": task}), loads_model=server is None
         )
         given = overlay(stored, own)
+    elif server is None:
+        given = saved.fill_in(given, args)
     if "prompt" not in given:
         raise InputError(f'no prompt. Give one, as in: emu-gen {args.command} "a red circle"')
     first = Request.from_options(overlay(arguments.request_options(given), {"task": task}))

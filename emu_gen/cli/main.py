@@ -9,9 +9,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from emu_gen import __version__
+from emu_gen.checkpoint.remedies import ModelDoesNotFitError
 from emu_gen.cli import arguments, mistakes, stdio
-from emu_gen.cli.other_model import command_that_fits
-from emu_gen.errors import DoesNotFitError, EmuError, InputError
+from emu_gen.cli.other_model import with_command
+from emu_gen.errors import EmuError, InputError
 from emu_gen.io import torchrun, values
 from emu_gen.io.signals import sigterm_as_interrupt
 from emu_gen.io.terminal import print_error
@@ -26,6 +27,7 @@ COMMANDS = {
     "score": "measure how likely the model finds a picture, given a prompt",
     "train": "fine-tune a model on your pictures, edit pairs or stories",
     "distill": "train an adapter with which a model draws several rows at once",
+    "use": "choose the model that suits this machine, and save it for the other commands",
     "models": "list the known models, and the options that fit each on this machine",
     "check": "see whether a model is complete and a request fits this machine",
     "convert": "save a quantised copy of a model",
@@ -49,6 +51,7 @@ _EXAMPLES = {
     "ask": ['"what is in the picture" --image circle.png --model demo'],
     "serve": ["--model demo", "--quantize int8 --port 9000"],
     "batch": ["prompts.txt -o pictures --model demo"],
+    "use": ["", "u0-4b --quantize int4", "--show"],
     "models": ["--json"],
     "score": ['circle.png --prompt "a red circle" --model demo'],
     "train": ["my-pictures -o my-style --model u0-4b", "edits/metadata.csv -o my-edit --steps 500"],
@@ -91,7 +94,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
 
 def _add_examples(command: argparse.ArgumentParser, examples: Sequence[str]) -> None:
     if examples:
-        lines = ["examples:", *(f"  {command.prog} {example}" for example in examples)]
+        lines = ["examples:", *(f"  {command.prog} {example}".rstrip() for example in examples)]
         command.formatter_class = argparse.RawDescriptionHelpFormatter
         command.description = textwrap.fill(command.description or "", 78)
         command.epilog = "\n".join([textwrap.fill(command.epilog or "", 78), "", *lines]).lstrip()
@@ -122,10 +125,8 @@ def _run(argv: Sequence[str]) -> int:
         with forced_exit.always():
             try:
                 return int(importlib.import_module(f"emu_gen.cli.{args.command}").run(args))
-            except DoesNotFitError as error:
-                if (command := command_that_fits(args, argv)) is None:
-                    raise
-                raise DoesNotFitError(error.message, f"\nThis fits: {command}") from None
+            except ModelDoesNotFitError as error:
+                raise with_command(error, args, argv) from None
 
 
 def _continue_only_on_rank_0(args: argparse.Namespace) -> None:

@@ -1,43 +1,36 @@
-"""The command to run instead, where a known model does not fit this machine."""
+"""The command to run instead, where a model does not fit this machine."""
 
 import argparse
 import math
 from collections.abc import Sequence
 
-from emu_gen.checkpoint.remedies import Changes
+from emu_gen.checkpoint.remedies import Changes, ModelDoesNotFitError
 from emu_gen.cli import arguments
+from emu_gen.errors import DoesNotFitError
 from emu_gen.io import values
 from emu_gen.io.terminal import shell_words
 from emu_gen.messages import Option, as_flag
-from emu_gen.tasks import TASKS
 
-_TASKS = {"generate": "t2i", "batch": "t2i", "serve": "t2i", "edit": "x2i", "ask": "ask"}
-# With these the user needs that very model, or has given a secret that must not be printed.
-_NO_ADVICE = ("revision", "lora", "from", "api_key")
+_COMMANDS = ("generate", "edit", "ask", "batch", "serve")
 _USUAL_AREA = 1024 * 1024
 
 
-def command_that_fits(args: argparse.Namespace, argv: Sequence[str]) -> str | None:
-    """None unless the request is no larger than the usual one, by which models are judged."""
-    if args.command not in _TASKS:
-        return None
-    from emu_gen.checkpoint.choices import best_instead
-    from emu_gen.families.catalog import default_model, known_model
-
+def with_command(
+    error: ModelDoesNotFitError, args: argparse.Namespace, argv: Sequence[str]
+) -> DoesNotFitError:
+    """Adds the error's remedy as a whole command, unless that would print a secret, or the request
+    is larger than the usual one, by which a known model is judged before its files are read."""
+    if error.remedy is None or args.command not in _COMMANDS:
+        return error
     given = arguments.gather(args)
     images = given.get("image", ())
-    usual_task = "x2i" if images and args.command != "ask" else _TASKS[args.command]
-    task = arguments.read(given, "task", values.one_of(TASKS), usual_task)
     size = math.prod(arguments.read(given, "size", values.size, (1, 1)))
     area = max(size, arguments.read(given, "area", values.area, 1))
-    is_usual = area <= _USUAL_AREA and (isinstance(images, str) or len(images) <= 1)
-    options = arguments.model_options(given)
-    model = known_model(options.model or default_model(task))
-    if model is None or not is_usual or given.keys() & _NO_ADVICE:
-        return None
-    if (remedy := best_instead(model, task, options)) is None:
-        return None
-    return shell_words("emu-gen", *_with_changes(argv, remedy.changes))
+    if area > _USUAL_AREA or (isinstance(images, list) and len(images) > 1) or "api_key" in given:
+        return error
+    command = shell_words("emu-gen", *_with_changes(argv, error.remedy.changes))
+    saving = " `emu-gen use` saves such a choice for every command."
+    return DoesNotFitError(error.message, saving, f"\nThis fits: {command}")
 
 
 def _with_changes(argv: Sequence[str], changes: Changes) -> list[str]:

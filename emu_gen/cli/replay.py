@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.checkpoint.adapter_config import STATE_DICT
+from emu_gen.cli import saved
 from emu_gen.defaults import overlay
 from emu_gen.errors import InputError, OptionError
-from emu_gen.families.catalog import DEMO, DEMOS, known_model
+from emu_gen.families.catalog import is_ours
 from emu_gen.media.metadata import is_unaltered, read_settings
 from emu_gen.media.pictures import LARGE_PICTURE, name_of, read_file
 from emu_gen.media.settings import (
@@ -69,14 +70,18 @@ def stored_options(
         options.pop("area", None)  # a stored default with no effect, which would draw a note
     if "model" not in given:
         options["model"] = name = str(model.get("name"))
-        if loads_model and not _is_ours(name):
+        same = saved.for_record(model) if loads_model else {}
+        if loads_model and not (same or is_ours(name)):
             raise InputError(
                 f"{path} was made with the model {name[:200]!r}, which emu-gen does not know. A "
                 "picture may not choose what is downloaded or opened. Give --model."
             )
         log.info("%s was made with the model %s.", path, name[:200])
+        if same:
+            options |= same
+            log.info("Using %s, as `emu-gen use` saved it.", saved.as_arguments(same))
     if adapters := describe_adapters(model):
-        if "lora" in given or "model" in given:
+        if "lora" in given or "lora" in options or "model" in given:
             log.info("%s was made with the adapters %s.", path, adapters)
         elif loads_model:  # A server's adapters are compared with them.
             is_unsaved = any(one.get("name") == STATE_DICT for one in adapters_in(model))
@@ -101,13 +106,6 @@ def split_adapters(
     if merged == len(records):
         return options, ()
     return replace(options, lora=given[:merged]), given[merged:]
-
-
-def _is_ours(name: str) -> bool:
-    """A folder would be loaded in place of the model whose name it has, except for `demo`."""
-    if name in DEMOS:
-        return name == DEMO or not Path(name).is_dir()
-    return known_model(name) is not None
 
 
 def _embedded_references(

@@ -2,7 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from emu_gen.errors import OptionError
 from emu_gen.families import emu35, flashar, u0
@@ -39,8 +41,21 @@ KNOWN_MODELS = (
 )
 
 
+def rarest_task(tasks: Iterable[str]) -> str:
+    """A model that does this one does them all. A picture stands for an edit too."""
+    return next((task for task in tasks if task not in SINGLE_IMAGE), "t2i")
+
+
 def default_model(task: str) -> str:
     return IMAGE_MODEL if task in SINGLE_IMAGE else GENERAL_MODEL
+
+
+def recommended_models(task: str) -> list[KnownModel]:
+    """Those that may be chosen for a user, in order of preference on a card. The last is the
+    smallest."""
+    names = ("u0-flash", default_model(task), "u0-4b")
+    by_name = {model.name: model for model in KNOWN_MODELS if task in model.family.tasks}
+    return [by_name[name] for name in names if name in by_name]
 
 
 def known_model(name: str) -> KnownModel | None:
@@ -48,6 +63,22 @@ def known_model(name: str) -> KnownModel | None:
     if os.path.isdir(name):  # noqa: PTH112 (Path.is_dir raises on a name that is too long)
         return None
     return next((model for model in KNOWN_MODELS if name in (model.name, model.hub_id)), None)
+
+
+def short_name(name: str) -> str:
+    """The shortest that `model` takes for the same model."""
+    known = known_model(name)
+    return known.name if known and known_model(known.name) else name
+
+
+def is_ours(name: str) -> bool:
+    """Whether a picture or a batch folder may choose this model, since the name opens no path.
+
+    A folder would be loaded in place of the model whose name it has, except for `demo`.
+    """
+    if name in DEMOS:
+        return name == DEMO or not Path(name).is_dir()
+    return known_model(name) is not None
 
 
 def other_purpose(model: str, family: Family) -> Message | None:

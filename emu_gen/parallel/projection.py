@@ -1,4 +1,7 @@
-"""The docs' projections: `python -m emu_gen.parallel.projection`. Nothing is measured."""
+"""Seconds for a picture, by the cost model. Nothing is measured.
+
+`python -m emu_gen.parallel.projection` prints the docs' tables.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -37,6 +40,7 @@ RANKS = (2, 4, 8)
 LAGS = (16, 8, 4, 1)
 PICTURE = Grid(64, 64)
 CONTEXT = PICTURE.tokens // 2  # on average, over a picture
+_UNITS = (("hours", 3600), ("minutes", 60), ("s", 1))
 GUESSES_THAT_HOLD = (1.0, 0.5)  # of those assumed. These give the two ends of each range
 
 
@@ -52,8 +56,10 @@ H100 = AssumedCard("H100, 80 GB", 78 * 2**30, GPU_RATES[9, 0], NVLINK)
 L40S = AssumedCard("L40S, 48 GB", 44 * 2**30, Rates(0.75e12, 200e12), PCIE._replace(rate=20e9))
 RTX_4090 = AssumedCard("RTX 4090, 24 GB", 23.5 * 2**30, GPU_RATES[8, 9], PCIE)
 RTX_4080 = AssumedCard("RTX 4080, 16 GB", 15.5 * 2**30, Rates(0.6e12, 80e12), PCIE)
+RTX_4070 = AssumedCard("RTX 4070, 12 GB", 11.6 * 2**30, Rates(0.4e12, 46e12), PCIE)
 RTX_4060 = AssumedCard("RTX 4060, 8 GB", 7.6 * 2**30, Rates(0.22e12, 24e12), PCIE)
 T4 = AssumedCard("T4, 15 GB", 14.5 * 2**30, GPU_RATES[7, 5], PCIE, "float16")
+ALL_CARDS = (H100, L40S, RTX_4090, RTX_4080, T4, RTX_4070, RTX_4060)
 CARDS = (RTX_4090, L40S, H100)  # those that are projected in groups
 
 _LARGE = (
@@ -61,7 +67,14 @@ _LARGE = (
     *((L40S, scheme) for scheme in ("int8", "fp8")),
     (RTX_4090, "int4"),
 )
-_SMALL = ((H100, None), (RTX_4090, None), (RTX_4080, None), (T4, None), (RTX_4060, "int4"))
+_SMALL = (
+    (H100, None),
+    (RTX_4090, None),
+    (RTX_4080, None),
+    (T4, None),
+    (RTX_4070, "int8"),
+    (RTX_4060, "int4"),
+)
 _ONE_CARD = (("`u0-flash`", FLASHAR, _LARGE), ("`u0-4b`", U0_4B, _SMALL), ("34B", EMU35, _LARGE))
 
 
@@ -99,21 +112,29 @@ def _time(card: AssumedCard, ranks: int, scheme: str | None) -> str:
     return f"{PICTURE.codes * one_pass(1):.0f} / {_range(best)}"
 
 
-def _at_best_window(one_pass: Callable[[int], float], share: float) -> tuple[float, float]:
+def _at_best_window(
+    one_pass: Callable[[int], float], share: float, grid: Grid = PICTURE
+) -> tuple[float, float]:
     """The passes and the seconds for a picture, given the seconds of a pass by its window."""
-    counts = {window: PICTURE.codes / assumed_codes(window, share) for window in WINDOWS}
+    counts = {window: grid.codes / assumed_codes(window, share) for window in WINDOWS}
     best = min(WINDOWS, key=lambda window: counts[window] * one_pass(window))
     return counts[best], counts[best] * one_pass(best)
 
 
 def _sampling(
-    config: ModelConfig, one_pass: PassCost, jobs: int, prefix: int, share: float
+    config: ModelConfig,
+    one_pass: PassCost,
+    jobs: int,
+    prefix: int,
+    share: float,
+    grid: Grid = PICTURE,
 ) -> tuple[float, float]:
     """The passes and the seconds for `jobs` pictures together, each after `prefix` tokens."""
     if not config.vertical_layers:
-        return _at_best_window(partial(one_pass, jobs=jobs, context=prefix + CONTEXT), share)
+        halfway = partial(one_pass, jobs=jobs, context=prefix + grid.tokens // 2)
+        return _at_best_window(halfway, share, grid)
     # The first pass feeds the prompt's last token, and the last diagonal is never fed.
-    lengths = [1] + [len(rows_of(PICTURE, diagonal)) for diagonal in range(sum(PICTURE) - 2)]
+    lengths = [1] + [len(rows_of(grid, diagonal)) for diagonal in range(sum(grid) - 2)]
     return len(lengths), _seconds(one_pass, lengths, jobs, prefix)
 
 
@@ -130,6 +151,22 @@ def _seconds(one_pass: PassCost, lengths: list[int], jobs: int = 1, prefix: int 
 
 def _rounded(seconds: float) -> str:
     return f"{seconds:.1f}" if seconds < 9.95 else f"{seconds:.0f}"
+
+
+def picture_time(config: ModelConfig, placement: Placement, grid: Grid) -> str:
+    """Such as `37–49 s on one RTX 4060`. One architecture's cards differ fourfold in speed, so a
+    card is taken for the one of the docs' tables that is nearest to it in memory."""
+    rates, where = None, "an M4 Pro" if placement.kind.wide else "two cores"
+    if placement.kind.cuda_api:
+        total = torch.cuda.get_device_properties(placement.device).total_memory
+        card = min(ALL_CARDS, key=lambda card: abs(card.memory - total))
+        rates, name = card.rates, card.name.partition(",")[0]
+        where = f"{placement.ranks} × {name}" if placement.ranks > 1 else f"one {name}"
+    cost_of = exchange_cost if placement.ranks > 1 else pass_cost
+    one_pass = cost_of(shard_config(config, placement.ranks), placement, rates)
+    times = [_sampling(config, one_pass, 1, 0, share, grid)[1] for share in GUESSES_THAT_HOLD]
+    unit, length = next(one for one in _UNITS if times[0] >= 2 * one[1] or one[1] == 1)
+    return f"{_range((time / length for time in times), _rounded)} {unit} on {where}"
 
 
 def _one_card_cells(config: ModelConfig, card: AssumedCard, scheme: str | None) -> Iterator[str]:
@@ -243,7 +280,7 @@ def assumptions() -> Iterator[str]:
                 f"{link.rate / 1e9:g} GB/s",
                 f"{link.latency * 1e6:g} µs",
             ]
-            for name, _, rates, link, _ in (H100, L40S, RTX_4090, RTX_4080, T4, RTX_4060)
+            for name, _, rates, link, _ in ALL_CARDS
         ),
     )
     yield _markdown(

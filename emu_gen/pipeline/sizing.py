@@ -17,7 +17,7 @@ from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.methods.wavefront import widest_wave
 from emu_gen.engine.methods.window import WINDOWS
-from emu_gen.families.catalog import check_task, default_model, known_model
+from emu_gen.families.catalog import check_task, default_model, known_model, rarest_task
 from emu_gen.io import torchrun
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.kernels.toolchain import toolchain_warning
@@ -56,15 +56,15 @@ class Sizing:
 
 
 def find_model(
-    options: ModelOptions, first: Request | None = None, refuse: bool = True
+    options: ModelOptions, first: Request | None = None, refuse: bool = True, task: str = "t2i"
 ) -> UnloadedModel:
     """Raises for every fault that shows without the weights, the cheapest to find first.
 
-    The task of the `first` request chooses the default model. With `refuse`, a released model that
-    cannot fit is refused without asking the hub.
+    The task of the `first` request, or else `task`, chooses the default model. With `refuse`, a
+    released model that cannot fit is refused without asking the hub.
     """
-    task = first.task if first else "t2i"
     if first:
+        task = first.task
         read_inputs(first)
     placement = place(options)
     if placement.kind.triton and (warning := toolchain_warning()):
@@ -141,6 +141,7 @@ def size_for(
         decode_grid=max(decoded, key=lambda grid: grid.codes),
         encode_grid=max(encoded, key=lambda grid: grid.codes, default=None),
         adapter_weights=max((added_weights(one, model.placement) for one in sets), default=0),
+        task=rarest_task(outline.options["task"] for outline in outlines),
     )
     widest = max(sets, key=rank_of, default=NO_ADAPTERS)
     return Sizing(model, demand, slots, min(len(outlines), batch_size), wave, widest)

@@ -8,6 +8,7 @@ from PIL import Image
 
 from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.cli.main import main
+from emu_gen.families.catalog import default_model
 from emu_gen.media.metadata import read_settings
 from emu_gen.pipeline import sizing
 from emu_gen.pipeline.codec import ImageCodec
@@ -158,8 +159,8 @@ def test_options_from_a_config_file(batch):
 def test_the_default_model_suits_every_row(monkeypatch, tiny):
     asked, find_model = [], sizing.find_model
 
-    def on_the_tiny_model(options):
-        asked.append(options.model)
+    def on_the_tiny_model(options, task):
+        asked.append(options.model or default_model(task))
         return find_model(ModelOptions(model=tiny))
 
     monkeypatch.setattr(sizing, "find_model", on_the_tiny_model)

@@ -18,6 +18,7 @@ from emu_gen.model.config import EMU35
 from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import Grid
+from tests.machines import pretend_card
 
 GIB = 2**30
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -41,10 +42,7 @@ def card(monkeypatch):
     """Sets what the device has free, and its compute capability."""
 
     def plug(gib, capability=(8, 9), count=1):
-        monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
-        monkeypatch.setattr(memory, "available", lambda _: int(gib * GIB))
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "the card")
+        pretend_card(monkeypatch, gib + 1, gib, capability, count)
 
     return plug
 
@@ -81,29 +79,46 @@ def test_offload_comes_on_with_a_note_unless_it_is_refused(full, card, caplog):
     assert memory.fit(full, SMALLEST, EDIT, ModelOptions()) == replace(SMALLEST, offload=True)
     assert "host memory" in caplog.text
     with pytest.raises(DoesNotFitError, match="It fits with offload=True"):
-        memory.fit(full, SMALLEST, EDIT, ModelOptions(offload=False))
+        memory.fit(
+            full, SMALLEST, EDIT, ModelOptions(quantize="int4", kv_cache="int8", offload=False)
+        )
 
 
 @pytest.mark.parametrize(
     ("gib", "capability", "expected"),
     [
-        (47, (8, 9), ["--quantize int8", "--quantize fp8", "--quantize int4"]),
-        (39.5, (8, 0), ["--quantize int8", "--quantize int4"]),
-        (23.5, (8, 6), ["--quantize int4 --kv-cache int8"]),
-        (20, (8, 6), ["--quantize int4 --kv-cache int8 --size 512x512 --area 262144"]),
-        (15.5, (8, 9), []),
+        (47, (8, 9), "--quantize int8"),
+        (39.5, (8, 0), "--quantize int8"),
+        (23.5, (8, 6), "--quantize int4"),
+        (22.5, (8, 6), "--quantize int4 --kv-cache int8"),
+        (15.5, (8, 9), "--model u0-4b"),
     ],
 )
-def test_a_refusal_names_the_options_that_fit(full, card, gib, capability, expected):
+def test_a_refusal_names_one_remedy(full, card, gib, capability, expected):
     card(gib, capability)
     with pytest.raises(DoesNotFitError) as caught:
         memory.fit(full, GPU, EDIT, ModelOptions())
-    need, ways = caught.value.message.render(as_flag).splitlines()
+    need, remedy = caught.value.message.render(as_flag).splitlines()
     assert re.search(rf"weights .*cache .*workspace .*VQ .*the card has {gib:.1f} GiB free", need)
-    listed = re.findall(r"(?:with|or) (--[^(,.]+) \(([\d.]+) GiB\)", ways)
-    assert [flags for flags, _ in listed] == expected
-    assert all(float(size) <= gib for _, size in listed)
-    assert "--model demo" in ways
+    found = re.fullmatch(r"It fits with (.*) \(([\d.]+) GiB, and \d+ GB to download\)\.", remedy)
+    assert found[1] == expected and float(found[2]) <= gib
+
+
+def remedy_for(checkpoint, demand=EDIT, **options):
+    with pytest.raises(DoesNotFitError) as caught:
+        memory.fit(checkpoint, GPU, demand, ModelOptions(**options))
+    return caught.value.remedy and caught.value.remedy.changes
+
+
+@pytest.mark.parametrize("needs_it", [{"lora": "style"}, {"revision": "old"}, {"model": "./own"}])
+def test_no_other_model_is_offered_where_this_one_is_needed(full, card, needs_it):
+    card(20.5)
+    assert remedy_for(full)["model"] == "u0-4b"
+    smallest = {"quantize": "int4", "kv_cache": "int8", "size": "768x768", "area": 768**2}
+    assert remedy_for(full, **needs_it) == smallest
+    card(15.5)
+    assert remedy_for(full, **needs_it) is None
+    assert remedy_for(full, usual_demand("story", wide=True)) is None
 
 
 def test_ranks_share_the_weights_and_the_cache(full, card):
@@ -114,11 +129,7 @@ def test_ranks_share_the_weights_and_the_cache(full, card):
     assert first.weights == pytest.approx(whole.weights / 4, rel=1e-3)
     assert first.cache == whole.cache / 4 and second.vq == 0 < first.vq
     card(23.5, count=8)
-    remedies = memory.judge(full, GPU, EDIT, ModelOptions()).remedies
-    assert [remedy.changes for remedy in remedies] == [
-        {"tensor_parallel": 4},
-        {"quantize": "int4", "kv_cache": "int8"},
-    ]
+    assert remedy_for(full) == {"tensor_parallel": 4}
     with pytest.raises(DoesNotFitError, match="on each of 2 ranks"):
         memory.fit(full, replace(GPU, ranks=2), EDIT, ModelOptions())
     with pytest.raises(OptionError, match="3 does not divide"):
@@ -132,16 +143,16 @@ def test_the_stored_scheme_is_filled_in_and_held_against_the_card(full, card):
     with pytest.raises(OptionError, match="int8 and int4"):
         memory.fit(replace(full, scheme="fp8"), GPU, EDIT, ModelOptions())
     card(23.5)
-    assert not memory.judge(replace(full, scheme="int8"), GPU, EDIT, ModelOptions()).remedies
+    assert remedy_for(replace(full, scheme="int8"), model="./converted") is None
 
 
 def test_the_default_model_is_refused_with_no_network(card, hub, tiny):
     card(16)
     with pytest.raises(
-        DoesNotFitError, match=r"(?s)BAAI/Emu3.5-Image needs.*24 GB.*model=\"demo\""
+        DoesNotFitError, match=r"(?s)BAAI/Emu3.5-Image needs.*model=\"u0-4b\" .*quantize=\"int8\""
     ):
         memory.refuse_early(ModelOptions(device="cpu"), "t2i")
-    with pytest.raises(DoesNotFitError, match=r"BAAI/Emu3\.5 needs"):
+    with pytest.raises(DoesNotFitError, match=r'(?s)BAAI/Emu3\.5 needs.*model="demo"'):
         memory.refuse_early(ModelOptions(device="cpu"), "ask")
     memory.refuse_early(ModelOptions(device="cpu", model=tiny), "t2i")
     card(32)

@@ -40,11 +40,13 @@ def test_the_list_has_each_models_size_tasks_and_options(capsys, free):
         ["t2i"],
         ["t2i"],
     )
-    assert small["fits"]["x2i"][0]["options"] == "--dtype bfloat16"
+    assert small["fits"]["x2i"][0]["options"] == "--quantize int8"
     assert all(0 < way["total"] <= 24 * GIB for way in small["fits"]["x2i"])
 
 
-@pytest.mark.parametrize(("gib", "verdict"), [(2, "does not fit"), (500, "fits as it is")])
+@pytest.mark.parametrize(
+    ("gib", "verdict"), [(2, "does not fit"), (500, "fits with --quantize int8")]
+)
 def test_the_list_is_judged_for_this_machine(capsys, free, gib, verdict):
     free(gib)
     lines = succeeds(capsys, "models", "--device", "cpu").out.splitlines()
@@ -58,7 +60,7 @@ def test_a_refusal_offers_a_command_that_passes_the_same_check(capsys, free, mon
     prompt = "the cat's --model $HOME"
     command = offered(capsys, "generate", prompt, "--dtype=float32", "--seed", "3")
     assert command[:5] == ["emu-gen", "generate", prompt, "--seed", "3"]
-    assert command[-4:] == ["--model", "u0-4b", "--dtype", "bfloat16"]
+    assert " ".join(command[5:]) == "--model u0-4b --device cpu --dtype none --quantize int8"
     assert "--dtype=float32" not in command
 
     def inspect(*_, **__):

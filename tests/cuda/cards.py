@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 CONTEXT_MIB = 600  # taken by CUDA itself, before the first tensor
+DESKTOP_GIB = 0.8
 
 
 class Card(NamedTuple):
@@ -18,6 +19,7 @@ CARDS = {
     24: Card(89, 24_080),
     16: Card(89, 15_900),
     15: Card(75, 14_900),  # a T4
+    12: Card(89, 11_900),
     8: Card(89, 7_800),
 }
 
@@ -37,8 +39,9 @@ class Case(NamedTuple):
     fits: bool = True
     quick: bool = False  # runs without FULL=1
     brief: bool = False  # makes one picture and one edit, with no batch and no server
-    commands: bool = False  # also runs `generate` and `edit`, each of which loads the model again
+    commands: bool = False  # also runs `generate` and `edit` with no model, on what `use` saved
     lag: int | None = None
+    chosen: bool = False  # has a desktop on the card, and is what `emu-gen use` then chooses
 
     @property
     def has_graphs(self):
@@ -50,13 +53,15 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("u0-4b", 8, "--quantize int4", quick=True, commands=True),
+    Case("u0-4b", 8, "--quantize int4", quick=True, commands=True, chosen=True),
     Case("u0-4b", 8, "--quantize int4", quick=True, brief=True, lag=4),
     Case("u0-4b", 15, quick=True, brief=True),
     Case("u0-4b", 15, "--quantize int4", brief=True),
     Case("u0-4b", 24, "--quantize int4 --max-autotune", brief=True),
-    Case("u0-flash", 24, "--quantize int4", edits=False, quick=True),
-    Case("u0-4b", 16, quick=True),
+    Case("u0-flash", 24, "--quantize int4", edits=False),
+    Case("u0-flash", 24, "--quantize int4 --kv-cache int8", quick=True, chosen=True),
+    Case("u0-4b", 12, "--quantize int8", quick=True, brief=True, chosen=True),
+    Case("u0-4b", 16, quick=True, chosen=True),
     Case("u0-flash", 80, quick=True),
     Case("u0-flash", 48, "--quantize fp8"),
     Case("emu3.5", 16, "--quantize int4 --kv-cache int8", fits=False, quick=True),

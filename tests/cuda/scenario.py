@@ -14,17 +14,20 @@ from contextlib import redirect_stdout
 from dataclasses import replace
 from pathlib import Path
 
+import pytest
 import torch
 from matplotlib.cbook import get_sample_data
 from PIL import Image, ImageOps
 
 from emu_gen import ModelOptions, Pipeline, Request
+from emu_gen.cli import saved
 from emu_gen.cli.main import main
 from emu_gen.pipeline import Failed, Picture
 from tests.cuda import null_gpu, probes
-from tests.cuda.cards import CARDS, CASES
+from tests.cuda.cards import CARDS, CASES, DESKTOP_GIB
 from tests.cuda.probes import GIB
 from tests.cuda.server_load import serve_mixed_load
+from tests.machines import pretend_host
 from vq_decoder import compiling
 
 PICTURE = Request("A red fox asleep in the snow", size=(1024, 1024), seed=0)
@@ -45,6 +48,14 @@ def check(flags):
     with redirect_stdout(io.StringIO()) as output:
         main(["check", "--json", "--size", "1024x1024", *flags])
     return json.loads(output.getvalue())
+
+
+def use(*arguments):
+    """What `emu-gen use` saves, on a host that has the disk and the memory for any model."""
+    with pytest.MonkeyPatch.context() as monkeypatch, redirect_stdout(io.StringIO()):
+        pretend_host(monkeypatch)
+        assert main(["use", *arguments]) == 0
+    return saved.as_arguments(saved.read())
 
 
 def run_stage(pipeline, activity, *batches):
@@ -115,6 +126,8 @@ def run(case, folder, scratch):
     offload = "--offload" if picture["placement"]["offload"] else "--no-offload"
     edit = check([*flags, *lag, offload, "--image", str(photo)])
     report = {"check": {"picture": picture, "edit": edit}}
+    if case.chosen:  # The folder stands in for the download.
+        report["chosen"] = [use(), use(str(folder)).replace(str(folder), case.model)]
     if not case.fits:
         report["exit_code"] = main(["generate", "a fox", "-o", str(scratch / "fox.png"), *flags])
         return report | {"peak": probes.peak_since_last_call()}
@@ -139,8 +152,7 @@ def run(case, folder, scratch):
     if case.commands:
         commands = ["generate", PICTURE.prompt], ["edit", "Add a red hat", "--image", str(photo)]
         report["commands"] = {
-            words[0]: run_command([*words, *flags], scratch / f"{words[0]}.png")
-            for words in commands
+            words[0]: run_command(words, scratch / f"{words[0]}.png") for words in commands
         }
     if null_gpu.is_active():
         report["spilling"] = null_gpu.spilling_kernels()
@@ -158,5 +170,7 @@ if __name__ == "__main__":
         compiling._AUTOTUNE.clear()  # Inductor's own would take long, to choose by made-up times
     probes.end_text_after(32)
     probes.cap_memory(CARDS[case.gigabytes])
+    probes.take_memory(DESKTOP_GIB * GIB * case.chosen)
+    os.environ[saved.FOLDER_VARIABLE] = str(path.parent)
     report = run(case, folder, path.parent)
     path.write_text(json.dumps(report | {"seconds": sum(os.times()[:4])}, indent=1))

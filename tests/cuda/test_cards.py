@@ -29,6 +29,11 @@ def test_every_picture_is_made_although_another_program_takes_memory(case, repor
     assert by_stage(report, "outcomes") == expected, report["log"]
 
 
+@for_cases(lambda case: case.chosen)
+def test_use_chooses_this_beside_a_desktop(case, report):
+    assert report["chosen"] == [f"{case.model} {case.options}".strip()] * 2
+
+
 @for_cases()
 def test_every_fast_path_is_in_use(case, report):
     expected = [SAMPLING, COMPILED] + [KERNEL, GRAPHS] * case.has_graphs
