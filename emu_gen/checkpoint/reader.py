@@ -18,6 +18,7 @@ from emu_gen.checkpoint import layout
 from emu_gen.checkpoint.headers import StoredTensor
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import CheckpointError
+from emu_gen.io.files import file_id
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.lowbit.formats import group_size
 from emu_gen.model.parallel import SPLIT_BY_INPUTS, shard_config
@@ -104,6 +105,7 @@ class TensorReader(Share):
         super().__init__(checkpoint.config, rank, ranks)
         self._checkpoint, self._hook, self._dtype = checkpoint, hook, dtype
         self._folder, self._entries = checkpoint.fetch(), checkpoint.entries
+        self._check_unchanged = watch_shards(checkpoint)
 
     def __iter__(self) -> Iterator[tuple[str, dict[str, Tensor]]]:
         """All of them. Only one is read ahead of the caller."""
@@ -113,9 +115,12 @@ class TensorReader(Share):
         """Its "weight", and its scales where it is stored quantised."""
         linear = layout.linear_name(name, self.recipes[name].shape)
         if self._checkpoint.scheme is None or linear is None:
-            return {"weight": self._read_values(name)}
-        parts = [part for part in self._entries if part.startswith(f"{linear}.")]
-        return {part.rpartition(".")[2]: self._read_quantised(name, part) for part in parts}
+            read = {"weight": self._read_values(name)}
+        else:
+            parts = [part for part in self._entries if part.startswith(f"{linear}.")]
+            read = {part.rpartition(".")[2]: self._read_quantised(name, part) for part in parts}
+        self._check_unchanged()
+        return read
 
     def _read_values(self, name: str) -> Tensor:
         converted, pieces = self._checkpoint.is_converted, self.recipes[name].pieces
@@ -158,6 +163,21 @@ class TensorReader(Share):
         group, own_group = (group_size(one[name].shape[1]) for one in (self.recipes, self._own))
         repeated = scales.repeat_interleave(group // own_group, dim=1)
         return repeated.chunk(self._ranks, dim=1)[self._rank]
+
+
+def watch_shards(checkpoint: Checkpoint) -> Callable[[], None]:
+    """Returns a check to make after each read. Reading takes minutes, and a training run that
+    saves in that time would otherwise give a mixture of two steps."""
+    folder = checkpoint.fetch()
+    paths = [folder / shard for shard in checkpoint.shards]
+    before = list(map(file_id, paths))
+
+    def check() -> None:
+        if list(map(file_id, paths)) != before:
+            where = checkpoint.source.where()
+            raise CheckpointError(f"{where} was replaced while it was being read. Try again.")
+
+    return check
 
 
 def is_split_by_inputs(name: str) -> bool:

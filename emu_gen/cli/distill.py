@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     given = arguments.gather(args)
     options = DistillOptions(**{name: given[name] for name in DISTILL_OPTIONS if name in given})
-    if options.lag is None:
+    if options.lag is None and not given.get("lora"):
         raise OptionError("lag", "is required. `emu-gen bench --only lags` helps to choose one.")
     model, folder = train.read_base_and_output(given)
     prompts = arguments.read(given, "file", values.named_path)

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from emu_gen.cli import arguments
 from emu_gen.errors import EmuError, InputError, OptionError
 from emu_gen.io import values
-from emu_gen.io.terminal import json_line, print_error, printable, shell_words
+from emu_gen.io.terminal import json_line, print_error, printable
 from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 from emu_gen.tasks import INTERLEAVED
@@ -39,7 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a folder of captioned pictures or of stories, or a metadata.jsonl or .csv",
     )
     parser.add_argument(
-        "-o", "--output", metavar="DIR", help="becomes the adapter, or with --full the model"
+        "-o",
+        "--output",
+        metavar="DIR",
+        help="becomes the adapter, or with --full the model. DIR/best is its best step",
     )
     data = parser.add_argument_group("data")
     data.add_argument("--prompt", metavar="TEXT", help="the caption of pictures that have none")
@@ -67,6 +70,12 @@ def add_base_arguments(parser: argparse.ArgumentParser, *more: str) -> None:
     arguments.add_model_arguments(parser, model)
     parser.add_argument(
         "--quantize", metavar="int4", help="keep the base weights in 4 bits (QLoRA, with NF4)"
+    )
+    parser.add_argument(
+        "--lora",
+        action="append",
+        metavar="ADAPTER[:SCALE]",
+        help="go on from this adapter, with its rank and the examples that it held out",
     )
     arguments.add_common_arguments(parser)
 
@@ -116,21 +125,22 @@ def run_plan(
             processes.gather(None)
             return error.exit_code
     if processes.is_first:
-        if outcome.was_finished:
-            log.info("%s holds the finished result of this command.", folder)
-        elif outcome.plan.sample_paths:
-            _make_samples(outcome.plan)
-        report = _report(outcome, folder, time.perf_counter() - began)
-        print(json_line(report) if as_json else printable(_describe(report)))
+        try:
+            if outcome.was_finished:
+                log.info("%s holds the finished result of this command.", folder)
+            elif outcome.plan.sample_paths:
+                _make_samples(outcome)
+        finally:  # The result is saved, also if the samples are interrupted.
+            report = _report(outcome, folder, time.perf_counter() - began)
+            print(json_line(report) if as_json else printable(_describe(report, outcome)))
     return 0
 
 
-def _make_samples(plan: "RunPlan") -> None:
+def _make_samples(outcome: "Outcome") -> None:
     """The result is saved by now, so a failure here is only a note."""
-    log.info("The result is saved. Making samples in %s.", plan.sample_paths[0].parent)
-    training, held_out = plan.split()
+    log.info("The result is saved. Making samples in %s.", outcome.plan.sample_paths[0].parent)
     try:
-        plan.make_samples(held_out + training)
+        outcome.sampler.make_samples()
     except EmuError as error:
         log.warning(Message("No sample pictures were made: ", error.message))
 
@@ -166,9 +176,13 @@ def _columns(given: Any) -> dict[str, list[str]]:
 
 
 def _report(outcome: "Outcome", folder: Path, seconds: float) -> dict[str, Any]:
-    plan, (training, held) = outcome.plan, outcome.plan.split()
+    from emu_gen.training.samples import sheet_path
+
+    plan, (training, held, _) = outcome.plan, outcome.plan.split
     history, recent = outcome.history, outcome.history.losses[-10:]
-    held_out = None
+    held_out = best = None
+    if found := outcome.results.best:
+        best = {"step": found.step, "loss": found.loss, "path": found.path and str(found.path)}
     if history.evaluations:
         before, after = history.evaluations[0], history.evaluations[-1]
         held_out = {
@@ -186,15 +200,16 @@ def _report(outcome: "Outcome", folder: Path, seconds: float) -> dict[str, Any]:
         "examples": len(training),
         "loss": sum(recent) / len(recent),
         "held_out": held_out,
+        "best": best,
         "samples": [str(path) for path in plan.sample_paths if path.is_file()],
+        "sheet": str(sheet) if (sheet := sheet_path(folder)).is_file() else None,
         "seconds": round(seconds, 3),
     }
 
 
-def _describe(report: Mapping[str, Any]) -> str:
+def _describe(report: Mapping[str, Any], outcome: "Outcome") -> str:
     measure = f"KL from raster order at lag {report['lag']}" if report["lag"] else "loss"
     loss = f"After step {report['steps']:,}: {measure} {report['loss']:.4f}"
     if held_out := report["held_out"]:
         loss += f", held out {held_out['loss']:.4f} ({held_out['loss_before']:.4f} at the start)"
-    flags = ["--model", report["model"], "--lora"] if not report["full"] else ["--model"]
-    return f"{loss}.\nUse it with {shell_words(*flags, report['path'])}"
+    return f"{loss}.\n{outcome.results.advice()}"

@@ -41,7 +41,7 @@ def split(count: int, held_out: int, seed: int) -> tuple[list[int], list[int]]:
 
 
 def batch_for_step(
-    examples: Sequence[EncodedExample], step: int, size: int, unconditional: float, seed: int
+    examples: Sequence[EncodedExample], step: int, size: int, unconditional: float, seed: int | str
 ) -> list[TokenSequence]:
     """Each epoch has every example once, in a new order."""
     batch = []

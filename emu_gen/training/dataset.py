@@ -38,6 +38,7 @@ T = TypeVar("T")
 
 class _Checked(NamedTuple):
     digest: str = ""  # of the example's texts and of its pictures' files
+    pictures: str = ""  # the digest of those files alone
     length: int = 0
     faults: tuple[str, ...] = ()
 
@@ -52,7 +53,8 @@ class Dataset:
     ) -> None:
         self.examples = examples
         self._checkpoint, self._area, self._processes = checkpoint, area, processes
-        self.digest, self.longest = "", 0  # both are set by `check`
+        self.digest, self.longest = "", 0  # these are set by `check`
+        self.picture_digests: list[str] = []  # one for each example
 
     def check(self, path: Path, faults: Sequence[str]) -> None:
         """Decodes every picture. Raises one error for all that is wrong, `faults` included."""
@@ -69,6 +71,7 @@ class Dataset:
 
         processes.together(report)
         self.digest = hashlib.sha256("".join(one.digest for one in checked).encode()).hexdigest()
+        self.picture_digests = [one.pictures for one in checked]
         self.longest = max(one.length for one in checked)
 
     def _check_same_everywhere(self, listing: dict[str, list], faults: Sequence[str]) -> None:
@@ -100,9 +103,11 @@ class Dataset:
         answer = [None if isinstance(part, PictureFile) else part for part in example.answer]
         texts = example.task, example.prompt, len(example.references), answer, example.is_complete
         digest, grids, faults = hashlib.sha256(ascii(texts + example.alternatives).encode()), [], []
+        pictures = hashlib.sha256()
         for picture in example.pictures:
             try:
-                digest.update(picture.read())
+                digest.update(content := picture.read())
+                pictures.update(content)
                 grids.append(self._prepare(picture.open(), self.area_of(example.task), None).grid)
             except InputError as error:
                 faults.append(error.message.render(as_flag))
@@ -110,7 +115,7 @@ class Dataset:
             length = sequences.checked_length(self._checkpoint, example, grids)
         except InputError as error:
             return _Checked(faults=(*faults, f"{example.name}: {error.message.render(as_flag)}"))
-        return _Checked(digest.hexdigest(), length, tuple(faults))
+        return _Checked(digest.hexdigest(), pictures.hexdigest(), length, tuple(faults))
 
     def encode(self, placement: Placement) -> list[EncodedExample]:
         def encode_share(own: Sequence[Example]) -> list[EncodedExample]:

@@ -13,16 +13,15 @@ from emu_gen.calibration.prompts import read_prompts
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.demo.score import practice_edits
 from emu_gen.errors import OptionError
-from emu_gen.io.files import write_whole
 from emu_gen.media.metadata import save_picture
-from emu_gen.options import Lora, ModelOptions
+from emu_gen.options import ModelOptions
+from emu_gen.pipeline.events import Result
 from emu_gen.request import Request
-from emu_gen.training import samples
-from emu_gen.training.data import SAMPLES_MARK
+from emu_gen.training import samples, starting
 from emu_gen.training.options import DistillOptions, Hyperparameters, resolve
 from emu_gen.training.own_pictures import OwnPicture, sample_pictures
 from emu_gen.training.processes import Processes
-from emu_gen.training.run import RunPlan, inspect_base, place_base
+from emu_gen.training.run import Draw, RunPlan, inspect_base, place_base
 
 SHEET_FILE = "lag.png"
 
@@ -37,10 +36,13 @@ def plan_distilling(
 ) -> RunPlan:
     placement = processes.together(lambda: place_base(model, options, processes))
     checkpoint = processes.together(lambda: inspect_base(model, ["t2i"]))
+    options = processes.together(lambda: starting.adopt(options, checkpoint))
     requests = processes.together(lambda: _requests(prompts, rows, checkpoint))
     own, count = checkpoint.settings.training, len(requests) if prompts else 0
     h = processes.together(lambda: resolve(options, own, count, processes.size))
     pictures = processes.together(lambda: _choose(checkpoint, requests, h))
+    digests = [one.digest for one in pictures]
+    split = processes.together(lambda: starting.split(digests, checkpoint, options, h))
     paths = [samples.folder_for(folder) / SHEET_FILE] if h.samples else []
     inputs = [one for r in requests for one in (*r.images, r.mask) if isinstance(one, Path)]
     processes.on_first(lambda: samples.check_paths(paths, inputs))
@@ -52,14 +54,16 @@ def plan_distilling(
         hyperparameters=h,
         names=[one.request.prompt for one in pictures],
         tasks=[one.request.task for one in pictures],
+        split=split,
         longest=max(one.tokens for one in pictures),
-        identity={"data": hashlib.sha256("".join(p.digest for p in pictures).encode()).hexdigest()},
-        encode=partial(sample_pictures, base, pictures, processes),
+        identity={"data": hashlib.sha256("".join(digests).encode()).hexdigest()},
+        encode=partial(sample_pictures, replace(base, lora=None), pictures, processes),
         own_settings={"defaults": {"lag": h.lag}},
         sample_paths=paths,
-        make_samples=lambda order: _make_sheet(
-            base, [pictures[index] for index in order[: h.samples]], h, folder
-        ),
+        sample_requests=lambda order: [
+            replace(pictures[at].request, lag=h.lag, window=None) for at in order[: h.samples]
+        ],
+        save_samples=lambda *drawn: _compare(paths[0], *drawn),
     )
 
 
@@ -88,19 +92,12 @@ def _choose(
     return [one.variant(index, h.seed) for index, one in enumerate(chosen)]
 
 
-def _make_sheet(
-    base: ModelOptions, pictures: Sequence[OwnPicture], h: Hyperparameters, folder: Path
-) -> None:
+def _compare(path: Path, lagged: Sequence[Request], adapted: Sequence[Result], draw: Draw) -> None:
     """A column for each seed: in raster order, with the lag, and with the adapter too."""
-    raster, adapter = [one.request for one in pictures], (Lora(str(folder.absolute())),)
-    lagged = [replace(request, lag=h.lag, window=None) for request in raster]
-    with samples.load_pipeline(base, raster) as pipeline:
-        results = {
-            "Raster order": pipeline.generate_all(raster),
-            f"Lag {h.lag}": pipeline.generate_all(lagged),
-        }
-    with samples.load_pipeline(replace(base, lora=adapter), lagged) as pipeline:
-        results[f"Lag {h.lag} with the adapter"] = pipeline.generate_all(lagged)
+    results = {
+        "Raster order": draw([replace(request, lag="off") for request in lagged]),
+        f"Lag {lagged[0].lag}": draw(lagged),
+        f"Lag {lagged[0].lag} with the adapter": adapted,
+    }
     rows = {label: [one.images[0] for one in row] for label, row in results.items()}
-    write_whole(samples.folder_for(folder) / SAMPLES_MARK, b"")
-    save_picture(samples.sheet(rows), samples.folder_for(folder) / SHEET_FILE)
+    save_picture(samples.sheet(rows), path)

@@ -19,6 +19,14 @@ class History:
     losses: list[float] = field(default_factory=list)  # one for each step that is done
     evaluations: list[Evaluation] = field(default_factory=list)
 
+    @property
+    def step(self) -> int:
+        """How many are done."""
+        return len(self.losses)
+
+    def held_out_loss_at(self, step: int) -> float | None:
+        return next((one.loss for one in self.evaluations if one.step == step), None)
+
 
 def plot(history: History, path: Path) -> None:
     from matplotlib.figure import Figure

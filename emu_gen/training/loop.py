@@ -3,6 +3,7 @@
 import logging
 import math
 import signal
+from collections.abc import Sequence
 
 import torch
 
@@ -14,6 +15,8 @@ from emu_gen.training.network import Network
 from emu_gen.training.objective import Objective
 from emu_gen.training.options import Hyperparameters
 from emu_gen.training.processes import Processes, whole
+from emu_gen.training.results import Results
+from emu_gen.training.sampler import Sampler
 from emu_gen.training.state import RunState
 
 log = logging.getLogger("emu_gen")
@@ -22,6 +25,10 @@ PLOT_FILE = "loss.png"
 _EVALUATIONS = 10
 _WARM_UP = 0.05  # of the steps
 _MAX_GRADIENT_NORM = 1.0
+
+
+class NotFiniteError(EmuError):
+    """Every process raises it, before the weights in question are saved."""
 
 
 class Trainer:
@@ -40,23 +47,32 @@ class Trainer:
             (loss * processes.size).backward()  # FSDP averages over the processes
             total += loss.detach()
         norm = whole(torch.nn.utils.clip_grad_norm_(self._parameters, _MAX_GRADIENT_NORM))
-        if not math.isfinite(norm):
-            processes.agreed_error = EmuError(
-                "the gradient is no longer finite. Train again with a lower --learning-rate."
-            )
-            raise processes.agreed_error
+        [step_loss] = processes.sum([total.item()])
+        self._check_finite(step, step_loss, float(norm))
         self.optimiser.param_groups[0]["lr"] = learning_rate
         self.optimiser.step()
         self.optimiser.zero_grad()
-        return processes.sum([total.item()])[0]
+        return step_loss
 
     @torch.no_grad()
     def evaluate(self, history: History) -> None:
         """Adds the held-out loss to `history`."""
         if losses := self._objective.evaluate(self.network):
-            history.evaluations.append(Evaluation(len(history.losses), *losses))
+            self._check_finite(history.step, *losses)
+            history.evaluations.append(Evaluation(history.step, *losses))
             if self._processes.size > 1:  # FSDP leaves the head gathered for a backward pass
                 self.network.reshard()  # type: ignore[operator]
+
+    def _check_finite(self, done: int, *numbers: float) -> None:
+        if not all(map(math.isfinite, numbers)):
+            self._processes.agreed_error = NotFiniteError(
+                f"the loss or its gradient is no longer finite after step {done:,}. Train again "
+                "with a lower --learning-rate."
+                if done
+                else "the loss or its gradient is not finite before any training, so the weights "
+                "of the model or of --lora are at fault."
+            )
+            raise self._processes.agreed_error
 
 
 def learning_rate_at(step: int, steps: int, peak: float) -> float:
@@ -65,35 +81,68 @@ def learning_rate_at(step: int, steps: int, peak: float) -> float:
     return peak * min(rising, 0.55 + 0.45 * math.cos(math.pi * step / steps))
 
 
-def run_steps(trainer: Trainer, h: Hyperparameters, state: RunState, processes: Processes) -> None:
+def run_steps(
+    trainer: Trainer,
+    h: Hyperparameters,
+    state: RunState,
+    results: Results,
+    sampler: Sampler,
+    processes: Processes,
+) -> None:
     """Goes on from `state`. On SIGTERM or Ctrl-C it saves, and then the signal takes its course."""
-    history = state.history
-    if done := len(history.losses):
-        state.restore(trainer.network, trainer.optimiser)
-        log.info("Resuming after step %d of %d.", done, h.steps)
+    history, network, interval = state.history, trainer.network, math.ceil(h.steps / _EVALUATIONS)
+    if saved := history.step:
+        state.restore(network, trainer.optimiser)
+        log.info("Resuming after step %d of %d.", saved, h.steps)
+        results.write_last(network)
     else:
         trainer.evaluate(history)
+
+    def save() -> None:
+        nonlocal saved
+        if history.step > saved:
+            state.save(network, trainer.optimiser)
+            results.write_last(network)
+            processes.on_first(lambda: plot(history, state.output / PLOT_FILE))
+        saved = history.step
+
+    def is_stopping(signals: Sequence[int]) -> bool:
+        return processes.sum([len(signals)])[0] > 0
+
     hidden = not processes.is_first
-    bar = ProgressBar(desc="Training", initial=done, total=h.steps, unit="step", disable=hidden)
+    bar = ProgressBar(desc="Training", initial=saved, total=h.steps, unit="step", disable=hidden)
     with deferring_interrupts() as signals, bar:
-        for step in range(done, h.steps):
-            rate = learning_rate_at(step, h.steps, h.learning_rate)
-            history.losses.append(trainer.step(step, rate))
-            done = step + 1
-            if done == h.steps or done % math.ceil(h.steps / _EVALUATIONS) == 0:
+        for step in range(saved, h.steps):
+            if step % interval == 0 and processes.on_first(sampler.is_due):
+                bar.set_postfix_str("drawing samples")
+                if step:
+                    results.write_last(network)
+                processes.on_first(lambda: sampler.add_to_sheet(network, signals))
+                if is_stopping(signals):
+                    break
+            history.losses.append(
+                trainer.step(step, learning_rate_at(step, h.steps, h.learning_rate))
+            )
+            if history.step == h.steps or history.step % interval == 0:
                 trainer.evaluate(history)
+                results.write_if_best(network)
             bar.set_postfix_str(_summary(history), refresh=False)
             bar.update()
-            is_stopping = processes.sum([len(signals)])[0] > 0
-            if is_stopping or done % h.save_every == 0:
-                state.save(trainer.network, trainer.optimiser)
-                processes.on_first(lambda: plot(history, state.output / PLOT_FILE))
-            if is_stopping:
-                log.warning("Saved step %d of %d. The same command resumes.", done, h.steps)
-                signals.append(signal.SIGTERM)  # where only another process had the signal
+            if history.step % h.save_every == 0:
+                save()
+            if is_stopping(signals):
                 break
-    if done < h.steps:  # the signal was ignored, but the run is not finished
+        if is_stopping(signals):
+            save()
+            bar.close()
+            if saved:
+                stopped = f"Saved step {saved} of {h.steps}. The same command resumes."
+                log.warning("%s %s", stopped, results.advice())
+            signals.append(signal.SIGTERM)  # where only another process had the signal
+    if history.step < h.steps:  # the signal was ignored, but the run is not finished
         raise KeyboardInterrupt
+    results.write_last(network)
+    processes.on_first(lambda: plot(history, state.output / PLOT_FILE))
 
 
 def _summary(history: History) -> str:

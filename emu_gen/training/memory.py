@@ -4,7 +4,10 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+
 from emu_gen.checkpoint.footprint import start_bytes
+from emu_gen.checkpoint.layout import released_tensors
 from emu_gen.checkpoint.memory import available
 from emu_gen.checkpoint.remedies import Changes, cumulative, first_that_fits
 from emu_gen.checkpoint.source import size_text
@@ -13,7 +16,7 @@ from emu_gen.messages import Message, Option
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.devices import KINDS, device_name
 from emu_gen.training.loss import CHUNK_ROWS
-from emu_gen.training.network import NetworkSpec
+from emu_gen.training.network import NetworkSpec, Targets
 from emu_gen.training.options import DEFAULT_RANK
 from emu_gen.training.processes import Processes
 
@@ -34,7 +37,10 @@ class StepMemory(NamedTuple):
         return sum(self)
 
 
-def adapter_parameters(c: ModelConfig, rank: int) -> int:
+def adapter_parameters(c: ModelConfig, rank: int, targets: Targets | None = None) -> int:
+    if targets is not None:
+        shapes = released_tensors(c)
+        return sum(one.rank * sum(shapes[f"{name}.weight"][0]) for name, one in targets.items())
     queries, keys = c.heads * c.head_size, c.kv_heads * c.head_size
     return c.layers * rank * (7 * c.width + 2 * queries + 2 * keys + 3 * c.feed_forward)
 
@@ -46,7 +52,7 @@ def estimate(spec: NetworkSpec, tokens: int, processes: int) -> StepMemory:
     if spec.rank is None:
         trained, frozen = c.layers * layer + 2 * table, 0.0
     else:
-        trained = adapter_parameters(c, spec.rank)
+        trained = adapter_parameters(c, spec.rank, spec.targets)
         body = c.layers * layer * (_NF4_BYTES if spec.is_4bit else item / processes)
         frozen = body + 2 * table * item / processes
     attention = (c.heads + c.kv_heads) * c.head_size
@@ -73,10 +79,13 @@ def estimate(spec: NetworkSpec, tokens: int, processes: int) -> StepMemory:
     )
 
 
+def share(device: torch.device, processes: Processes) -> int:
+    """The bytes that this process can still use."""
+    return available(device) // (1 if KINDS[device.type].own_memory else processes.local_size)
+
+
 def check_fits(spec: NetworkSpec, tokens: int, processes: Processes) -> None:
-    need, room = estimate(spec, tokens, processes.size), available(spec.device)
-    if not KINDS[spec.device.type].own_memory:
-        room //= processes.local_size
+    need, room = estimate(spec, tokens, processes.size), share(spec.device, processes)
     each = f" for each of {processes.size} processes" if processes.size > 1 else ""
     summary = (
         f"needs about {size_text(need.total)}{each} (weights {size_text(need.weights)}, optimiser "

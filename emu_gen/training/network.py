@@ -4,12 +4,13 @@ Those libraries take seconds to import, so that waits until the data has been ch
 """
 
 import math
+import statistics
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,6 +30,14 @@ if TYPE_CHECKING:
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
+class Target(NamedTuple):
+    rank: int
+    alpha: float  # which scales the update by alpha / rank
+
+
+Targets = Mapping[str, Target]  # by the name of the module
+
+
 @dataclass(frozen=True)
 class NetworkSpec:
     config: ModelConfig
@@ -38,16 +47,23 @@ class NetworkSpec:
     is_4bit: bool = False
     gradient_checkpointing: bool = True
     is_distilled: bool = False  # by `Network.divergence`
+    targets: Targets | None = None  # of an adapter to go on from. None: a new one, on all seven
 
 
-def lora_config(rank: int, base_model: str | None = None) -> "LoraConfig":
+def lora_config(spec: NetworkSpec, base_model: str | None = None) -> "LoraConfig":
     import_bitsandbytes()
     from peft import LoraConfig
 
+    assert spec.rank is not None
+    targets = spec.targets or dict.fromkeys(PROJECTIONS, Target(spec.rank, 2 * spec.rank))
+    usual, kinds = statistics.mode(targets.values()), {name.split(".")[-1] for name in targets}
+    is_in_every_layer = len(targets) == len(kinds) * spec.config.layers
     return LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=list(PROJECTIONS),
+        r=usual.rank,
+        lora_alpha=usual.alpha,
+        rank_pattern={name: one.rank for name, one in targets.items() if one != usual},
+        alpha_pattern={name: one.alpha for name, one in targets.items() if one != usual},
+        target_modules=list(kinds if is_in_every_layer else targets),
         task_type="CAUSAL_LM",
         base_model_name_or_path=base_model,
     )
@@ -110,7 +126,7 @@ class Network(nn.Module):
 def build_network(
     spec: NetworkSpec, read: Callable[[str], Tensor], seed: int, mesh: DeviceMesh | None = None
 ) -> Network:
-    """`read` returns a released tensor by its name.
+    """`read` returns a released tensor by its name, and with `spec.targets` the adapter's too.
 
     Each layer is loaded and sharded before the next, so no process ever holds the whole model.
     """
@@ -146,7 +162,7 @@ def _empty_network(spec: NetworkSpec) -> Network:
         for layer in qwen.model.layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
     if spec.rank is not None:
-        inject_adapter_in_model(lora_config(spec.rank), qwen, low_cpu_mem_usage=True)
+        inject_adapter_in_model(lora_config(spec), qwen, low_cpu_mem_usage=True)
     return Network(qwen, spec)
 
 
@@ -169,7 +185,8 @@ def _fill(
     for name, empty in list(unit.named_parameters(prefix)):
         owner = network.get_submodule(name.removesuffix(".weight"))
         if ".lora_" in name:
-            owner.weight = nn.Parameter(_initial(name, empty.shape, seed).to(spec.device))
+            first = read(name) if spec.targets else _initial(name, empty.shape, seed)
+            owner.weight = nn.Parameter(first.to(spec.device))
             continue
         stored = read(name.replace(".base_layer", ""))
         if _is_packed(empty):

@@ -30,10 +30,13 @@ class NextToken:
     held_out: Sequence[EncodedExample]
     hyperparameters: Hyperparameters
     processes: Processes
+    order: int | str  # the seed of the batches
 
     def losses(self, network: Network, step: int) -> Iterator[Tensor]:
         h, processes = self.hyperparameters, self.processes
-        batch = batches.batch_for_step(self.training, step, h.batch_size, h.unconditional, h.seed)
+        batch = batches.batch_for_step(
+            self.training, step, h.batch_size, h.unconditional, self.order
+        )
         tokens = sum(len(one.answer) for one in batch)
         for some in batches.micro_batches(batch, processes.rank, processes.size):
             yield network(*batches.collate(some, network.spec.device))[0] / tokens
@@ -58,10 +61,13 @@ class Divergence:
     held_out: Sequence[EncodedExample]
     hyperparameters: Hyperparameters
     processes: Processes
+    order: int | str  # the seed of the batches
 
     def losses(self, network: Network, step: int) -> Iterator[Tensor]:
         h = self.hyperparameters
-        batch = batches.batch_for_step(self.training, step, h.batch_size, h.unconditional, h.seed)
+        batch = batches.batch_for_step(
+            self.training, step, h.batch_size, h.unconditional, self.order
+        )
         return self._shares(network, batch)
 
     def evaluate(self, network: Network) -> tuple[float, float] | None:

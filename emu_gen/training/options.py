@@ -61,10 +61,12 @@ class TrainOptions:
         values.switch, None, "compute activations twice to save memory (default: yes)"
     )
     save_every: int | None = option(
-        values.whole(1), "N", "steps between checkpoints (default: 50, and 250 with --full)"
+        values.whole(1), "N", "steps between saves (default: 50, and 250 with --full)"
     )
     samples: int | None = option(
-        values.whole(0, 64), "N", "pictures to make with the result, in DIR-samples (default: 4)"
+        values.whole(0, 64),
+        "N",
+        "pictures to make at each evaluation and at the end, in DIR-samples (default: 4)",
     )
 
     def __post_init__(self) -> None:

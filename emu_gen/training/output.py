@@ -1,8 +1,9 @@
-"""Writes the result of a run. Its config comes last, so that an unfinished folder loads nowhere."""
+"""Writes the network as an adapter or as a model, whole or not at all."""
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,20 +17,55 @@ from emu_gen.checkpoint.headers import INDEX
 from emu_gen.checkpoint.identify import CONFIG_FILE
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import EmuError
-from emu_gen.io.files import write_whole, writing
+from emu_gen.io.files import rename, write_whole, writing
 from emu_gen.tasks import SINGLE_IMAGE
 from emu_gen.training.network import Network, lora_config
+from emu_gen.training.origin import ORIGIN_FILE, Origin
 from emu_gen.training.processes import Processes, whole
 
 Settings = Mapping[str, Any]  # what the run adds to the result's emu_gen.json
 
 
 def write(
-    network: Network, base: Checkpoint, own: Settings, folder: Path, processes: Processes
+    network: Network,
+    base: Checkpoint,
+    own: Settings,
+    origin: Origin,
+    folder: Path,
+    processes: Processes,
 ) -> None:
     """The network as it is now: an adapter, or a model if all its weights are trained."""
+    processes.on_first(lambda: _write_json(folder / ORIGIN_FILE, origin.as_json()))
     writer = _write_model if network.spec.rank is None else _write_adapter
     writer(network, base, own, folder, processes)
+
+
+@contextmanager
+def staged(staging: Path, folder: Path, processes: Processes) -> Iterator[Path]:
+    """What the block writes into `staging` then replaces the files of those names in `folder`."""
+    processes.on_first(lambda: shutil.rmtree(staging, ignore_errors=True))
+    try:
+        yield staging
+        processes.on_first(lambda: _move(staging, folder))
+    finally:
+        if processes.is_first:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _move(staging: Path, folder: Path) -> None:
+    """An adapter's config is the same at every step, so replacing its weights is one rename. A
+    model has several shards, so it has no config, and loads nowhere, until all are in place."""
+    with writing(folder):
+        if not folder.exists():
+            rename(staging, folder)
+            return
+        if (staging / CONFIG_FILE).exists():
+            (folder / CONFIG_FILE).unlink(missing_ok=True)
+        last = {CONFIG_FILE: 1, adapter_config.CONFIG_FILE: 1, ORIGIN_FILE: 2}
+        files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+        for name in sorted(files, key=lambda name: last.get(str(name), 0)):
+            (folder / name).parent.mkdir(exist_ok=True)
+            rename(staging / name, folder / name)
 
 
 def _write_adapter(
@@ -42,8 +78,7 @@ def _write_adapter(
     }
 
     def write_files() -> None:
-        assert network.spec.rank is not None
-        config = lora_config(network.spec.rank, base.name).to_dict()
+        config = lora_config(network.spec, base.name).to_dict()
         config |= {"inference_mode": True, "target_modules": sorted(config["target_modules"])}
         write_whole(folder / adapter_config.WEIGHTS_FILE, save(tensors, {"format": "pt"}))
         if own:

@@ -1,6 +1,5 @@
 """One run of `train` or `distill` from end to end: check everything, train, write the result."""
 
-import gc
 import logging
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -11,54 +10,64 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from emu_gen.checkpoint.adapter import Adapter
+from emu_gen.checkpoint.adapter_config import WEIGHTS_FILE
 from emu_gen.checkpoint.memory import cap
 from emu_gen.checkpoint.preflight import Checkpoint, inspect
-from emu_gen.checkpoint.reader import read_tensor
+from emu_gen.checkpoint.reader import read_tensor, watch_shards
 from emu_gen.errors import CheckpointError, OptionError, OutOfMemoryError
 from emu_gen.families.catalog import check_task
+from emu_gen.io.files import file_id
 from emu_gen.model.devices import check_more_than_generating
 from emu_gen.model.placement import Placement, place
 from emu_gen.options import ModelOptions
+from emu_gen.pipeline.events import Result
+from emu_gen.request import Request
 from emu_gen.tasks import INTERLEAVED
-from emu_gen.training import batches, digests, memory, output
+from emu_gen.training import batches, digests, memory, output, samples, starting
 from emu_gen.training.batches import EncodedExample
-from emu_gen.training.history import History, plot
-from emu_gen.training.loop import PLOT_FILE, Trainer, run_steps
+from emu_gen.training.history import History
+from emu_gen.training.loop import NotFiniteError, Trainer, run_steps
 from emu_gen.training.network import NetworkSpec, build_network
 from emu_gen.training.objective import Divergence, NextToken
 from emu_gen.training.options import Hyperparameters, TrainOptions
 from emu_gen.training.processes import Processes
+from emu_gen.training.results import Results
+from emu_gen.training.sampler import Sampler, release_memory
 from emu_gen.training.state import RunState
 from vq_decoder.memory import is_out_of_memory
 
 log = logging.getLogger("emu_gen")
+
+Draw = Callable[[Sequence[Request]], Sequence[Result]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunPlan:
     """All in which `train` and `distill` differ. Making one reads no weights."""
 
-    model: ModelOptions  # the base, with the default model filled in
+    model: ModelOptions  # with the default model filled in. `lora` is the adapter to start from
     checkpoint: Checkpoint
     placement: Placement
     hyperparameters: Hyperparameters
     names: Sequence[str]  # of the examples
     tasks: Sequence[str]  # of the examples
+    split: starting.Split
     longest: int  # in tokens
     identity: Mapping[str, Any]  # of the examples, as `RunState` compares it
     encode: Callable[[Mapping[str, str]], list[EncodedExample]]  # it gets `digests.of_base`
     own_settings: output.Settings
     sample_paths: Sequence[Path]
-    make_samples: Callable[[Sequence[int]], None]  # it gets the examples' indices, best first
-
-    def split(self) -> tuple[list[int], list[int]]:
-        h = self.hyperparameters
-        return batches.split(len(self.names), h.held_out, h.seed)
+    sample_requests: Callable[[Sequence[int]], list[Request]]  # it gets indices, best first
+    # It gets those requests, what the result drew for them, and a way to draw with the base alone.
+    save_samples: Callable[[Sequence[Request], Sequence[Result], Draw], None]
 
 
 class Outcome(NamedTuple):
     plan: RunPlan
     history: History
+    results: Results
+    sampler: Sampler
     was_finished: bool  # by an earlier run of the same command
 
 
@@ -68,6 +77,7 @@ def run(make_plan: Callable[[Processes], RunPlan], folder: Path, processes: Proc
     processes.on_first(state.check_output)
     plan = make_plan(processes)
     checkpoint, placement, h = plan.checkpoint, plan.placement, plan.hyperparameters
+    start = next(iter(checkpoint.adapters), None)
     spec = NetworkSpec(
         checkpoint.config,
         placement.device,
@@ -76,53 +86,85 @@ def run(make_plan: Callable[[Processes], RunPlan], folder: Path, processes: Proc
         is_4bit=placement.quantize is not None,
         gradient_checkpointing=h.gradient_checkpointing,
         is_distilled=h.lag is not None,
+        targets=starting.targets_of(start) if start else None,
     )
-    identity = {
+    identity: dict[str, Any] = {
         "weights": processes.together(lambda: digests.of_shard_starts(checkpoint)),
         **plan.identity,
         "quantize": placement.quantize,
         **h.defining(),
+        "lora": None,
     }
+    if start:
+        outputs = [one / WEIGHTS_FILE for one in (folder, state.best_folder)]
+        processes.on_first(lambda: _keep_apart(start, outputs))
+        record = processes.together(lambda: start.record)
+        identity |= {"lora": f"{record['digest']}:{start.scale}", "split": plan.split.held_out}
     tokens = _tokens_a_pass(plan.longest, h.batch_size, processes.size)
+    need = memory.estimate(spec, tokens, processes.size)
     with state.opened(identity):
+        results = Results(plan, state, processes)
+        sampler = Sampler(plan, folder, state.history, need, processes)
         if not (was_finished := state.is_finished):
+            if plan.split.held_out:
+                processes.on_first(state.check_best_folder)
             processes.together(lambda: memory.check_fits(spec, tokens, processes))
         processes.together(checkpoint.fetch)
         base = processes.on_first(lambda: digests.of_base(checkpoint))
         processes.on_first(lambda: state.extend_identity(base))
         if not was_finished:
-            log.info("Examples: %s. Held out: %d.", _describe(plan.tasks), h.held_out)
+            log.info("Examples: %s. Held out: %d.", _describe(plan.tasks), len(plan.split.held_out))
+            # Going on with the first run's seed would repeat that run's first batches.
+            order = f"{h.seed}/{identity['lora']}" if start else h.seed
             try:
-                _train(plan, base, spec, state, processes)
+                _train(plan, base, spec, order, state, results, sampler, processes)
+            except NotFiniteError:
+                if advice := results.advice_on_best():
+                    log.warning("%s", advice)
+                raise
             except (RuntimeError, MemoryError) as error:
                 if not is_out_of_memory(error):
                     raise
-                room = memory.estimate(spec, tokens, processes.size).total - 1
-                advice = memory.advice(spec, tokens, processes.size, room)
-                raise OutOfMemoryError("out of memory while training. ", advice) from None
+                remedy = memory.advice(spec, tokens, processes.size, need.total - 1)
+                raise OutOfMemoryError("out of memory while training. ", remedy) from None
             state.finish()
-    _release_memory()  # for the samples
-    return Outcome(plan, state.history, was_finished)
+    release_memory()  # for the samples
+    return Outcome(plan, state.history, results, sampler, was_finished)
+
+
+def _keep_apart(start: Adapter, outputs: Sequence[Path]) -> None:
+    if (own := file_id(start.source.folder / WEIGHTS_FILE)) and own in map(file_id, outputs):
+        raise OptionError(
+            "lora",
+            f"this run would write over {start.source.where()}. Give -o a new folder to go on "
+            "from it. To resume a stopped run, repeat its own command.",
+        )
 
 
 def _train(
-    plan: RunPlan, base: Mapping[str, str], spec: NetworkSpec, state: RunState, processes: Processes
+    plan: RunPlan,
+    base: Mapping[str, str],
+    spec: NetworkSpec,
+    order: int | str,
+    state: RunState,
+    results: Results,
+    sampler: Sampler,
+    processes: Processes,
 ) -> None:
     mesh, h = processes.mesh(spec.device), plan.hyperparameters
-    read = processes.together(lambda: _reader(plan.checkpoint))
     encoded = plan.encode(base)
-    _release_memory()
-    training, held_out = ([encoded[index] for index in part] for part in plan.split())
-    network = build_network(spec, read, h.seed, mesh)
-    objective = (Divergence if spec.is_distilled else NextToken)(training, held_out, h, processes)
-    run_steps(Trainer(network, objective, processes), h, state, processes)
-    output.write(network, plan.checkpoint, plan.own_settings, state.output, processes)
-    processes.on_first(lambda: plot(state.history, state.output / PLOT_FILE))
-
-
-def _release_memory() -> None:
-    gc.collect()  # hooks and compiled code form cycles
-    torch.cuda.empty_cache()
+    release_memory()
+    training, held_out = (
+        [encoded[index] for index in part] for part in (plan.split.training, plan.split.held_out)
+    )
+    network = build_network(
+        spec, processes.together(lambda: _reader(plan.checkpoint)), h.seed, mesh
+    )
+    kind = Divergence if spec.is_distilled else NextToken
+    trainer = Trainer(network, kind(training, held_out, h, processes, order), processes)
+    if state.history.step == 0:
+        processes.on_first(lambda: samples.clear_sheet(state.output))
+    run_steps(trainer, h, state, results, sampler, processes)
 
 
 def place_base(model: ModelOptions, options: TrainOptions, processes: Processes) -> Placement:
@@ -165,8 +207,15 @@ def inspect_base(model: ModelOptions, tasks: Sequence[str]) -> Checkpoint:
 
 
 def _reader(checkpoint: Checkpoint) -> Callable[[str], Tensor]:
-    folder = checkpoint.fetch()
-    return lambda name: read_tensor(folder, checkpoint.entries[name])
+    folder, check_unchanged = checkpoint.fetch(), watch_shards(checkpoint)
+    first = starting.first_weights(checkpoint.adapters[0]) if checkpoint.adapters else {}
+
+    def read(name: str) -> Tensor:
+        tensor = first[name] if name in first else read_tensor(folder, checkpoint.entries[name])
+        check_unchanged()
+        return tensor
+
+    return read
 
 
 def _tokens_a_pass(longest: int, batch_size: int, processes: int) -> int:

@@ -1,30 +1,36 @@
-"""A few pictures made with the result, from the prompts of the examples.
+"""Where the samples of a run lie: those of its result, and the sheet of its evaluations.
 
 They show the captions and the references, so they lie beside the result, which is to be shared.
 """
 
 import logging
 import os
+import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageOps
 
+from emu_gen.batch.sheet import Entry, render
 from emu_gen.errors import InputError
-from emu_gen.io.files import check_writable, refuse_overwriting, write_whole
+from emu_gen.io.files import check_writable, refuse_overwriting, write_whole, writing
 from emu_gen.media.metadata import save_picture
 from emu_gen.options import ModelOptions
 from emu_gen.pipeline import Pipeline
+from emu_gen.pipeline.events import Result
 from emu_gen.pipeline.sizing import size_up
 from emu_gen.request import Request
 from emu_gen.training.data import SAMPLES_MARK
 from emu_gen.training.examples import Example
+from emu_gen.training.history import History
 from emu_gen.training.options import Hyperparameters
 
 log = logging.getLogger("emu_gen")
 
 _GAP, _LABEL = 6, 26  # pixels
+_STEPS, _SHEET = "steps", "steps.html"
 
 
 def folder_for(output: Path) -> Path:
@@ -46,21 +52,20 @@ def check_paths(paths: Sequence[Path], inputs: Sequence[Path]) -> None:
             f"the samples would go to {folder}, which holds other files. Give -o another name, or "
             "give --samples 0."
         )
-    refuse_overwriting(paths, inputs)
+    refuse_overwriting([*paths, *_step_pictures(folder)], inputs)
 
 
-def make_samples(
-    base: ModelOptions, examples: Sequence[Example], h: Hyperparameters, output: Path
-) -> None:
-    different = list({(one.prompt, one.references): one for one in examples}.values())
-    chosen = [different[index % len(different)] for index in range(h.samples)]
-    folder = str(output.absolute())
-    own = {"model": folder, "revision": None} if h.rank is None else {"lora": [folder]}
-    requests = [_request(example, h.area, seed) for seed, example in enumerate(chosen)]
-    with load_pipeline(replace(base, **own), requests) as pipeline:
-        results = pipeline.generate_all(requests)
+def mark(output: Path) -> None:
     write_whole(folder_for(output) / SAMPLES_MARK, b"")
-    for result, path in zip(results, paths_for(output, h.samples), strict=True):
+
+
+def requests_for(examples: Sequence[Example], h: Hyperparameters) -> list[Request]:
+    different = list({(one.prompt, one.references): one for one in examples}.values())
+    return [_request(different[seed % len(different)], h.area, seed) for seed in range(h.samples)]
+
+
+def save(results: Sequence[Result], paths: Sequence[Path]) -> None:
+    for result, path in zip(results, paths, strict=True):
         if result.images:  # a story may end without one
             save_picture(result.images[0], path, result.settings[0])
 
@@ -72,12 +77,79 @@ def _request(example: Example, area: int | None, seed: int) -> Request:
     )
 
 
+def fits(model: ModelOptions, requests: Sequence[Request]) -> bool:
+    return size_up(model, requests, refuse=False).judge().fits
+
+
 def load_pipeline(model: ModelOptions, requests: Sequence[Request]) -> Pipeline:
     """Training can shard a model over GPUs, each of which holds it whole only in int4."""
-    if model.quantize is None and not size_up(model, requests, refuse=False).judge().fits:
+    if model.quantize is None and not fits(model, requests):
         log.info("The model does not fit one device as it is, so it samples in int4.")
         model = replace(model, quantize="int4")
     return Pipeline.load(model, requests)
+
+
+def sheet_path(output: Path) -> Path:
+    return folder_for(output) / _SHEET
+
+
+def _step_pictures(folder: Path) -> list[Path]:
+    """`steps/40-1.png` is the first sample of step 40. They are all that the sheet is made of."""
+    paths = (folder / _STEPS).glob("*.png") if (folder / SAMPLES_MARK).exists() else ()
+    return [path for path in paths if re.fullmatch(r"[0-9]+-[0-9]+", path.stem)]
+
+
+def drawn_steps(output: Path) -> set[int]:
+    return {int(path.stem.partition("-")[0]) for path in _step_pictures(folder_for(output))}
+
+
+def clear_sheet(output: Path) -> None:
+    """So that a new run's sheet has no step of an earlier run."""
+    with writing(folder := folder_for(output)):
+        if pictures := _step_pictures(folder):
+            for path in (*pictures, sheet_path(output)):
+                path.unlink(missing_ok=True)
+
+
+def add_to_sheet(
+    output: Path,
+    model: str,
+    requests: Sequence[Request],
+    results: Sequence[Result],
+    history: History,
+) -> None:
+    """The sheet has a row for each step that was drawn, and a column for each request."""
+    folder, numbers = folder_for(output) / _STEPS, range(1, len(requests) + 1)
+    mark(output)
+    save(results, [folder / f"{history.step}-{number}.png" for number in numbers])
+    entries: list[Entry] = []
+    for step in sorted(drawn_steps(output)):
+        varied = {"step": f"{step:,}"}
+        if (loss := history.held_out_loss_at(step)) is not None:
+            varied["step"] += f"\nheld out {loss:.4f}"
+        for number, request in zip(numbers, requests, strict=True):
+            name = f"{step}-{number}.png"
+            entries.append(
+                {
+                    "row": 0,
+                    "id": "",
+                    "sample": 0,
+                    "task": "t2i",  # any other would be shown as the task of all the columns
+                    "varied": varied | {"prompt": _shortened(request.prompt)},
+                    "seed": request.seed,
+                    "path": name,
+                    "size": None,
+                    "status": "done" if (folder / name).is_file() else "missing",
+                }
+            )
+    if entries:
+        counts = Counter(entry["status"] for entry in entries)
+        page = "".join(render(output.resolve().name, {"model": model}, counts, _STEPS, entries))
+        write_whole(sheet_path(output), page.encode(errors="replace"))
+
+
+def _shortened(prompt: str, limit: int = 80) -> str:
+    return prompt if len(prompt) <= limit else f"{prompt[:limit]}…"
 
 
 def sheet(rows: Mapping[str, Sequence[Image.Image]], side: int = 384) -> Image.Image:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 import os
+import secrets
 import shutil
 import warnings
 from collections.abc import Iterator, Mapping
@@ -25,11 +26,13 @@ from emu_gen.training import digests
 from emu_gen.training.data import STATE_FOLDER
 from emu_gen.training.history import Evaluation, History
 from emu_gen.training.network import Network
+from emu_gen.training.origin import Origin, read_origin
 from emu_gen.training.processes import Processes
 
 log = logging.getLogger("emu_gen")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_BEST = "best"
 _RECORD = "run.json"
 _RESULT_SUFFIXES = (".safetensors", ".json", ".tiktoken")
 _NAMES = {
@@ -39,6 +42,8 @@ _NAMES = {
     "vq": "another VQ network",
     "vocabulary": "another vocabulary",
     "areas": "pictures of another area",
+    "lora": "another --lora",
+    "split": "other examples held out",
 }
 
 
@@ -47,7 +52,10 @@ class RunState:
 
     def __init__(self, output: Path, processes: Processes) -> None:
         self.output, self.folder, self._processes = output, output / STATE_FOLDER, processes
+        self.best_folder = output / _BEST
         self.history, self.is_finished = History(), False
+        self.run_id = secrets.token_hex(8)
+        self.origins: dict[Path, Origin] = {}  # of this run's results, by their folders
         self._identity: Mapping[str, Any] = {}
         self._stored_identity: Mapping[str, Any] = {}  # of the run that this one continues
         self._result: dict[str, str] = {}  # each file's digest, once the run is finished
@@ -70,6 +78,7 @@ class RunState:
         self._identity, lock = identity, FileLock(self.folder / "lock", timeout=0)
         try:
             self.history, self.is_finished = self._processes.on_first(lambda: self._open(lock))
+            self.run_id, self.origins = self._processes.gather((self.run_id, self.origins))[0]
             self._processes.together(self._check_shared)
             yield
         finally:
@@ -91,11 +100,18 @@ class RunState:
                 history = History(list(map(float, record["losses"])), evaluations)
                 stored, is_finished = dict(record["identity"]), record["finished"]
                 result = dict(record.get("result", {}))
+                if record["format_version"] == 1:  # Its runs could not start from an adapter.
+                    stored["lora"] = None
+                else:
+                    self.run_id = str(record["run"])
             except (KeyError, TypeError, ValueError):
                 raise InputError(
                     f"{source.where(_RECORD)} is damaged. Give -o a new folder."
                 ) from None
-            if history.losses:  # a run that saved nothing may start again with other options
+            folders = self.output, self.best_folder
+            self.origins = {one: origin for one in folders if (origin := self._own_origin(one))}
+            # A run that saved nothing may start again with other options.
+            if history.losses or self.origins:
                 self._stored_identity = stored
                 self._check_same()
                 if not is_finished or self._has_result(result):
@@ -105,11 +121,30 @@ class RunState:
         self._write_record()
         return self.history, False
 
+    def _own_origin(self, folder: Path) -> Origin | None:
+        """None unless the folder holds weights that this run wrote."""
+        origin = read_origin(ModelSource(folder)) if any(folder.glob("*.safetensors")) else None
+        return origin if origin and origin.run == self.run_id else None
+
+    def check_best_folder(self) -> None:
+        """The best step replaces an earlier one of this run, and never a file of the user's."""
+        best = self.best_folder
+        origin = read_origin(ModelSource(best)) if best.is_dir() else None
+        is_free = not os.path.lexists(best) or (best.is_dir() and not any(best.iterdir()))
+        if not is_free and (origin is None or origin.run != self.run_id):
+            raise InputError(
+                f"the best step would go to {best}, which this run did not write. Move that away, "
+                "and repeat the command."
+            )
+
     def _has_result(self, recorded: Mapping[str, str]) -> bool:
-        """Whether the weights are still there. If so, nothing of the result may have changed."""
+        """Whether the weights are still there. If so, nothing of the result may have changed,
+        though the best step may have been taken away."""
         if not any(self.output.glob("*.safetensors")):
             return False
         found = self._digest_result()
+        if self.best_folder not in self.origins:
+            recorded = {k: v for k, v in recorded.items() if not k.startswith(f"{_BEST}/")}
         if changed := [name for name, digest in recorded.items() if found.get(name) != digest]:
             raise InputError(
                 f"the result in {self.output} has changed since its run ended ({some(changed)}). "
@@ -121,11 +156,13 @@ class RunState:
         """For what is known only after a download. The first process calls it."""
         self._identity = {**self._identity, **more}
         self._check_same()
+        if not self.is_finished:  # before any result bears the run's id
+            self._write_record()
 
     def _check_same(self) -> None:
         stored = self._stored_identity  # an earlier release stored fewer keys
         differences = [
-            _NAMES.get(key) or _as_flag(key, stored[key])
+            _NAMES[key] if key in _NAMES and stored[key] is not None else _as_flag(key, stored[key])
             for key, value in self._identity.items()
             if stored.get(key, value) != value
         ]
@@ -169,11 +206,12 @@ class RunState:
         return dict(zip(names, digests.of_files(paths), strict=True))
 
     def _checkpoint(self) -> Path:
-        return self.folder / f"step-{len(self.history.losses)}"
+        return self.folder / f"step-{self.history.step}"
 
     def _write_record(self) -> None:
         record = {
             "format_version": FORMAT_VERSION,
+            "run": self.run_id,
             "identity": self._identity,
             "finished": self.is_finished,
             "result": self._result,

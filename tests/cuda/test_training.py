@@ -17,6 +17,9 @@ CASES = [
     (Case("emu3.5", 48, "--quantize int4"), "t2i"),
     (Case("u0-4b", 24, quick=True), "distill"),
     (Case("emu3.5", 48, "--quantize int4"), "distill"),
+    (Case("u0-4b", 24), "sheet"),
+    (Case("emu3.5", 48, "--quantize int4"), "sheet"),
+    (Case("emu3.5", 80, "--quantize int4"), "sheet"),
 ]
 
 
@@ -38,4 +41,7 @@ def test_lora_steps_fit_the_card_and_the_estimate(setup, task, tmp_path, capsys)
         print(f"\ntrain {setup} {task}: {report['peak']:.1f} GiB ({report['estimate']:.1f})")
     assert report["exit_code"] == 0, done.stderr[-4000:]
     assert (tmp_path / "adapter" / "adapter_config.json").is_file()
+    if task == "sheet":
+        assert len(list((tmp_path / "adapter-samples" / "steps").iterdir())) == 3, done.stderr
+        return
     assert report["estimate"] == pytest.approx(report["peak"], rel=0.15)

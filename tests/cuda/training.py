@@ -2,17 +2,18 @@
 
 python -m tests.cuda.training GIGABYTES TASK SCRATCH_FOLDER FLAGS...
 
-TASK is t2i, x2i or distill.
+TASK is t2i, x2i, distill, or sheet: t2i with the engine drawing a sample between the steps.
 """
 
 import json
+import math
 import sys
 from pathlib import Path
 
 import torch
 
 from emu_gen.cli.main import main
-from emu_gen.training import digests, memory
+from emu_gen.training import digests, memory, sampler
 from tests.cuda import null_gpu, probes
 from tests.cuda.cards import CARDS
 from tests.cuda.scenario import write_photograph
@@ -33,12 +34,14 @@ def run(scratch, flags, task):
 
     memory.estimate = recorded_estimate
     # The second step is the first to run beside the optimiser's state.
-    steps = ["--steps", "2", "--batch-size", "1", "--held-out", "1", "--samples", "0"]
+    steps = ["--steps", "2", "--batch-size", "1", "--held-out", "1"]
+    steps += ["--samples", "1" if task == "sheet" else "0"]
     command = ["train", str(table)]
     if task == "distill":
         (prompts := scratch / "prompts.json").write_text(json.dumps([PROMPT]))
         command = ["distill", str(prompts), "--lag", "8", "--pictures", "2", "--no-compile"]
-        probes.end_text_after(0)
+    probes.end_text_after(0)
+    sampler._SECONDS = math.inf
     exit_code = main([*command, "-o", str(scratch / "adapter"), *steps, *flags])
     peak = probes.peak_since_last_call()
     return {"exit_code": exit_code, "peak": peak, "estimate": estimates[0].total / probes.GIB}

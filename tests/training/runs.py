@@ -1,5 +1,7 @@
 """Short runs on the tiny checkpoint."""
 
+import json
+
 from safetensors.torch import load_file
 
 
@@ -14,6 +16,10 @@ def distill_command(model, output, *flags):
     usual += ["--learning-rate", 1e-3, "--held-out", 1, "--unconditional", 0.3]
     usual += ["--lag", 2, "--pictures", 6]
     return [str(one) for one in ("distill", "--model", model, "-o", output, *usual, *flags)]
+
+
+def step_in(folder):
+    return json.loads((folder / "emu_gen_training.json").read_bytes())["step"]
 
 
 def weights(folder):

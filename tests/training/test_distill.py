@@ -22,7 +22,7 @@ from emu_gen.training import batches, digests, own_pictures
 from emu_gen.training.loop import Trainer
 from emu_gen.training.network import NetworkSpec, build_network
 from tests.cli.commands import refuses, reports, succeeds
-from tests.training.runs import assert_same_weights, distill_command
+from tests.training.runs import assert_same_weights, command, distill_command
 from tests.training.test_train import on_call
 
 CPU = torch.device("cpu")
@@ -101,15 +101,23 @@ def test_the_adapter_holds_its_lag_and_none_of_the_data(tiny, pictures, tmp_path
     prompts.write_text("prompt,image,max_text_tokens\na secret fox,,0\na secret hat,0.png,0\n")
     shown = succeeds(capsys, *distill_command(tiny, out, prompts, "--samples", 2))
     assert "3 t2i" in shown.err and "3 x2i" in shown.err and "KL from raster order" in shown.out
-    files = {str(path.relative_to(out)): path for path in out.rglob("*") if path.is_file()}
-    assert files.keys() - {".emu-gen-train/lock"} == {
+    files = {path.relative_to(out).as_posix(): path for path in out.rglob("*") if path.is_file()}
+    assert {name.removeprefix("best/") for name in files} - {".emu-gen-train/lock"} == {
         *("adapter_config.json", "adapter_model.safetensors", "emu_gen.json", "loss.png"),
-        ".emu-gen-train/run.json",
+        *("emu_gen_training.json", ".emu-gen-train/run.json"),
     }
     assert not any(b"secret" in path.read_bytes() for path in files.values())
     assert json.loads(files["emu_gen.json"].read_text())["defaults"] == {"lag": 2}
     with Image.open(tmp_path / "out-samples" / "lag.png") as sheet:
         assert sheet.height > 3 * 64
+
+    more = distill_command(tiny, tmp_path / "more", prompts, "--lora", out, "--steps", 1)
+    del more[(at := more.index("--lag")) : at + 2]
+    report, last = reports(capsys, *more), json.loads(files["emu_gen_training.json"].read_bytes())
+    assert report["lag"] == 2
+    assert report["held_out"]["loss_before"] == pytest.approx(last["held_out_loss"], abs=1e-6)
+    training = command(pictures, tiny, tmp_path / "style", "--lora", out, "--prompt", "a fox")
+    assert "was distilled for lag 2" in refuses(capsys, *training)
 
     succeeds(capsys, "convert", "--model", tiny, "--lora", out, "-o", tmp_path / "merged")
     with Pipeline.load(ModelOptions(model=tmp_path / "merged", device="cpu")) as pipeline:
@@ -188,7 +196,8 @@ def test_a_4_bit_base_is_distilled(tiny, prompts, tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_demo_wins_back_what_a_lag_of_2_loses(tmp_path, capsys):
-    report = reports(capsys, "distill", "--model", "demo", "--lag", 2, "-o", tmp_path / "out")
+    flags = "--model", "demo", "--lag", 2, "--samples", 0
+    report = reports(capsys, "distill", *flags, "-o", tmp_path / "out")
     assert report["held_out"]["loss"] < report["held_out"]["loss_before"] / 5
     with Pipeline.load(ModelOptions(model="demo", lora=tmp_path / "out")) as pipeline:
         scores = evaluate(pipeline)

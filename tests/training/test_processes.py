@@ -63,8 +63,10 @@ def test_two_processes_under_torchrun_train_what_one_does(pictures, tiny, tmp_pa
 def test_two_processes_distil_what_one_does(
     tiny, prompts, tmp_path, capsys, start_nodes, monkeypatch
 ):
-    for node in start_nodes(distill_command(tiny, tmp_path / "two", prompts), tmp_path, tmp_path):
+    two = distill_command(tiny, tmp_path / "two", prompts, "--samples", 1)
+    for node in start_nodes(two, tmp_path, tmp_path):
         assert node.wait() == 0, node.stderr.read()
+    assert (tmp_path / "two-samples" / "steps" / "0-1.png").is_file()
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "empty"))
     succeeds(capsys, *distill_command(tiny, tmp_path / "one", prompts))
     assert_same_weights(tmp_path / "one", tmp_path / "two")
@@ -85,6 +87,7 @@ def test_two_killed_processes_are_resumed_by_one(pictures, tiny, tmp_path, capsy
     assert "Resuming after step" in succeeds(capsys, *training("killed", 100)).err
     succeeds(capsys, *training("whole", 100))
     assert_same_weights(tmp_path / "whole", tmp_path / "killed")
+    assert_same_weights(tmp_path / "whole" / "best", tmp_path / "killed" / "best")
 
 
 @pytest.mark.slow

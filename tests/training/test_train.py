@@ -22,7 +22,7 @@ from emu_gen.training.loop import Trainer
 from emu_gen.training.network import NetworkSpec
 from tests.cli.commands import refuses, reports, succeeds
 from tests.engines import qwen3
-from tests.training.runs import assert_same_weights, command, weights
+from tests.training.runs import assert_same_weights, command, step_in, weights
 from tests.training.test_data import encoded, found, with_another_encoder
 
 
@@ -62,12 +62,15 @@ def test_the_held_out_loss_of_the_codes_is_what_score_gives(pictures, tiny, tmp_
 
 
 @pytest.mark.slow
-def test_full_training_writes_a_model_that_loads(pictures, tiny, tmp_path, capsys):
+def test_full_training_writes_a_model_that_loads(pictures, tiny, tmp_path, capsys, monkeypatch):
+    # With random weights, each row of the sheet would begin with a long text.
+    monkeypatch.setattr("emu_gen.training.sampler.Sampler.is_due", lambda _: False)
     report = reports(capsys, *command(pictures, tiny, tmp_path / "out", "--full", "--samples", 1))
     loss = reference_loss(qwen3(tmp_path / "out"), held_out_example(report, pictures, tiny))
     assert loss == pytest.approx(report["held_out"]["loss"], abs=1e-4)
     before = weights(tiny)
     assert not any(torch.equal(v, before[k].float()) for k, v in weights(tmp_path / "out").items())
+    assert inspect(ModelOptions(model=report["best"]["path"])).settings.tasks
     [sample] = report["samples"]
     assert reports(capsys, "info", sample)["model"]["name"] == "out"
     assert inspect(ModelOptions(model=tmp_path / "out")).settings.tasks["t2i"] == {"guidance": 5}
@@ -122,8 +125,11 @@ def test_sigterm_saves_and_the_same_command_goes_on(pictures, tiny, tmp_path, ca
     succeeds(capsys, *command(pictures, tiny, tmp_path / "whole"))
     steps = on_call(monkeypatch, Trainer, "step", 2, lambda: signal.raise_signal(signal.SIGTERM))
     again = command(pictures, tiny, tmp_path / "out")
-    assert main(again) == 143 and "Saved step 2 of 4" in capsys.readouterr().err
-    assert not (tmp_path / "out" / "adapter_config.json").exists()
+    assert main(again) == 143 and "Saved step 2 of 4" in (said := capsys.readouterr().err)
+    assert "was the best" in said and "Use it with --model" in said
+    assert step_in(tmp_path / "out") == 2 and inspect(
+        ModelOptions(model=tiny, lora=tmp_path / "out")
+    )
 
     assert "a run with --seed 0" in refuses(capsys, *again, "--seed", 1)
     (pictures / "0.txt").write_text("a hound")
@@ -134,6 +140,7 @@ def test_sigterm_saves_and_the_same_command_goes_on(pictures, tiny, tmp_path, ca
 
     assert "Resuming after step 2" in succeeds(capsys, *again).err
     assert_same_weights(tmp_path / "whole", tmp_path / "out")
+    assert_same_weights(tmp_path / "whole" / "best", tmp_path / "out" / "best")
     assert "finished result" in succeeds(capsys, *again).err and len(steps) == 4
     assert list((tmp_path / "out").rglob("step-*")) == []
 
@@ -141,13 +148,24 @@ def test_sigterm_saves_and_the_same_command_goes_on(pictures, tiny, tmp_path, ca
 @pytest.mark.slow
 def test_a_run_that_release_0_1_stopped_goes_on(pictures, tiny, tmp_path, capsys, monkeypatch):
     on_call(monkeypatch, Trainer, "step", 2, lambda: signal.raise_signal(signal.SIGTERM))
-    assert main(again := command(pictures, tiny, tmp_path / "out")) == 143
+    again = command(pictures, tiny, tmp_path / "out")
+    assert main(again) == 143 and "Saved step 2" in capsys.readouterr().err
     record = json.loads((path := tmp_path / "out" / ".emu-gen-train" / "run.json").read_text())
-    del record["result"]
-    for key in ("model", "vq", "vocabulary", "areas"):
+    del record["result"], record["run"]
+    for key in ("model", "vq", "vocabulary", "areas", "lora"):
         del record["identity"][key]
-    path.write_text(json.dumps(record))
+    path.write_text(json.dumps(record | {"format_version": 1}))
+    adapter = (tmp_path / "out" / "best").rename(tmp_path / "adapter")
+    for file in adapter.iterdir():  # That release wrote the adapter only at the end.
+        (tmp_path / "out" / file.name).unlink()
+    assert "a run with no --lora" in refuses(capsys, *again, "--lora", adapter)
+
+    (own := tmp_path / "out" / "best").mkdir()
+    (own / "favourite.png").touch()
+    assert "which this run did not write" in refuses(capsys, *again)
+    (own / "favourite.png").unlink()
     assert "Resuming after step 2" in succeeds(capsys, *again).err
+    assert step_in(tmp_path / "out") == 4 and step_in(own) > 2
 
 
 @pytest.mark.slow
@@ -179,6 +197,7 @@ def test_the_adapters_folder_holds_nothing_of_the_data(pictures, tmp_path, capsy
     out, before = data / "style", found(data)
     report = reports(capsys, *command(data, "demo", out, "--steps", 1, "--samples", 1))
     assert report["samples"] == [str(data / "style-samples" / "1.png")]
+    assert report["sheet"] == str(data / "style-samples" / "steps.html")
     assert [path.name for path in out.rglob("*.png")] == ["loss.png"]
     held = b"".join(path.read_bytes() for path in out.rglob("*") if path.is_file()).lower()
     assert b"zebulon" not in held and b"holiday" not in held

@@ -266,7 +266,8 @@ API cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent
 
 // Results read as zeros. A single byte reads as true, so that checks such as `isfinite().all()` pass.
 API cudaError_t cudaMemcpyAsync(void* target, const void*, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
-  if (kind == cudaMemcpyDeviceToHost) memset(target, bytes == 1, bytes);
+  // A larger block is fresh from the system, so it holds zeros, and takes no memory until it is written.
+  if (kind == cudaMemcpyDeviceToHost && bytes <= 32 << 20) memset(target, bytes == 1, bytes);
   return (cudaError_t)launch("copy");
 }
 API cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcpyKind kind) {
