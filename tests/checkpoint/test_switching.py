@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from emu_gen import InputError, ModelOptions, Pipeline, Request, save_picture
-from emu_gen.checkpoint import layout, memory, merging, reader
+from emu_gen.checkpoint import memory, merging, reader
 from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, read_adapter_set
 from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.load import load_model
@@ -19,6 +19,7 @@ from emu_gen.engine.runner import Runner
 from emu_gen.engine.work import Feed
 from emu_gen.errors import DoesNotFitError, EmuError, OutOfMemoryError
 from emu_gen.media.metadata import read_settings
+from tests.adapters import noise_adapter
 from tests.cli.commands import refuses, succeeds
 from tests.engines import CPU, checkpoint_of, make_runner
 
@@ -26,23 +27,6 @@ REQUEST = Request("a fox", size="64x48", seed=1, max_text_tokens=2, window=4)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 EVERY_MATRIX = ("_proj", "_head", "embed_tokens", "hv_gate_mlp.0")
 WHOLE = ("_head", "embed_tokens", "q_norm", "k_norm", "0.self_attn.k_proj", "hv_gate_corner")
-
-
-def noise_adapter(model, rank=4, seed=0, targets=("_proj",), replaced=()):
-    """A config and a state dict in PEFT's layout, for modules whose names end in these ways."""
-    generator, tensors = torch.Generator().manual_seed(seed), {}
-    for name, (shape, _) in layout.released_tensors(checkpoint_of(model).config).items():
-        module, made = name.removesuffix(".weight"), {}
-        if module.endswith(targets) and "embed" in module:
-            made = {"lora_embedding_A": (rank, shape[0]), "lora_embedding_B": (shape[1], rank)}
-        elif module.endswith(targets):
-            made = {"lora_A.weight": (rank, shape[1]), "lora_B.weight": (shape[0], rank)}
-        if module.endswith(replaced):
-            made["weight"] = shape
-        for key, size in made.items():
-            noise = torch.randn(size, generator=generator)
-            tensors[f"base_model.model.{module}.{key}"] = 0.1 * noise + (len(size) == 1)
-    return {"peft_type": "LORA", "r": rank, "lora_alpha": 6}, tensors
 
 
 def saved(folder, config, tensors, lag=None):

@@ -41,6 +41,7 @@ class Case(NamedTuple):
     brief: bool = False  # makes one picture and one edit, with no batch and no server
     commands: bool = False  # also runs `generate` and `edit` with no model, on what `use` saved
     lag: int | None = None
+    switches: bool = False  # also switches adapters
     chosen: bool = False  # has a desktop on the card, and is what `emu-gen use` then chooses
 
     @property
@@ -54,7 +55,7 @@ class Case(NamedTuple):
 
 CASES = [
     Case("u0-4b", 8, "--quantize int4", quick=True, commands=True, chosen=True),
-    Case("u0-4b", 8, "--quantize int4", quick=True, brief=True, lag=4),
+    Case("u0-4b", 8, "--quantize int4", quick=True, brief=True, lag=4, switches=True),
     Case("u0-4b", 15, quick=True, brief=True),
     Case("u0-4b", 15, "--quantize int4", brief=True),
     Case("u0-4b", 24, "--quantize int4 --max-autotune", brief=True),

@@ -23,6 +23,7 @@ from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.cli import saved
 from emu_gen.cli.main import main
 from emu_gen.pipeline import Failed, Picture
+from tests.adapters import noise_adapter
 from tests.cuda import null_gpu, probes
 from tests.cuda.cards import CARDS, CASES, DESKTOP_GIB
 from tests.cuda.probes import GIB
@@ -99,6 +100,20 @@ def stages(case, photograph, other_photograph):
         yield "edit among others", [[eight[0], edit_of(other_photograph), eight[1]]]
 
 
+def switch_adapters(pipeline, activity, folder):
+    """What happens in the switches after the first, and in a small picture after each."""
+    small = replace(PICTURE, size=(256, 256))
+    pipeline.set_adapters(noise_adapter(folder, 16))
+    pipeline.generate(small)
+    before, passes = activity.counts(), pipeline.passes
+    lower = noise_adapter(folder, 4, targets=("q_proj", "lm_head", "embed_tokens"))
+    for adapters in (noise_adapter(folder, 16, seed=1), [], (*lower, 0.5)):
+        pipeline.set_adapters(adapters)
+        pipeline.generate(small)
+    counts = {name: count - before[name] for name, count in activity.counts().items()}
+    return counts | {"passes": pipeline.passes - passes}
+
+
 def run_command(arguments, output):
     """The exit code and the size of the picture."""
     exit_code = main([*arguments, "--size", "1024x1024", "--seed", "0", "-o", str(output)])
@@ -143,6 +158,8 @@ def run(case, folder, scratch):
         name: run_stage(pipeline, activity, *batches)
         for name, batches in stages(case, photo, other)
     }
+    if case.switches:
+        report["switches"] = switch_adapters(pipeline, activity, folder)
     gc.disable()  # closing must not depend on the collector
     pipeline.close()
     report["after_close"] = torch.cuda.memory_allocated() / GIB

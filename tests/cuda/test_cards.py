@@ -92,6 +92,13 @@ def test_a_picture_takes_one_pass_a_wave_and_warm_up_captured_them_all(case, rep
     assert stage["captured"] == 0
 
 
+@for_cases(lambda case: case.switches)
+def test_after_the_first_a_switch_compiles_nothing_and_destroys_no_graph(case, report):
+    seen = report["switches"]
+    assert (seen["compiled"], seen["destroyed"]) == (0, 0), report["log"]
+    assert seen["replayed"] >= 0.9 * seen["passes"]
+
+
 @for_cases()
 def test_check_estimates_the_peak(case, report):
     for name in ["picture", "edit"] if case.edits else ["picture"]:
