@@ -116,19 +116,23 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     return max(slots - slots % STEP, least)
 
 
-def check_adapters_fit(
-    checkpoint: Checkpoint, placement: Placement, demand: Demand, room: int, weights: int
-) -> None:
-    """For a model that was loaded into `room` bytes, and whose adapters now need `weights`."""
-    more = (weights - demand.adapter_weights) * placement.dtype.itemsize
-    demand = demand._replace(adapter_weights=weights)
-    fits = fitter_for(checkpoint).judge(placement, demand, room, may_offload=False).fits
-    # Others may have taken memory since, and a CPU that runs out ends the process with no error.
-    if not fits or more > free_bytes(placement.device) // placement.sharers:
+def slots_for_adapters(
+    checkpoint: Checkpoint, placement: Placement, demand: Demand, room: int, more: int
+) -> int:
+    """The slots that the cache of a loaded model gives up for `more` bytes of adapters.
+
+    `demand` includes them, and `room` is what was free before loading. Raises unless they fit.
+    """
+    if not fitter_for(checkpoint).judge(placement, demand, room, may_offload=False).fits:
         raise DoesNotFitError(
-            f"switching to these adapters needs {size_text(more)} more than is spare. Given as ",
-            *(Option("lora"), " they are merged while the model loads, and need none."),
+            f"switching to these adapters needs {size_text(more)}, which is more than is spare. ",
+            *(
+                "Given as ",
+                Option("lora"),
+                " they are merged while the model loads, and need none.",
+            ),
         )
+    return -(-more // slot_bytes(shard_config(checkpoint.config, placement.ranks), placement))
 
 
 def advice(checkpoint: Checkpoint, placement: Placement) -> Message:

@@ -12,6 +12,7 @@ from emu_gen.model.adapted import AdaptedLinear
 from emu_gen.model.linear import Dense, LowBit, make_linear
 from emu_gen.model.placement import Placement
 from emu_gen.model.transformer import Transformer
+from vq_decoder.memory import empty_cache
 
 _PROBED_INPUTS = 256  # at a time
 
@@ -58,7 +59,7 @@ class Switcher:
 
     def _allocate(self, share: Share, rank: int) -> None:
         self._adapted, self.rank, made = {}, 0, {}
-        torch.cuda.empty_cache()
+        empty_cache(self._placement.device)
         for name, own_rank in _buffer_ranks(share.recipes, rank).items():
             base = self._model.get_submodule(path := self._model.matrix_path(name))
             made[path] = AdaptedLinear.empty(base, share.own_shape(name), own_rank, self._placement)

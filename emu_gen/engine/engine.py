@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Hashable
 
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet
 from emu_gen.engine.job import Job, Usage
 from emu_gen.engine.methods.base import Method
 from emu_gen.engine.methods.diagonal import Diagonal
@@ -69,16 +70,26 @@ class Engine:
             )
         return room
 
-    def warm_up(self, slots: int, jobs: int = 1, wave: int = 0) -> None:
+    def warm_up(
+        self, slots: int, jobs: int = 1, wave: int = 0, adapters: AdapterSet = NO_ADAPTERS
+    ) -> None:
         """Allocates the cache that `jobs` need together, and captures graphs for it.
 
         `wave` is the most tokens that one of them feeds a branch in a pass of a wavefront.
         """
         self._grow_cache(FIRST_SLOT + slots, jobs)
+        self.capture_graphs(wave, adapters)
+
+    def capture_graphs(self, wave: int, adapters: AdapterSet) -> None:
+        """Of the base model, and of every set that is no wider than `adapters`. Only while idle."""
+        self.scheduler.forget_finished_jobs()  # These passes write over their prompts.
         cost = self.runner.cost
         passes = [*self._usual_method.warm_up_passes(cost), *Wavefront.warm_up_passes(cost, wave)]
         # The widest comes first, so that the others fit into the memory that it leaves free.
-        self.runner.warm_up(sorted(passes, key=lambda one: -len(one[0].tokens)))
+        passes.sort(key=lambda one: -len(one[0].tokens))
+        for one in dict.fromkeys([NO_ADAPTERS, adapters]):
+            self.runner.use_adapters(one)
+            self.runner.warm_up(passes)
 
     def submit(self, spec: JobSpec, group: Hashable = None) -> Job:
         """Groups take turns. The jobs of one group start in the order of their arrival."""

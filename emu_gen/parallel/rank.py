@@ -2,11 +2,12 @@
 
 import gc
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Hashable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -39,6 +40,9 @@ class Rank:
         """`placement` is rank 0's, until `take_card`."""
         self.placement = replace(placement, rank=index)
         self.check: Callable[[], None] = _go_on  # raises once the group has failed
+        self.adapter_sets: MutableMapping[Hashable, AdapterSet] = (
+            {} if index else WeakValueDictionary()
+        )
         self._threads: int | None = None
 
     def on_device(self) -> AbstractContextManager[Any]:
@@ -125,8 +129,13 @@ class Rank:
     def resize(self, slots: int) -> bool:
         return _has_memory_for(partial(self.runner.resize, slots))
 
-    def use_adapters(self, adapters: AdapterSet) -> bool:
-        return _has_memory_for(partial(self.runner.use_adapters, adapters))
+    def use_adapters(self, key: Hashable, new: AdapterSet | None, kept: set[Hashable]) -> bool:
+        """A set is sent once, as `new`, and then stays for as long as rank 0 has it."""
+        for unused in set(self.adapter_sets) - kept:
+            self.adapter_sets.pop(unused, None)
+        if new is not None:
+            self.adapter_sets[key] = new
+        return _has_memory_for(partial(self.runner.use_adapters, self.adapter_sets[key]))
 
     def release_adapters(self) -> None:
         self._drop_graphs()

@@ -48,7 +48,9 @@ class ParallelRunner(Runner):
     def use_adapters(self, adapters: AdapterSet) -> None:
         if adapters == self.forward.switcher.in_force:
             return
-        if not all(switched := self.group.ask(Rank.use_adapters, adapters)):
+        sent, key = dict(self.group.rank.adapter_sets), adapters.identity
+        new = None if key in sent else adapters
+        if not all(switched := self.group.ask(Rank.use_adapters, key, new, set(sent))):
             self.group.ask(Rank.release_adapters)  # so that all capture their graphs in step
             raise torch.OutOfMemoryError(f"rank {switched.index(False)} cannot hold the adapters")
 

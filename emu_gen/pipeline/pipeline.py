@@ -100,26 +100,21 @@ class Pipeline:
         checkpoint, placement, demand = self.checkpoint, self.placement, sizing.demand
         if placement.ranks == 1:
             runner = Runner(load_model(checkpoint, placement), placement)
-            self._cache_limit = partial(memory.cache_limit, checkpoint, placement)
+            limit = partial(memory.cache_limit, checkpoint, placement)
         else:
             runner = loading.load_runner(checkpoint, placement, demand, self.options)
-            self._cache_limit, self._group = partial(loading.cache_limit, runner), runner.group
+            limit, self._group = partial(loading.cache_limit, runner), runner.group
             weakref.finalize(self, runner.close)  # for a pipeline that is dropped unclosed
         network = load_codec(checkpoint, placement)
         runner.use_adapters(sizing.adapters)  # before the cache's limit is taken from what is free
-        limit = self._cache_limit(demand)
-        self.engine = Engine(runner, checkpoint.vocabulary, limit, self.batch_size, self._advice)
+        self.engine = Engine(
+            runner, checkpoint.vocabulary, limit(demand), self.batch_size, self._advice
+        )
         self.codec = ImageCodec(network, placement, self.engine.release_memory)
         if demand.decode_grid is not None:
             self.codec.warm_up(demand.decode_grid)
-        self._warm_up()
-
-    def _warm_up(self) -> None:
-        sizing = self._sizing
-        for adapters in dict.fromkeys([sizing.adapters, NO_ADAPTERS]):
-            self.engine.runner.use_adapters(adapters)
-            self.engine.warm_up(sizing.slots, sizing.jobs, sizing.wave)
-        empty_cache(self.placement.device)
+        self.engine.warm_up(sizing.slots, sizing.jobs, sizing.wave, sizing.adapters)
+        empty_cache(placement.device)
 
     @classmethod
     def load(
@@ -211,20 +206,22 @@ class Pipeline:
         self.adapters = wanted
 
     def _make_room_for(self, adapters: AdapterSet) -> None:
-        """Repeats the end of loading, if these adapters need more than any before them."""
+        """If these need more than any before them, takes their memory from the cache's share."""
         sizing, placement, engine = self._sizing, self.placement, self.engine
         weights = max(added_weights(adapters, placement), sizing.demand.adapter_weights)
         demand = sizing.demand._replace(adapter_weights=weights)
         widest = max(sizing.adapters, adapters, key=rank_of)
         if (demand, widest) == (sizing.demand, sizing.adapters):
             return
-        engine.release_memory()
-        memory.check_adapters_fit(self.checkpoint, placement, sizing.demand, self._room, weights)
-        engine.runner.use_adapters(widest)
+        more = (weights - sizing.demand.adapter_weights) * placement.dtype.itemsize
+        taken = memory.slots_for_adapters(self.checkpoint, placement, demand, self._room, more)
+        limit = max(engine.scheduler.max_slots - taken, demand.cache_tokens + 1)
+        if engine.runner.slots > limit:
+            engine.release_memory()
+        engine.runner.use_adapters(widest)  # first, since a larger rank destroys the graphs
+        engine.capture_graphs(sizing.wave, widest)
+        engine.scheduler.max_slots = limit
         self._sizing = replace(sizing, demand=demand, adapters=widest)
-        engine.scheduler.forget_finished_jobs()
-        engine.scheduler.max_slots = self._cache_limit(demand)
-        self._warm_up()
 
     def record_of(self, adapters: AdapterSet) -> dict[str, Any]:
         """`record`, for a picture that is made with these switchable adapters too."""

@@ -1,6 +1,7 @@
 """`--lora`, against PEFT's own arithmetic."""
 
 import json
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from emu_gen import InputError, ModelOptions, Pipeline, Request
 from emu_gen.checkpoint import memory
+from emu_gen.checkpoint.adapter_set import read_adapter_set
 from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import inspect
@@ -235,6 +237,8 @@ def test_from_the_hub(tiny, style, hub):
     assert checkpoint.download_bytes() == (style / "adapter_model.safetensors").stat().st_size
     assert torch.equal(logits(tiny, "someone/style"), logits(tiny, style))
     assert checkpoint.adapters[0].record["name"] == "someone/style"
+    switched = read_adapter_set("someone/style", checkpoint_of(tiny), ModelOptions())
+    assert pickle.loads(pickle.dumps(switched)).records == switched.records  # as ranks get it
 
 
 @pytest.mark.slow

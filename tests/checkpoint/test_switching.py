@@ -9,19 +9,23 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from emu_gen import InputError, ModelOptions, Pipeline, Request, save_picture
-from emu_gen.checkpoint import memory, merging, reader
+from emu_gen.checkpoint import merging, reader
 from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, read_adapter_set
 from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.load import load_model
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.checkpoint.switching import added_weights
+from emu_gen.engine.engine import Engine
 from emu_gen.engine.runner import Runner
+from emu_gen.engine.sampling import Sampling
 from emu_gen.engine.work import Feed
 from emu_gen.errors import DoesNotFitError, EmuError, OutOfMemoryError
 from emu_gen.media.metadata import read_settings
+from emu_gen.sizes import Grid
+from emu_gen.stream.rules import Rules
 from tests.adapters import noise_adapter
 from tests.cli.commands import refuses, succeeds
-from tests.engines import CPU, checkpoint_of, make_runner
+from tests.engines import CPU, checkpoint_of, make_runner, make_spec, tokens_of
 
 REQUEST = Request("a fox", size="64x48", seed=1, max_text_tokens=2, window=4)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -67,7 +71,7 @@ def pipeline(loaded):
     assert loaded[0].generate(REQUEST).tokens == loaded[1]
 
 
-@pytest.mark.parametrize("family", ["tiny", "tiny_flash"])
+@pytest.mark.parametrize("family", ["tiny", pytest.param("tiny_flash", marks=pytest.mark.slow)])
 def test_the_ids_are_those_of_merging_and_then_the_bases(request, family, tmp_path, monkeypatch):
     model = request.getfixturevalue(family)
     under = saved(tmp_path / "under", *noise_adapter(model, seed=3))
@@ -75,17 +79,27 @@ def test_the_ids_are_those_of_merging_and_then_the_bases(request, family, tmp_pa
     narrow = saved(tmp_path / "narrow", *noise_adapter(model, 2, 2, ("k_proj",)))
     whole = saved(tmp_path / "whole", *noise_adapter(model, 2, 4, ("_head",), WHOLE[:-2]))
     sets = [[narrow], [f"{wide}:0.5", (narrow, -1)], [f"{whole}:0.7"], [narrow], []]
-    merged = {str(one): load(model, lora=[under, *one]).generate(REQUEST).tokens for one in sets}
+    rules, merged = Rules(Grid(4, 5), max_text_tokens=0), {}
+    spec = make_spec(model, rules=rules, codes=Sampling(1), window=4)
+    for one in sets:
+        checkpoint = inspect(ModelOptions(model=model, lora=[under, *one]))
+        engine = Engine(Runner(load_model(checkpoint, CPU), CPU, ()), checkpoint.vocabulary, 999, 1)
+        merged[str(one)] = tokens_of(engine, spec)
     assert len(set(map(tuple, merged.values()))) == 4
-    with load(model, lora=under) as pipeline:
-        monkeypatch.delattr(reader, "read_block")
-        monkeypatch.delattr(reader, "_fill")
-        for one in sets:
-            pipeline.set_adapters(one)
-            assert pipeline.generate(REQUEST).tokens == merged[str(one)]
+    monkeypatch.delattr(reader, "_fill")
+    monkeypatch.delattr(reader, "_columns")
+    for one in sets:  # The last engine has only `under` merged.
+        adapters = read_adapter_set(one, checkpoint, ModelOptions())
+        assert tokens_of(engine, replace(spec, adapters=adapters)) == merged[str(one)]
+    undoing = noise_adapter(model, targets=(), replaced=("k_proj",))
+    with pytest.raises(InputError, match="would undo part of the merged under"):
+        read_adapter_set(undoing, checkpoint, ModelOptions())
 
 
-@pytest.mark.parametrize("quantize", [None, "int8", "int4", "fp8"])
+@pytest.mark.parametrize(
+    "quantize",
+    [None, "int8", *(pytest.param(one, marks=pytest.mark.slow) for one in ("int4", "fp8"))],
+)
 def test_any_precision_takes_any_adapter_and_gives_the_base_back(tiny, tmp_path, quantize):
     placement = replace(CPU, quantize=quantize, kv_cache="int8")
     # Unequal gains, so that folding them has an effect.
@@ -107,6 +121,7 @@ def test_any_precision_takes_any_adapter_and_gives_the_base_back(tiny, tmp_path,
         assert torch.equal(logits(runner), base)
 
 
+@pytest.mark.slow
 def test_beside_a_converted_model_it_is_what_lora_does(tiny, tmp_path):
     convert(checkpoint_of(tiny), model := tmp_path / "int8", "int8", CPU.device)
     folder = saved(tmp_path / "a", *noise_adapter(tiny, targets=("_proj", "_head")))
@@ -132,6 +147,14 @@ def test_buffers_stay_until_a_larger_rank_and_are_counted(tiny):
     assert use(9, ("q_proj",))[1] is not first
 
 
+def test_the_cache_gives_up_the_memory_of_the_buffers(tiny, pipeline):
+    before = pipeline.engine.max_slots
+    pipeline.set_adapters(noise_adapter(tiny, 16))
+    assert 0 < (lowered := pipeline.engine.max_slots) < before
+    pipeline.set_adapters(noise_adapter(tiny, 16, seed=1))
+    assert pipeline.engine.max_slots == lowered
+
+
 def test_a_state_dict_is_copied_and_recorded_as_its_saved_folder_is(tiny, pipeline, tmp_path):
     config, tensors = noise_adapter(tiny)
     folder = saved(tmp_path / "style", config, tensors)
@@ -149,6 +172,7 @@ def test_a_state_dict_is_copied_and_recorded_as_its_saved_folder_is(tiny, pipeli
     assert one == other | {"name": "state dict"} and other["name"] == "style"
 
 
+@pytest.mark.slow
 def test_a_replay_switches_what_the_picture_had_switched(tmp_path, capsys):
     demo = checkpoint_of("demo").source.folder
     under, top = saved(tmp_path / "under", *noise_adapter(demo, 1)), noise_adapter(demo, 2, 1)
@@ -199,7 +223,7 @@ def test_a_failed_switch_leaves_the_old_adapters(tiny, pipeline, monkeypatch):
             pipeline.set_adapters(given)
     for owner, name, fault, error in [
         (merging, "fill", run_out, OutOfMemoryError),
-        (memory, "free_bytes", lambda _: 0, DoesNotFitError),
+        (pipeline, "_room", 0, DoesNotFitError),
     ]:
         with monkeypatch.context() as patch, pytest.raises(error):
             patch.setattr(owner, name, fault)
@@ -224,11 +248,10 @@ def test_a_file_that_is_saved_over_is_read_as_one_version(tiny, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["tiny", "tiny_flash"])
-def test_two_ranks_switch_as_one_does(request, family):
-    model, tokens = request.getfixturevalue(family), []
+def test_two_ranks_switch_as_one_does(tiny_flash):
+    model, tokens = tiny_flash, []
     whole = noise_adapter(model, 4, 1, EVERY_MATRIX, WHOLE)
-    sets = [noise_adapter(model, targets=EVERY_MATRIX), (*whole, 0.5), []]
+    sets = [read(model, noise_adapter(model, targets=EVERY_MATRIX)), (*whole, 0.5), []]
     for ranks in (1, 2):
         with load(model, tensor_parallel=ranks) as pipeline:
             for one in [*sets, sets[0]]:

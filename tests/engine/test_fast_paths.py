@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, read_adapter_set
 from emu_gen.engine import fast_paths, trials
 from emu_gen.engine.cost import PassCost
 from emu_gen.engine.fast_paths import COMPILED, GRAPHS, KERNEL
@@ -9,7 +10,8 @@ from emu_gen.engine.methods.wavefront import widest_wave
 from emu_gen.engine.work import Feed, Work
 from emu_gen.model import attention
 from emu_gen.sizes import Grid
-from tests.engines import finish, make_engine, make_spec, tokens_of
+from tests.adapters import noise_adapter
+from tests.engines import checkpoint_of, finish, make_engine, make_spec, tokens_of
 from tests.kernels import interpreted
 
 kernel = pytest.importorskip("emu_gen.model.kernels.attention")
@@ -67,6 +69,23 @@ def test_warm_up_captures_every_graph_of_a_wavefront(tiny, plain_kernel, lag):
     graphs._uses.clear()
     finish(engine)
     assert job.done and not graphs._uses
+
+
+def test_the_base_and_its_adapters_each_keep_their_graphs(tiny, plain_kernel):
+    def adapters(rank, seed=0):
+        return read_adapter_set(noise_adapter(tiny, rank, seed), checkpoint_of(tiny), None)
+
+    plain, engine = make_engine(tiny), make_engine(tiny, (KERNEL, GRAPHS))
+    engine.runner.cost = PassCost(read=0, multiply=1)  # so that no window is warmed up
+    engine.warm_up(500, adapters=adapters(4))
+    graphs = engine.runner.forward.graphs
+    captured = dict(graphs._replays)
+    assert {variant for *_, variant in captured} == {None, "adapted"}
+    for one in (adapters(4, 1), NO_ADAPTERS, adapters(2), adapters(9)):
+        assert captured.items() <= graphs._replays.items()
+        spec = make_spec(tiny, grid=(2, 3), adapters=one)
+        assert tokens_of(engine, spec) == tokens_of(plain, spec)
+    assert not any(graphs._replays.get(key) is one for key, one in captured.items())
 
 
 def test_graphs_are_dropped_when_the_cache_moves(tiny, plain_kernel):
