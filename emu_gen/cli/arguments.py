@@ -3,6 +3,7 @@
 
 import argparse
 from collections.abc import Collection, Mapping
+from pathlib import Path
 from typing import Any
 
 from emu_gen import options, request
@@ -82,6 +83,12 @@ def gather(args: argparse.Namespace) -> dict[str, Any]:
         from_file = read_config(values.path(args.config), flags)
     given = overlay(from_file, flags)
     return saved.fill_in(given, args) if args.command in saved.PLAIN_COMMANDS else given
+
+
+def origin_of(args: argparse.Namespace, name: str) -> Path:
+    """The folder that the paths within an option's value start from."""
+    is_from_config = args.config is not None and getattr(args, name) is None
+    return values.path(args.config).parent if is_from_config else Path()
 
 
 def read(given: Mapping[str, Any], name: str, reader: values.Reader, default: Any = None) -> Any:

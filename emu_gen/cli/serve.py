@@ -5,12 +5,14 @@ import importlib.util
 import logging
 import os
 from contextlib import closing
+from functools import partial
 
 from emu_gen.cli import arguments
 from emu_gen.errors import InputError, OptionError
 from emu_gen.io import values
 from emu_gen.request import check_options
 from emu_gen.server.access import KEY_VARIABLE, AccessPolicy, read_origins
+from emu_gen.server.adapters import read_named
 from emu_gen.server.address import bind, url_of
 
 log = logging.getLogger("emu_gen")
@@ -36,6 +38,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ORIGIN",
         action="append",
         help="let that site's pages call the API, as in https://example.com; repeat for more",
+    )
+    parser.add_argument(
+        "--adapter",
+        metavar="NAME=PATH[:SCALE]",
+        action="append",
+        help="offer a PEFT adapter, which a request chooses with `model: NAME`; repeat for more",
     )
     parser.add_argument(
         "--max-queue", metavar="N", help=f"answers that may wait for a place (default: {MAX_QUEUE})"
@@ -66,6 +74,8 @@ def run(args: argparse.Namespace) -> int:
     without_key = arguments.read(given, "no_api_key", values.switch, False)
     origins = arguments.read(given, "allow_origin", read_origins, ())
     access = AccessPolicy.for_host(host, key, without_key, origins)
+    folder = arguments.origin_of(args, "adapter")
+    named = arguments.read(given, "adapter", partial(read_named, folder=folder), {})
     options, defaults = arguments.model_options(given), arguments.request_options(given)
     defaults = check_options(defaults)
     for package in _PACKAGES:
@@ -73,14 +83,17 @@ def run(args: argparse.Namespace) -> int:
             raise InputError(f"serve needs {package}: pip install 'emu-gen[serve]'")
 
     with bind(host, port) as bound:
+        from emu_gen.pipeline.sizing import find_model
         from emu_gen.server.app import create_app
         from emu_gen.server.engine_loop import EngineLoop
-        from emu_gen.server.planning import load_pipeline
+        from emu_gen.server.planning import load_pipeline, read_adapters
         from emu_gen.server.process import listening, stopping_on_signals
 
-        with closing(load_pipeline(options, defaults)) as pipeline:
+        model = find_model(options)
+        adapters = read_adapters(model, named)
+        with closing(load_pipeline(model, defaults, adapters.values())) as pipeline:
             engine = EngineLoop(pipeline, max_queue)
-            app = create_app(engine, access, defaults, page, metadata)
+            app = create_app(engine, access, defaults, adapters, page, metadata)
             with stopping_on_signals(engine), listening(app, bound, engine):
                 log.info("Serving %s on %s", pipeline.checkpoint.name, url_of(bound))
                 engine.run()

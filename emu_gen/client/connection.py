@@ -27,7 +27,7 @@ class KeyRefusedError(InputError):
 
 
 class ServedModel(NamedTuple):
-    """What the client needs of the server's entry in `/v1/models`."""
+    """What the client needs of an entry in `/v1/models`."""
 
     id: str
     options: dict[str, Any]
@@ -52,7 +52,8 @@ class ServerConnection:
     def close(self) -> None:
         self._http.close()
 
-    def describe_model(self) -> ServedModel:
+    def describe_models(self) -> list[ServedModel]:
+        """The loaded model, and then that model under each adapter which the server offers."""
         try:
             response = self._http.get(f"{self.url}/v1/models", timeout=_CONNECT_SECONDS)
         except (httpx2.HTTPError, httpx2.InvalidURL, UnicodeError) as error:
@@ -63,8 +64,11 @@ class ServerConnection:
         if response.status_code in (401, 403, 503):
             raise self._refusal(response)
         try:
-            [model] = response.json()["data"]
-            return ServedModel(*(model[name] for name in ServedModel._fields))
+            loaded, *adapted = response.json()["data"]
+            return [
+                ServedModel(*(one[name] for name in ServedModel._fields))
+                for one in (loaded, *adapted)
+            ]
         except (ValueError, TypeError, LookupError):
             raise InputError(
                 f"{self.url} is not an emu-gen server, or runs an older release. Check the "

@@ -3,11 +3,12 @@
 import logging
 import os
 from collections.abc import Callable, Collection, Generator, Hashable
+from dataclasses import replace
 from typing import Any
 
 from PIL.Image import Image
 
-from emu_gen.client.connection import ServerConnection
+from emu_gen.client.connection import ServedModel, ServerConnection
 from emu_gen.client.messages import RemoteAnswer
 from emu_gen.errors import InputError, OptionError
 from emu_gen.families.catalog import known_model
@@ -34,11 +35,11 @@ class RemotePipeline:
         """`on_wait` is called now and then while the server is silent. It may raise, to stop."""
         self._connection, self._previews = ServerConnection(url, key, on_wait), previews
         try:
-            self._model = self._connection.describe_model()
+            self._model, *self._adapted = self._connection.describe_models()
         except BaseException:
             self._connection.close()
             raise
-        self.name: str = self._model.id
+        self.name: str = self._model.id  # of the loaded model, whichever adapter is chosen
         self.batch_size = min(self._model.options["batch_size"], self._model.limits["n"])
         self._uses_server_defaults = True
         self.passes = 0
@@ -50,16 +51,33 @@ class RemotePipeline:
         self._results: list[Result] = []
 
     def check(self, options: ModelOptions) -> None:
-        """Refuses each model option that the server is not known to run with."""
-        remedy = "Leave the option out, or give it to `emu-gen serve`."
+        """Refuses each model option that the server is not known to run with.
+
+        `model`, or else `lora`, may choose one of the adapters that the server offers.
+        """
+        has_merged, model, lora = bool(self._model.adapters), options.model, options.lora
+        named = [one for one in self._adapted if model and _is_called(model, one.id)]
+        if named:
+            self._model, options = named[0], replace(options, model=None)
+        elif lora:
+            self._choose(lambda one: _has_adapters(one, lora))
+        remedy = Message("Leave the option out, or give it to `emu-gen serve`.", self._offer())
         for name in OPTIONS:
             if (wanted := getattr(options, name)) is None:
                 continue
             if name not in ("model", "lora", *self._model.options):
-                raise OptionError(name, f"a server fixes this when it starts. {remedy}")
+                raise OptionError(name, "a server fixes this when it starts. ", remedy)
             self._require(name, wanted, remedy)
-        if options.model and not options.lora and self._model.adapters:
+        if model and not lora and has_merged:
             log.warning("The server runs that model with the adapters %s.", self._shown("lora"))
+
+    def _choose(self, suits: Callable[[ServedModel], bool]) -> None:
+        self._model = next(filter(suits, (self._model, *self._adapted)), self._model)
+
+    def _offer(self) -> Message:
+        if not (names := ", ".join(one.id for one in self._adapted)):
+            return Message()
+        return Message(" ", Option("model"), f" can name one of the server's adapters: {names}.")
 
     def prepare_replay(self, made_with: dict[str, Any], given: Collection[str]) -> None:
         """Refuses unless the server runs the model as a picture's `Settings.model` describes it.
@@ -77,35 +95,34 @@ class RemotePipeline:
         if "model" not in given and made_with.get("vq") != self._model.vq:
             cause = "the server has another VQ network than the picture was made with. "
             raise InputError(cause, anyway, any_model, ".")
-        theirs, ours = adapters_in(made_with), self._model.adapters
-        if "lora" in given or ("model" in given and not ours) or _digests(theirs) == _digests(ours):
+        if "lora" in given or self._model in self._adapted:
             return
-        options = [Option("lora", str(one)) for one in self._adapters()] or [any_model]
+        theirs, ours = _digests(adapters_in(made_with)), self._model.adapters
+        if "model" not in given:
+            self._choose(lambda one: _digests(one.adapters) == theirs)
+        if ("model" in given and not ours) or _digests(self._model.adapters) == theirs:
+            return
+        options = [Option("lora", str(one)) for one in _loras(self._model)] or [any_model]
         raise OptionError(
             "lora",
             f"the server runs with {describe_adapters({'lora': ours}) or 'no adapter'}, and the "
             f"picture was made with {describe_adapters(made_with) or 'none'}. {anyway}",
             Message.joined(" ", options),
             ".",
+            self._offer(),
         )
-
-    def _adapters(self) -> list[Lora]:
-        return [Lora(one["name"], one["scale"]) for one in self._model.adapters]
 
     def _shown(self, option: str) -> str:
         """The server's value, as the option would be written."""
         if option == "lora":
-            return ", ".join(map(str, self._adapters())) or "no adapter"
+            return ", ".join(map(str, _loras(self._model))) or "no adapter"
         return self.name if option == "model" else str(self._model.options[option]).lower()
 
     def _require(self, option: str, wanted: Any, *remedy: Part) -> None:
         if option == "model":
             matches = _is_called(wanted, self.name)
         elif option == "lora":
-            matches = len(wanted) == len(self._adapters()) and all(
-                any(one.scale == scale and _is_called(one.source, name) for one in wanted)
-                for name, scale in self._adapters()
-            )
+            matches = _has_adapters(self._model, wanted)
             wanted = ", ".join(map(str, wanted))
         else:
             actual = self._model.options[option]
@@ -146,8 +163,8 @@ class RemotePipeline:
             if other.request != first.request.variant(index):
                 break
             self._sent.append(other)
-        extra = {"n": len(self._sent), "tokens": True, "previews": self._previews}
-        extra["server_defaults"] = self._uses_server_defaults
+        extra: dict[str, Any] = {"n": len(self._sent), "tokens": True, "previews": self._previews}
+        extra |= {"model": self._model.id, "server_defaults": self._uses_server_defaults}
         return self._connection.answers(first.request, extra, self._model.limits["body_bytes"])
 
     def tokens(self, key: Hashable) -> list[int]:
@@ -184,6 +201,17 @@ def _is_called(source: str, name: str) -> bool:
     folder = os.path.basename(os.path.abspath(values.path(source)))  # noqa: PTH100, PTH119
     hub_id = known.hub_id if (known := known_model(source)) else source
     return hub_id.lower() == name.lower() or folder == name
+
+
+def _loras(model: ServedModel) -> list[Lora]:
+    return [Lora(one["name"], one["scale"]) for one in model.adapters]
+
+
+def _has_adapters(model: ServedModel, wanted: Collection[Lora]) -> bool:
+    return len(wanted) == len(model.adapters) and all(
+        any(one.scale == scale and _is_called(one.source, name) for one in wanted)
+        for name, scale in _loras(model)
+    )
 
 
 def _digests(adapters: list[dict[str, Any]]) -> list[str]:

@@ -17,13 +17,15 @@ from emu_gen.engine.cost import pass_weights
 from emu_gen.engine.engine import prefill_chunk
 from emu_gen.engine.methods.wavefront import widest_wave
 from emu_gen.engine.methods.window import WINDOWS
+from emu_gen.errors import InputError
 from emu_gen.families.catalog import check_task, default_model, known_model, rarest_task
 from emu_gen.io import torchrun
+from emu_gen.messages import Option
 from emu_gen.model.config import ModelConfig
 from emu_gen.model.kernels.toolchain import toolchain_warning
 from emu_gen.model.parallel import check_ranks
 from emu_gen.model.placement import Placement, place
-from emu_gen.options import BATCH_SIZE, ModelOptions
+from emu_gen.options import BATCH_SIZE, Lora, ModelOptions
 from emu_gen.pipeline.plan import Outline, lag_in, make_plan, usual_outline
 from emu_gen.pipeline.references import read_inputs
 from emu_gen.request import Request
@@ -39,6 +41,14 @@ class UnloadedModel:
     options: ModelOptions
     checkpoint: Checkpoint
     placement: Placement  # as the options have it, before `memory.fit`
+
+    def read_switchable(self, adapter: Lora, given_as: Option) -> AdapterSet:
+        """Its errors name the option `given_as` in place of `lora`."""
+        try:
+            return read_adapter_set([adapter], self.checkpoint, self.options)
+        except InputError as error:
+            parts = (given_as if one == Option("lora") else one for one in error.message.parts)
+            raise InputError(*parts) from None
 
 
 @dataclass(frozen=True)
@@ -100,11 +110,16 @@ def size_up(
     model = find_model(options, requests[0] if requests else None, refuse)
     switched = read_adapter_set(adapters, model.checkpoint, options)
     checkpoint = switched.on(model.checkpoint)
+    outlines = outlines_of(requests, checkpoint) or [usual_outline(checkpoint)]
+    return size_for(model, outlines, [switched])
+
+
+def outlines_of(requests: Sequence[Request], checkpoint: Checkpoint) -> list[Outline]:
+    """Neighbours that differ only in their seeds are planned once."""
     outlines: list[Outline] = []
-    # Neighbours that differ only in their seeds are planned once.
     for request, alike in groupby(requests, lambda request: replace(request, seed=None)):
         outlines += [make_plan(request, checkpoint).outline] * len(list(alike))
-    return size_for(model, outlines or [usual_outline(checkpoint)], [switched])
+    return outlines
 
 
 def size_for(

@@ -11,6 +11,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
+from emu_gen.checkpoint.adapter_set import AdapterSet
 from emu_gen.media.masks import openai_mode
 from emu_gen.media.metadata import lossy_mask_notes
 from emu_gen.pipeline import Plan
@@ -44,6 +45,7 @@ def create_app(
     engine: EngineLoop,
     access: AccessPolicy,
     defaults: Mapping[str, Any],
+    adapters: Mapping[str, AdapterSet],
     page: bool = True,
     metadata: bool = True,
 ) -> FastAPI:
@@ -51,8 +53,9 @@ def create_app(
     app = FastAPI(openapi_url=None, telemetry=NO_TELEMETRY)
     app.add_middleware(GuardMiddleware, access=access, metrics=engine.metrics)
     app.add_exception_handler(HTTPException, _no_such_route)
-    planner, name = RequestPlanner(engine.pipeline, defaults), engine.pipeline.checkpoint.name
-    model, document = describe_model(planner), openapi_document(access.key is not None)
+    planner = RequestPlanner(engine.pipeline, defaults, adapters)
+    described = {name: describe_model(planner, name) for name in planner.models}
+    document = openapi_document(access.key is not None)
     handlers = PostHandlers(engine, planner, UploadBudget(engine), metadata)
 
     @app.post("/v1/images/generations")
@@ -77,13 +80,13 @@ def create_app(
 
     @app.get("/v1/models")
     async def models() -> Response:
-        return json_reply({"object": "list", "data": [model]})
+        return json_reply({"object": "list", "data": [*described.values()]})
 
     @app.get("/v1/models/{asked:path}")
     async def one_model(asked: str) -> Response:
-        if asked != name:
-            raise no_such_model(asked, name)
-        return json_reply(model)
+        if asked not in described:
+            raise no_such_model(asked, described)
+        return json_reply(described[asked])
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
@@ -127,7 +130,8 @@ class PostHandlers:
                 task is None, options.partial_images, options.previews, options.tokens
             )
             submission.start(plans, wanted)
-            call = ApiCall(submission, options, plans[0], self.engine.pipeline.record)
+            record = self.engine.pipeline.record_of(plans[0].adapters)
+            call = ApiCall(submission, options, plans[0], record)
             if options.stream:
                 events = images.streamed(call) if task else answers.streamed(call)
                 await while_connected(receive, send_events(send, events))
@@ -147,7 +151,7 @@ class PostHandlers:
         if task and body.mask is not None and options.request.get("mask_mode") is None:
             mode = await self.planner.decode([body.mask], partial(openai_mode, body.mask))
             request = replace(request, mask_mode=mode)
-        return await self.planner.plans(request, defaults, options.n)
+        return await self.planner.plans(request, defaults, options.model, options.n)
 
     async def inspect(self, request: Request) -> schemas.Inspection:
         """It needs no pass, so it takes no place in the queue."""
@@ -160,8 +164,7 @@ class PostHandlers:
             return await while_connected(request.receive, reading)
 
     def _read_options(self, body: RequestBody, task: str | None) -> ApiOptions:
-        model = self.engine.pipeline.checkpoint.name
-        options = read_fields(body.fields, task, model, self.metadata)
+        options = read_fields(body.fields, task, self.planner.models, self.metadata)
         if task == "t2i" and body.references:
             raise bad_field("image", "references go to /v1/images/edits", "unknown_parameter")
         if task == "t2i" and body.mask is not None:

@@ -1,8 +1,10 @@
-"""`GET /v1/models`: the loaded model, and the limits and defaults that clients need."""
+"""`GET /v1/models`: the model and its adapters, with the limits and defaults that clients need."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
+from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.media.pictures import MAX_PIXELS
 from emu_gen.pipeline import Pipeline
 from emu_gen.pipeline.plan import usual_outline
@@ -36,17 +38,19 @@ _EXAMPLES = {
 }
 
 
-def describe_model(planner: RequestPlanner) -> schemas.Model:
+def describe_model(planner: RequestPlanner, name: str) -> schemas.Model:
     """OpenAI's model object, with our own fields from `options` on."""
-    pipeline, checkpoint = planner.pipeline, planner.pipeline.checkpoint
-    return {
-        "id": checkpoint.name,
+    pipeline, adapters = planner.pipeline, planner.models[name]
+    checkpoint = adapters.on(pipeline.checkpoint)
+    tasks = {t: _describe_task(checkpoint, t, planner.defaults) for t in checkpoint.family.tasks}
+    model: schemas.Model = {
+        "id": name,
         "object": "model",
         "created": int(time.time()),
         "owned_by": "emu-gen",
         "options": _describe_options(pipeline),
         "vq": pipeline.record["vq"],
-        "adapters": pipeline.record.get("lora", []),
+        "adapters": pipeline.record_of(adapters).get("lora", []),
         "limits": {
             "n": MAX_COUNT,
             "partial_images": MAX_PARTIALS,
@@ -58,8 +62,9 @@ def describe_model(planner: RequestPlanner) -> schemas.Model:
             "side_pixels": MAX_SIDE * checkpoint.vq_config.stride,
             "heartbeat_seconds": KEEP_ALIVE,
         },
-        "tasks": {task: _describe_task(planner, task) for task in checkpoint.family.tasks},
+        "tasks": tasks,
     }
+    return {**model, "parent": checkpoint.name} if adapters else model
 
 
 def _describe_options(pipeline: Pipeline) -> dict[str, Any]:
@@ -74,9 +79,8 @@ def _describe_options(pipeline: Pipeline) -> dict[str, Any]:
     }
 
 
-def _describe_task(planner: RequestPlanner, task: str) -> schemas.Task:
-    options = usual_outline(planner.pipeline.checkpoint, task, planner.defaults).options
-    settings = planner.pipeline.checkpoint.settings
+def _describe_task(checkpoint: Checkpoint, task: str, defaults: Mapping[str, Any]) -> schemas.Task:
+    options, settings = usual_outline(checkpoint, task, defaults).options, checkpoint.settings
     # A model that knows only a list of words could not read our examples.
     examples = settings.examples.get(task, () if settings.words else _EXAMPLES.get(task, ()))
     return {

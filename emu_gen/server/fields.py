@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, Field
@@ -37,7 +37,11 @@ ResponseFormat = Annotated[Literal["b64_json", "url"], _read_by(values.one_of(("
 class ApiFields(BaseModel):
     """The fields that are not options of `Request`."""
 
-    model: Text = Field("", description="the loaded model. OpenAI's names are accepted with a note")
+    model: Text = Field(
+        "",
+        description="an id from /v1/models: the loaded model, which is the default, or one of its "
+        "adapters. OpenAI's names get the loaded model, with a note",
+    )
     n: Count = Field(1, description="how many answers to make. Answer i has the seed plus i")
     stream: Switch = Field(False, description="send server-sent events, as /v1/answers always does")
     partial_images: Partials = Field(0, description="evenly spaced partial pictures for each")
@@ -106,16 +110,19 @@ def route_fields(task: str | None) -> dict[str, str]:
 
 
 def read_fields(
-    fields: Mapping[str, Any], task: str | None, model: str, metadata: bool = True
+    fields: Mapping[str, Any], task: str | None, models: Collection[str], metadata: bool = True
 ) -> ApiOptions:
-    """`task` is the route's, as for `route_fields`. `metadata` is whether the server gives any."""
+    """`task` is the route's, as for `route_fields`. `metadata` is whether the server gives any.
+
+    `models` are the ids that it offers, the default first. The result's `model` is one of them.
+    """
     given, hints = _known_fields(fields, route_fields(task))
     request = given if task else {"task": "story", "stream": True, **given}
     own = {name: request.pop(name) for name in ApiFields.model_fields if name in request}
     opaque = str(fields.get("background")).strip().lower() == "opaque"
     options = ApiOptions(**own, request=request, notes=hints, opaque=opaque)
     notes = options.notes
-    notes += _model_notes(options.model or model, model)
+    _settle_model(options, models)
     _settle_request(options)
     if task is None and not options.stream:
         raise bad_field("stream", "this route always streams", "unsupported_value")
@@ -180,16 +187,24 @@ def _settle_request(options: ApiOptions) -> None:
             raise bad_field("size", "differs from width and height. Give one of the two.")
 
 
-def _model_notes(asked: str, loaded: str) -> list[str]:
+def _settle_model(options: ApiOptions, models: Collection[str]) -> None:
     """Many programs hard-code an OpenAI model name, so those names are accepted with a note."""
-    if asked.lower() in (loaded.lower(), loaded.lower().rpartition("/")[2]):
-        return []
-    if _OPENAI_MODEL.fullmatch(asked):
-        return [f"This server runs {loaded}, not {asked[:100]}."]
-    raise no_such_model(asked, loaded)
+    loaded = next(iter(models))
+    asked = options.model or loaded
+    options.model = next((name for name in models if is_called(name, asked)), loaded)
+    if not is_called(options.model, asked):
+        if not _OPENAI_MODEL.fullmatch(asked):
+            raise no_such_model(asked, models)
+        options.notes.append(f"This server runs {loaded}, not {asked[:100]}.")
 
 
-def no_such_model(asked: str, loaded: str) -> ApiError:
-    return ApiError(
-        404, "model_not_found", f"this server runs {loaded}, not {asked[:100]}", option="model"
-    )
+def is_called(model: str, name: str) -> bool:
+    """A name may be in any case, and leave out the owner of a hub id."""
+    return name.lower() in (model.lower(), model.lower().rpartition("/")[2])
+
+
+def no_such_model(asked: str, models: Collection[str]) -> ApiError:
+    loaded, *adapters = models
+    cause = f"this server runs {loaded}, not {asked[:100]}"
+    cause += f". Its adapters are: {', '.join(adapters)}." if adapters else ""
+    return ApiError(404, "model_not_found", cause, option="model")

@@ -26,7 +26,7 @@ class ApiCall:
 
     def summary(self) -> schemas.Summary:
         notes = notes_of([*self.options.notes, *self.plan.notes])
-        summary: schemas.Summary = {"model": self.plan.checkpoint.name, **notes}
+        summary: schemas.Summary = {"model": self.options.model, **notes}
         if caller := self.options.safety_identifier or self.options.user:
             summary["safety_identifier"] = caller
         return summary

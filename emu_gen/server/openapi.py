@@ -57,9 +57,11 @@ def openapi_document(needs_key: bool) -> dict[str, Any]:
         "/v1/images/inspect": post(
             "inspect", "Read a picture", one_picture, {_JSON: schemas.Inspection}
         ),
-        "/v1/models": {"get": get("models", "List the model", {_JSON: schemas.Models})},
+        "/v1/models": {
+            "get": get("models", "List the model and its adapters", {_JSON: schemas.Models})
+        },
         "/v1/models/{id}": {
-            "get": get("model", "Describe the model", {_JSON: schemas.Model}),
+            "get": get("model", "Describe one of them", {_JSON: schemas.Model}),
             "parameters": [model_id],
         },
         "/health": {"get": health | {"security": []}},

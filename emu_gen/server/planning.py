@@ -2,22 +2,26 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
-from emu_gen.errors import InputError
+from emu_gen.checkpoint.adapter_set import NO_ADAPTERS, AdapterSet
+from emu_gen.errors import InputError, OptionError
 from emu_gen.media.pictures import LARGE_PICTURE, opened
-from emu_gen.options import BATCH_SIZE, ModelOptions
+from emu_gen.messages import Option
+from emu_gen.options import BATCH_SIZE, Lora
 from emu_gen.pipeline import Pipeline, Plan
 from emu_gen.pipeline.canvas import border_for
 from emu_gen.pipeline.plan import usual_outline
 from emu_gen.pipeline.references import read_reference
-from emu_gen.pipeline.sizing import find_model, size_for
+from emu_gen.pipeline.sizing import UnloadedModel, size_for
 from emu_gen.request import Encoded, Request
 from emu_gen.server.errors import bad_field
+from emu_gen.server.fields import is_called
 
 log = logging.getLogger("emu_gen")
 
@@ -27,13 +31,24 @@ MAX_KEPT = 51_000_000
 T = TypeVar("T")
 
 
-def load_pipeline(options: ModelOptions, defaults: Mapping[str, Any]) -> Pipeline:
+def read_adapters(model: UnloadedModel, named: Mapping[str, Lora]) -> dict[str, AdapterSet]:
+    """They are held in memory from here on, so no request opens a file."""
+    for name in named:
+        if is_called(model.checkpoint.name, name):
+            raise OptionError("adapter", f"{name} is the name of the model. Choose another.")
+    return {n: model.read_switchable(one, Option("adapter", n)) for n, one in named.items()}
+
+
+def load_pipeline(
+    model: UnloadedModel, defaults: Mapping[str, Any], sets: Collection[AdapterSet] = ()
+) -> Pipeline:
     """Reserves memory for a full batch of pictures, and for an edit if one is possible."""
-    model = find_model(options)
-    batch = [usual_outline(model.checkpoint, "t2i", defaults)] * (options.batch_size or BATCH_SIZE)
-    sizing = size_for(model, batch)
-    if "x2i" in model.checkpoint.family.tasks:
-        with_edit = size_for(model, [*batch, usual_outline(model.checkpoint, "x2i", defaults)])
+    checkpoint, count = model.checkpoint, model.options.batch_size or BATCH_SIZE
+    batch = [usual_outline(checkpoint, "t2i", defaults)] * count
+    batch += [usual_outline(one.on(checkpoint), "t2i", defaults) for one in sets]  # for their lags
+    sizing = size_for(model, batch, [*sets])
+    if "x2i" in checkpoint.family.tasks:
+        with_edit = size_for(model, [*batch, usual_outline(checkpoint, "x2i", defaults)], [*sets])
         if with_edit.judge().fits:
             sizing = with_edit
         elif sizing.judge().fits:
@@ -44,8 +59,11 @@ def load_pipeline(options: ModelOptions, defaults: Mapping[str, Any]) -> Pipelin
 
 
 class RequestPlanner:
-    def __init__(self, pipeline: Pipeline, defaults: Mapping[str, Any]) -> None:
+    def __init__(
+        self, pipeline: Pipeline, defaults: Mapping[str, Any], adapters: Mapping[str, AdapterSet]
+    ) -> None:
         self.pipeline, self.defaults = pipeline, defaults
+        self.models = {pipeline.checkpoint.name: NO_ADAPTERS, **adapters}  # by their ids
         self._reader = ThreadPoolExecutor(1, "emu-gen-reader")
         self._large_turn = asyncio.Lock()
 
@@ -68,23 +86,20 @@ class RequestPlanner:
         async with self._large_turn:
             return await self.read(work)
 
-    async def plans(self, request: Request, defaults: Mapping[str, Any], count: int) -> list[Plan]:
+    async def plans(
+        self, request: Request, defaults: Mapping[str, Any], model: str, count: int
+    ) -> list[Plan]:
         """Answer i has the seed plus i. A picture is never a string, which would name a file."""
+        plan = partial(self.pipeline.plan, request, defaults=defaults, adapters=self.models[model])
         if request.images:
             files = [_file_of(one) for one in (*request.images, request.mask)]
-            first = await self.decode(
-                list(filter(None, files)), lambda: self._plan(request, defaults)
-            )
+            first = await self.decode(list(filter(None, files)), partial(plan, LARGE_PICTURE))
+            # The plan holds its own copies, so the uploads can be freed while it waits.
+            images, mask = (b"",) * len(request.images), None if request.mask is None else b""
+            first = replace(first, request=replace(first.request, images=images, mask=mask))
         else:  # A request without references does not wait for other callers' uploads.
-            first = await asyncio.to_thread(self.pipeline.plan, request, defaults=defaults)
+            first = await asyncio.to_thread(plan)
         return [replace(first, request=first.request.variant(index)) for index in range(count)]
-
-    def _plan(self, request: Request, defaults: Mapping[str, Any]) -> Plan:
-        plan = self.pipeline.plan(request, LARGE_PICTURE, defaults)
-        # The plan holds its own copies, so the uploads can be freed while it waits.
-        mask = None if request.mask is None else b""
-        emptied = replace(plan.request, images=(b"",) * len(request.images), mask=mask)
-        return replace(plan, request=emptied)
 
 
 def kept_pixels(request: Request) -> int:

@@ -218,6 +218,9 @@ class Model(TypedDict):
     object: Literal["model"]
     created: int
     owned_by: str
+    parent: NotRequired[
+        Annotated[str, Field(description="the loaded model, if `id` is an adapter")]
+    ]
     options: dict[str, Any]
     vq: Annotated[str, Field(description="the fingerprint of the VQ network")]
     adapters: list[Adapter]

@@ -1,8 +1,11 @@
+import shutil
 import socket
 
 import pytest
 
 from emu_gen import ModelOptions, Pipeline
+from emu_gen.checkpoint.adapter_set import read_adapter_set
+from tests.checkpoint.test_switching import noise_adapter, saved
 from tests.server.servers import KEY, SITE, ServerProcess, running
 
 
@@ -17,6 +20,21 @@ def served(tiny, tmp_path_factory):
 @pytest.fixture(scope="session")
 def pipeline(tiny):
     return Pipeline.load(ModelOptions(model=str(tiny), device="cpu", batch_size=2))
+
+
+@pytest.fixture(scope="session")
+def adapters(pipeline, tiny, tmp_path_factory):
+    """For `running`. Their files are gone, since a server must never open them again."""
+    folder = tmp_path_factory.mktemp("adapters")
+    given = {
+        "ink": (saved(folder / "run-1", *noise_adapter(tiny)), 0.5),
+        "quick": saved(folder / "run-2", *noise_adapter(tiny, seed=1), lag=2),
+    }
+    sets = {
+        n: read_adapter_set(one, pipeline.checkpoint, pipeline.options) for n, one in given.items()
+    }
+    shutil.rmtree(folder)
+    return sets
 
 
 @pytest.fixture(scope="session")

@@ -175,12 +175,21 @@ class InProcessServer(ServerClient):
 
 
 @contextmanager
-def running(pipeline, page=False, metadata=True, max_queue=1, port=0, access=None, defaults=None):
+def running(
+    pipeline,
+    page=False,
+    metadata=True,
+    max_queue=1,
+    port=0,
+    access=None,
+    defaults=None,
+    adapters=None,
+):
     server = InProcessServer(pipeline, max_queue)
     server.thread = threading.Thread(target=server.work)
     access, defaults = access or AccessPolicy(), DEFAULTS if defaults is None else defaults
     server.key = access.key
-    app = create_app(server.engine_loop, access, defaults, page, metadata)
+    app = create_app(server.engine_loop, access, defaults, adapters or {}, page, metadata)
     with bind("127.0.0.1", port) as bound, listening(app, bound, server.engine_loop):
         server.url = url_of(bound)
         server.thread.start()

@@ -21,7 +21,7 @@ def flash(flash_pipeline):
 def test_a_model_that_cannot_edit_is_served(tmp_path):
     folder = write_checkpoint(tiny_manifest(name="family/emu-flashar.json"), tmp_path, 300)
     options = ModelOptions(model=str(folder), device="cpu")
-    with load_pipeline(options, DEFAULTS) as pipeline, running(pipeline) as server:
+    with load_pipeline(find_model(options), DEFAULTS) as pipeline, running(pipeline) as server:
         assert list(server.call("/v1/models").json["data"][0]["tasks"]) == ["t2i"]
         assert server.call(GENERATE, {"prompt": "a"}).status == 200
         assert "cannot do x2i" in server.call(EDIT, {"prompt": "a", "image": RED}).error["message"]
@@ -32,7 +32,7 @@ def test_a_machine_that_is_too_small_for_an_edit_still_serves_pictures(tiny, mon
     model = find_model(options)
     room = size_for(model, [usual_outline(model.checkpoint, "t2i", DEFAULTS)]).judge().need.total
     monkeypatch.setattr(memory, "available", lambda device: room)
-    with load_pipeline(options, DEFAULTS) as pipeline, running(pipeline) as server:
+    with load_pipeline(model, DEFAULTS) as pipeline, running(pipeline) as server:
         assert server.call(GENERATE, {"prompt": "a"}).status == 200
     assert "edit does not fit" in caplog.text
 

@@ -89,9 +89,9 @@ async function call(route, read, body, signal) {
   }
 }
 
-/** @returns {Promise<Model>} */
-export async function fetchModel() {
-  return (await call("v1/models", readJson)).data[0];
+/** @returns {Promise<[Model, ...Model[]]>} */
+export async function fetchModels() {
+  return (await call("v1/models", readJson)).data;
 }
 
 /**

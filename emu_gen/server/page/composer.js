@@ -3,7 +3,7 @@
 import { refusal } from "./api.js";
 import { byId, element, reveal, showLines } from "./dom.js";
 import { clearFieldErrors } from "./field-errors.js";
-import { model, watchModel } from "./model.js";
+import { model, models, watchModel } from "./model.js";
 import { addFiles, hasReferences, setReferences, showReferencesFor } from "./references.js";
 import { loadFields, saveFields } from "./storage.js";
 
@@ -22,6 +22,7 @@ const form = byId("composer", HTMLFormElement);
 const prompt = byId("prompt", HTMLTextAreaElement);
 const shape = byId("aspect", HTMLSelectElement);
 const otherShape = byId("other-shape", HTMLOptionElement);
+const adapter = byId("adapter", HTMLSelectElement);
 const warning = byId("warning", HTMLElement);
 const more = byId("more", HTMLDetailsElement);
 const tabs = /** @type {HTMLInputElement[]} */ ([...form.querySelectorAll("[name=task]")]);
@@ -33,7 +34,7 @@ const plainPlaceholders = new Map(controls.map((control) => [control, control.pl
 
 /** @type {Map<string, string>} A shape that suits one task would distort another's result. */
 const shapesByTask = new Map();
-let shownModel = "";
+let shownModels = "";
 
 function task() {
   return tabs.find((tab) => tab.checked)?.value ?? "t2i";
@@ -61,12 +62,23 @@ function setFields(fields) {
     otherShape.value = otherShape.text = fields.aspect ?? "";
   }
   otherShape.hidden = !otherShape.value;
+  listAdapters(fields.model);
   for (const control of controls) {
     if (control.type === "checkbox") control.checked = fields[control.name] === "true";
     else control.value = fields[control.name] ?? "";
   }
   showTask();
   edited();
+}
+
+/** @param {string} [chosen] It stays even if the server lacks it, until another is chosen. */
+function listAdapters(chosen) {
+  const options = models.slice(1).map(({ id }) => new Option(id, id));
+  if (chosen && !options.some(({ value }) => value === chosen)) {
+    options.push(new Option(model ? `${chosen} (no longer offered)` : chosen, chosen));
+  }
+  adapter.replaceChildren(new Option("None", ""), ...options);
+  byId("adapter-field", HTMLElement).hidden = options.length === 0;
 }
 
 function edited() {
@@ -83,7 +95,8 @@ function showTask() {
   for (const part of form.querySelectorAll("[data-tasks]")) {
     part.toggleAttribute("hidden", !part.getAttribute("data-tasks")?.split(" ").includes(task()));
   }
-  const { defaults = {}, examples = [] } = model?.tasks[task()] ?? {};
+  const chosen = models.find(({ id }) => id === adapter.value) ?? model;
+  const { defaults = {}, examples = [] } = chosen?.tasks[task()] ?? {};
   for (const control of controls.filter((one) => one instanceof HTMLInputElement)) {
     const usual = defaults[control.name];
     control.placeholder =
@@ -138,8 +151,8 @@ function chooseTask(name, aspect = shapesByTask.get(name)) {
 
 /** @param {Model} loaded */
 function showModel(loaded) {
-  if (JSON.stringify(loaded) === shownModel) return;
-  shownModel = JSON.stringify(loaded);
+  if (JSON.stringify(models) === shownModels) return;
+  shownModels = JSON.stringify(models);
   for (const tab of tabs) {
     tab.disabled = !loaded.tasks[tab.value];
     tab.parentElement?.toggleAttribute("hidden", tab.disabled);
@@ -210,7 +223,8 @@ export function checkedFields() {
 form.oninput = (event) => {
   clearFieldErrors();
   if (tabs.some((tab) => tab === event.target)) chooseTask(task());
-  else edited();
+  else if (event.target === adapter) showTask();
+  edited();
 };
 form.onkeydown = (event) => {
   if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) {

@@ -1,6 +1,6 @@
 /** The loaded model with its defaults and limits, and the label that says whether it is there. */
 
-import { Failure, fetchModel } from "./api.js";
+import { Failure, fetchModels } from "./api.js";
 import { byId } from "./dom.js";
 
 /** @import { Model } from "./types.js" */
@@ -9,6 +9,8 @@ const RETRY_MS = 3000;
 
 /** @type {Model | undefined} The server's last answer. */
 export let model;
+/** @type {Model[]} That model, and then that model under each adapter which the server offers. */
+export let models = [];
 
 /** @type {((model: Model) => void)[]} */
 const watchers = [];
@@ -32,7 +34,8 @@ function show(state, text) {
 /** Asks again, since a restart can change the model. If that fails, it raises and keeps trying. */
 export async function refreshModel() {
   try {
-    model = await fetchModel();
+    const listed = await fetchModels();
+    [model, models] = [listed[0], listed];
   } catch (error) {
     const isLocked = error instanceof Failure && error.code === "invalid_api_key";
     show("offline", isLocked ? "Wrong key: reload" : "Offline");

@@ -2,7 +2,7 @@
 
 import { bytesOf, Failure, requestAnswers } from "./api.js";
 import { keep } from "./gallery.js";
-import { checkUpload } from "./model.js";
+import { checkUpload, models } from "./model.js";
 import { fileOf, maskForApi } from "./pictures.js";
 import { addNote, setStatus, showFailure, showWorks } from "./stage.js";
 import { newId } from "./storage.js";
@@ -54,18 +54,20 @@ class Answer {
       case "answer.queued":
         this.phase = "waiting";
         break;
-      case "answer.started":
+      case "answer.started": {
+        const parent = models.find(({ id }) => id === event.model)?.parent;
         this.phase = "reading";
-        work.model = event.model;
+        work.model = parent ? `${parent} + ${event.model}` : event.model;
         work.draft = { ...work.draft, fields: { ...work.draft.fields, seed: event.seed, n: "" } };
         work.settings = {
           request: event.request,
-          model: event.model,
+          model: parent ?? event.model,
           adapters: event.adapters,
           options: event.options,
           references: work.draft.references.length,
         };
         break;
+      }
       case "answer.text.delta":
         this.phase = "writing";
         this.#unfinishedText ??= { kind: event.kind, text: "" };

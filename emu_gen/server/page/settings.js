@@ -2,7 +2,7 @@
 
 import { inspect, refusal } from "./api.js";
 import { fillForm, shapeFor, textOf } from "./composer.js";
-import { connect, model } from "./model.js";
+import { connect, model, models } from "./model.js";
 import { askForReferences, setReferences } from "./references.js";
 import { controlFor, isSinglePicture, labelFor, sentence, TASK_NAMES } from "./wording.js";
 
@@ -14,6 +14,14 @@ const PRECISION = ["dtype", "quantize", "kv_cache"];
 /** @param {Adapter[]} adapters */
 function adapterNames(adapters) {
   return adapters.map(({ name, scale }) => `${name} at ${scale}`).join(", ");
+}
+
+/**
+ * Equal for two lists that have the same effect, whatever their names.
+ * @param {Adapter[]} adapters
+ */
+function effect(adapters) {
+  return String(adapters.map(({ digest, scale }) => [digest, scale]));
 }
 
 /**
@@ -48,14 +56,12 @@ export function listSettings(work) {
  * @param {string[]} unset The options that differ from their defaults, and have no control.
  */
 function differences(settings, now, unset) {
-  /** @param {Adapter[]} adapters */
-  const effect = (adapters) => String(adapters.map(({ digest, scale }) => [digest, scale]));
   const { model, adapters, options, request } = settings;
   const found = unset.map((name) =>
     request[name] == null ? `no “${labelFor(name)}”` : `${name} ${textOf(name, request[name])}`,
   );
   if (request.task === "t2i" && settings.references) found.push("a part of an earlier picture");
-  if (model && model !== now.id) found.push(`the model ${model}`);
+  if (model && model !== (now.parent ?? now.id)) found.push(`the model ${model}`);
   if (effect(adapters) !== effect(now.adapters)) {
     found.push(adapters.length ? `the adapters ${adapterNames(adapters)}` : "no adapter");
   }
@@ -70,7 +76,9 @@ function differences(settings, now, unset) {
  * @param {Settings} settings
  */
 function load(settings) {
-  const defaults = { ...model?.tasks[String(settings.request.task)]?.defaults };
+  const now =
+    models.find(({ adapters }) => effect(adapters) === effect(settings.adapters)) ?? model;
+  const defaults = { ...now?.tasks[String(settings.request.task)]?.defaults };
   const request = { ...settings.request };
   // A size, a shape or a reference replaces the default shape, however that is given.
   if (request.size || settings.references) delete defaults.aspect;
@@ -87,8 +95,9 @@ function load(settings) {
   const settable = differing.filter((name) => request[name] != null && controlFor(name));
   const fields = Object.fromEntries(settable.map((name) => [name, textOf(name, request[name])]));
   if (fields.aspect) fields.aspect = shapeFor(request.aspect);
+  if (now?.parent) fields.model = now.id;
   const unset = differing.filter((name) => !settable.includes(name));
-  const found = model ? differences(settings, model, unset) : [];
+  const found = now ? differences(settings, now, unset) : [];
   const warning = `The result may differ, because the first was made with ${found.join(", and ")}.`;
   fillForm(fields, found.length ? warning : "");
 }

@@ -43,6 +43,7 @@
 /**
  * @typedef {object} Model
  * @property {string} id
+ * @property {string} [parent] The loaded model, if `id` names an adapter.
  * @property {Record<string, Task | undefined>} tasks
  * @property {Record<string, unknown>} options
  * @property {Adapter[]} adapters

@@ -9,6 +9,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from emu_gen.media.metadata import read_settings
 from tests.photos import photo
 from tests.server.page.browser import (
     BLUE,
@@ -184,3 +185,37 @@ def test_a_result_with_no_lag_is_reused_with_none_where_the_model_has_one(page):
         drop(page, "Reuse its settings", "a.png", picture)
         expect(field(page, "Lag")).to_have_value(lag)
         expect(page.locator("#warning")).to_be_hidden()
+
+
+def test_an_adapter_is_offered_remembered_reused_and_never_dropped(browser, pipeline, adapters):
+    with ExitStack() as serving:
+        server = serving.enter_context(running(pipeline, page=True, adapters=adapters))
+        with visiting(browser, server) as page:
+            choice = field(page, "Adapter")
+            choice.select_option("quick")
+            expect(field(page, "Lag")).to_have_attribute("placeholder", "2")
+            page.reload()
+            expect(choice.locator("option")).to_have_text(["None", "ink", "quick"])
+            expect(choice).to_have_value("quick")
+            make(page, "a")
+            first = downloaded(page)[1].read_bytes()
+            assert read_settings(first).model["lora"] == adapters["quick"].records
+
+            choice.select_option("ink")
+            cards(page).last.click()
+            press(page.locator("#viewer"), "Reuse settings")
+            expect(choice).to_have_value("quick")
+            choice.select_option("")
+            drop(page, "Reuse its settings", "a.png", first)
+            expect(choice).to_have_value("quick")
+            expect(page.locator("#warning")).to_be_empty()
+            make(page, "a")
+            assert downloaded(page)[1].read_bytes() == first
+
+            serving.close()
+            serving.enter_context(running(pipeline, page=True, port=urlsplit(server.url).port))
+            page.reload()
+            expect(choice.locator(":checked")).to_have_text("quick (no longer offered)")
+            drop(page, "Reuse its settings", "a.png", first)
+            expect(page.locator("#warning")).to_contain_text("the adapters run-2 at 1")
+            expect(choice).to_be_hidden()
