@@ -5,19 +5,21 @@ import itertools
 import logging
 import os
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from emu_gen.batch import identity
+from emu_gen.batch.adapters import VariedAdapter
 from emu_gen.batch.folder import BatchFolder, Record
 from emu_gen.batch.layouts import MANIFEST, REPLACED, SHEET, BatchItem
 from emu_gen.batch.rows import PromptRow
 from emu_gen.batch.seeds import with_stored_offsets
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
-from emu_gen.errors import InputError
+from emu_gen.errors import InputError, OptionError
 from emu_gen.io.files import file_id
+from emu_gen.messages import Option
 
 log = logging.getLogger("emu_gen")
 
@@ -74,11 +76,25 @@ class Batch:
                     )
                 if self._is_input(path) and not folder.is_done(item):
                     self.protect_inputs(path)
+                self._check_lag(item)
             if companion := folder.layout.companion(item):
                 self.protect_inputs(folder.output / companion.name)
             unmatched.discard(item.name)
         for name in unmatched if folder.layout.is_scored else ():
             self.protect_inputs(folder.output / name)
+
+    def _check_lag(self, item: BatchItem) -> None:
+        """A window is in no digest, yet it replaces a lag that the model has as its default."""
+        record, window = self.folder.record(item.name) or {}, item.row.request.window
+        has_window = isinstance(window, int) and window > 1
+        lag = record.get("default_lag") if item.matches(record) else None
+        if lag and has_window != (lag == "off"):
+            raise OptionError(
+                "window",
+                f"{self.folder.output} was begun {'with' if has_window else 'without'} the model's "
+                "default lag, which a window above 1 turns off. Give the same ",
+                *(Option("window"), " as before, or choose another folder."),
+            )
 
     def protect_inputs(self, output: Path) -> None:
         """Raises if `output`, which the run is to change, is an input or a folder that has one."""
@@ -164,9 +180,18 @@ class Batch:
         return self.folder.layout.items(self.rows, self.seed)
 
     def unfinished(self, shard: BatchShard = ALL_ROWS) -> Iterator[BatchItem]:
-        """Lazy, so that an item that another process has made in the meantime is skipped."""
-        items = self.folder.layout.items(shard.of(self.selected_rows), self.seed)
+        """Lazy, so that an item that another process has made in the meantime is skipped.
+
+        The rows of each adapter come together, because only they can share a pass.
+        """
+        by_adapter = defaultdict(list)
+        for row in shard.of(self.selected_rows):
+            by_adapter[row.adapter].append(row)
+        items = self.folder.layout.items(itertools.chain(*by_adapter.values()), self.seed)
         return (item for item in items if not self.folder.is_done(item))
+
+    def adapters(self, shard: BatchShard = ALL_ROWS) -> list[VariedAdapter | None]:
+        return list(dict.fromkeys(row.adapter for row in shard.of(self.selected_rows)))
 
     def count(self) -> Counter[str]:
         """Items by status."""

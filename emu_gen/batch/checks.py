@@ -1,9 +1,10 @@
 """Checks every row against the checkpoint, before any weight is read."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from emu_gen.batch.adapters import read_sets
 from emu_gen.batch.layouts import BatchItem, OutputLayout
 from emu_gen.batch.rows import PromptRow
 from emu_gen.errors import InputError
@@ -43,16 +44,16 @@ class CheckedRows:
 
 
 def check_rows(
-    options: ModelOptions, rows: Iterable[PromptRow], layout: OutputLayout, errors: RowErrors
+    options: ModelOptions, rows: Sequence[PromptRow], layout: OutputLayout, errors: RowErrors
 ) -> CheckedRows:
     """`errors` holds those found so far. They are reported with the checkpoint's, if it has one."""
     # Imported here because they load torch, which a Ray driver does not need.
     from emu_gen.pipeline.plan import make_plan
     from emu_gen.pipeline.sizing import find_model, size_for
 
-    rows = list(rows)
     try:
         model = find_model(options, task=rarest_task(row.request.task for row in rows))
+        sets = read_sets(model, (row.adapter for row in rows))
     except InputError as error:
         if errors:
             raise InputError(errors.combined().message, "\nAlso: ", error.message) from None
@@ -60,7 +61,7 @@ def check_rows(
     checked, checkpoint = CheckedRows(errors), model.checkpoint
     for row in rows:
         try:
-            plan = make_plan(row.request, checkpoint)
+            plan = make_plan(row.request, checkpoint, adapters=sets[row.adapter])
         except InputError as error:
             errors.add(row.location, error, row.columns)
             continue

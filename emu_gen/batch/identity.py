@@ -27,7 +27,7 @@ def describe(options: ModelOptions) -> dict[str, Any]:
     if options.revision not in (None, "main") and "/" in name:
         described["revision"] = options.revision
     if options.lora:
-        described["lora"] = [_describe_adapter(one) for one in options.lora]
+        described["lora"] = [describe_adapter(one) for one in options.lora]
     return described | {key: getattr(options, key) for key in PRECISION_OPTIONS}
 
 
@@ -88,7 +88,7 @@ def _locate(name: str) -> tuple[str, Path | None]:
     return known.hub_id if (known := known_model(name)) else name, None
 
 
-def _describe_adapter(adapter: Lora) -> dict[str, Any]:
+def describe_adapter(adapter: Lora) -> dict[str, Any]:
     """One from the hub has no digest here. The record of each picture has it."""
     name, folder = _locate(adapter_folder(adapter.source))
     digest = None

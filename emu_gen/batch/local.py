@@ -8,10 +8,9 @@ from emu_gen.batch.batch import Batch
 from emu_gen.batch.checks import check_rows, first_requests
 from emu_gen.batch.progress import BatchProgress
 from emu_gen.batch.shards import BatchShard
-from emu_gen.batch.worker import BatchWorker
+from emu_gen.batch.worker import BatchWorker, load_pipeline
 from emu_gen.io.signals import deferring_interrupts
 from emu_gen.options import ModelOptions
-from emu_gen.pipeline import Pipeline
 from emu_gen.request import Request
 from emu_gen.tables.rows import RowErrors
 
@@ -35,7 +34,7 @@ def check(
     Decoding a reference is slow, so rows with references are checked only by their own shard.
     """
     own = {item.row.index for item in batch.unfinished(shard) if item.row.request.images}
-    rows = (row for row in batch.selected_rows if not row.request.images or row.index in own)
+    rows = [row for row in batch.selected_rows if not row.request.images or row.index in own]
     return check_rows(options, rows, batch.folder.layout, errors).largest_requests()
 
 
@@ -47,8 +46,9 @@ def run(
     progress: BatchProgress,
 ) -> None:
     requests = first_requests(batch.unfinished(shard), options) + largest
-    with Pipeline.load(options, requests) as pipeline, progress.showing():
-        worker, items = BatchWorker(pipeline, batch.folder), batch.unfinished(shard)
+    pipeline, sets = load_pipeline(options, requests, batch.adapters(shard))
+    with pipeline, progress.showing():
+        worker, items = BatchWorker(pipeline, sets, batch.folder), batch.unfinished(shard)
         try:
             while worker.fill(items):
                 with deferring_interrupts():  # so that no finished picture is lost unsaved

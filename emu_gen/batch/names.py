@@ -42,6 +42,7 @@ def id_from_file_name(name: str) -> str:
 def label(option: str, value: str) -> str:
     """`guidance-2.5` or `aspect-16x9`. Other text is shortened, and a hash keeps it distinct."""
     text = value.replace(":", "x") if option == "aspect" else value
+    text = re.sub("[:/]", "-", text) if option == "lora" else text
     if not re.fullmatch(r"[\w.+-]*\w", text) or len(text.encode()) > _LABEL_BYTES:
         words = _cut("-".join(re.findall(r"\w+", text)), _LABEL_BYTES).rstrip("-")
         text = f"{words}-{hashlib.sha256(value.encode()).hexdigest()[:6]}".lstrip("-")

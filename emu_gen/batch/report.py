@@ -14,7 +14,7 @@ from emu_gen.batch.layouts import MANIFEST, SHEET
 from emu_gen.batch.rows import NOT_IN_DIGEST
 
 STATUSES = ("done", "failed", "missing")
-_ONLY_FOR_RESUMING = ("digest", "bytes", "offset", "holds")
+_ONLY_FOR_RESUMING = ("digest", "bytes", "offset", "holds", "default_lag")
 _TRIES = 3
 
 

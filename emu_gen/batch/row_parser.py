@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.batch import columns, names, sweeps
+from emu_gen.batch.adapters import VariedAdapter
 from emu_gen.batch.mask_folder import MaskFolder
 from emu_gen.batch.prompt_files import read_raw_rows
 from emu_gen.batch.rows import (
@@ -66,6 +67,7 @@ class _RowParser:
         self._folder = path.absolute().parent if path and path.is_file() else Path.cwd()
         masks = options.defaults.get("mask")
         self._masks = MaskFolder(masks) if masks and masks.is_dir() else None
+        self._adapters = {k: v for axis in options.axes for k, v in axis.adapters.items()}
         self._hashes: dict[Path, str] = {}
         self._namings: dict[object, dict[str, str]] = {}  # Rows with the same columns share one.
         self._next_offset: dict[bytes, int] = {}
@@ -98,10 +100,12 @@ class _RowParser:
         named = self._namings.setdefault(tuple(written.items()), written)
         rows: list[PromptRow] = []
         for varied in combinations:
-            request = self._request(overlay(own, dict(varied)))
+            changed = dict(varied)
+            adapter = self._adapters[changed.pop("lora")] if self._adapters else None
+            request = self._request(overlay(own, changed))
             references = tuple(self._hash(Path(str(one))) for one in request.images)
             mask = None if request.mask is None else self._hash(Path(str(request.mask)))
-            digest = _digest(request, references, mask, varied)
+            digest = _digest(request, references, mask, varied, adapter)
             # A row's combinations share its seed, so that only the varied options differ.
             offset = rows[0].offset if rows else self._offset(index, request, digest, count)
             row = PromptRow(
@@ -117,6 +121,7 @@ class _RowParser:
                 data=data or None,
                 text=_as_json(raw, data, request) if self._options.verbatim else None,
                 varied=varied,
+                adapter=adapter,
             )
             rows.append(row)
         return rows
@@ -238,7 +243,11 @@ class _RowParser:
 
 
 def _digest(
-    request: Request, references: tuple[str, ...], mask: str | None, varied: sweeps.Combination
+    request: Request,
+    references: tuple[str, ...],
+    mask: str | None,
+    varied: sweeps.Combination,
+    adapter: VariedAdapter | None,
 ) -> bytes:
     """Part of the stored format: if it changed, every earlier batch would be made again."""
     options = {name: one for name, one in request.options().items() if name not in NOT_IN_DIGEST}
@@ -247,6 +256,8 @@ def _digest(
         options["logprobs"] = request.logprobs
     if mask:
         options["mask"] = mask
+    if adapter:
+        options["lora"] = adapter.identity
     return hashlib.sha256(json.dumps(options, sort_keys=True).encode()).digest()[:16]
 
 

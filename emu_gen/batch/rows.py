@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from emu_gen.batch import names
+from emu_gen.batch.adapters import VariedAdapter
 from emu_gen.batch.columns import ColumnOptions
 from emu_gen.batch.sweeps import Axis, Combination
 from emu_gen.errors import InputError
@@ -51,6 +52,7 @@ class PromptRow:
     data: dict[str, Any] | None  # the columns that are no options
     text: str | None  # the row as one line of JSON, where the layout needs it
     varied: Combination
+    adapter: VariedAdapter | None
 
     @property
     def stem(self) -> str:

@@ -4,9 +4,11 @@ import csv
 import itertools
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from emu_gen.batch.adapters import VariedAdapter, read_varied
 from emu_gen.batch.columns import column_name
 from emu_gen.io import values
 from emu_gen.io.declarations import declared
@@ -22,6 +24,7 @@ _TOO_MANY = f"gives more than the limit of {MAX_COMBINATIONS:,} combinations"
 class Axis(NamedTuple):
     option: str
     values: tuple[str, ...]
+    adapters: Mapping[str, VariedAdapter | None] = {}  # by value, if the option is `lora`
 
 
 def combinations(axes: tuple[Axis, ...]) -> Iterator[Combination]:
@@ -29,13 +32,16 @@ def combinations(axes: tuple[Axis, ...]) -> Iterator[Combination]:
     return itertools.product(*([(axis.option, one) for one in axis.values] for axis in axes))
 
 
-def read_axes(value: Any) -> tuple[Axis, ...]:
-    """From texts such as `guidance=1,3,5` and `seed=1..4`, or from a config's mapping."""
+def read_axes(value: Any, folder: Path = Path()) -> tuple[Axis, ...]:
+    """From texts such as `guidance=1,3,5` and `seed=1..4`, or from a config's mapping.
+
+    An adapter's path may start from `folder`.
+    """
     if isinstance(value, dict):
         pairs = list(value.items())
     else:
         pairs = [_split(str(text)) for text in (value if isinstance(value, list) else [value])]
-    axes = tuple(_axis(column_name(key), listed) for key, listed in pairs)
+    axes = tuple(_axis(column_name(key), listed, folder) for key, listed in pairs)
     if len({axis.option for axis in axes}) < len(axes):
         raise ValueError("names an option twice. Give all its values at once, as in seed=1,2,3")
     if math.prod(len(axis.values) for axis in axes) > MAX_COMBINATIONS:
@@ -50,8 +56,9 @@ def _split(text: str) -> tuple[str, str]:
     return option, listed
 
 
-def _axis(option: str, listed: Any) -> Axis:
-    readers = {"prompt": values.text} | {name: one.read for name, one in declared(Request).items()}
+def _axis(option: str, listed: Any, folder: Path) -> Axis:
+    readers = {name: one.read for name, one in declared(Request).items()}
+    readers = {"prompt": values.text, "lora": values.text} | readers
     if option not in readers:
         raise ValueError(f"cannot vary {option}. These can vary: {', '.join(readers)}.")
     if not isinstance(listed, list):
@@ -59,13 +66,17 @@ def _axis(option: str, listed: Any) -> Axis:
     texts = ["" if one is None else str(one).strip() for one in listed]
     if readers[option] is not values.text:
         texts = list(itertools.islice(_with_ranges(texts), MAX_COMBINATIONS + 1))
+    adapters: list[tuple[str, VariedAdapter | None]] = []
     try:
+        if option == "lora":
+            adapters = read_varied(texts, folder)
+            texts = [label for label, _ in adapters]
         parsed = [readers[option](one) for one in texts]
     except ValueError as error:
         raise ValueError(f"{option} {error}") from None
     if not parsed or len(set(parsed)) < len(parsed):
         raise ValueError(f"{option} needs one or more values, each given once")
-    return Axis(option, tuple(texts))
+    return Axis(option, tuple(texts), dict(adapters))
 
 
 def _with_ranges(texts: list[str]) -> Iterator[str]:

@@ -2,13 +2,14 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import cast
 
 from PIL import Image
 
 from emu_gen.batch import identity, thumbnails
+from emu_gen.batch.adapters import AdapterSets, VariedAdapter, read_sets
 from emu_gen.batch.folder import BatchFolder, Record
 from emu_gen.batch.layouts import BatchItem
 from emu_gen.errors import EmuError
@@ -17,7 +18,11 @@ from emu_gen.media.metadata import picture_bytes
 from emu_gen.media.settings import PRECISION_OPTIONS
 from emu_gen.media.story import PAGE, SEGMENTS, StoryFolder
 from emu_gen.messages import Message, as_flag
+from emu_gen.options import ModelOptions
+from emu_gen.parallel.launch import follow_unless_rank_0
 from emu_gen.pipeline import Done, Event, Failed, Passage, Picture, Pipeline, Result
+from emu_gen.pipeline.plan import lag_in, resolve
+from emu_gen.pipeline.sizing import find_model, outlines_of, size_for
 from emu_gen.request import Request
 from emu_gen.tasks import INTERLEAVED
 
@@ -29,14 +34,30 @@ class _ActiveItem:
     item: BatchItem
     results: dict[int, Result] = field(default_factory=dict)  # by part
     story: StoryFolder | None = None
+    facts: Record = field(default_factory=dict)  # for its record
+
+
+def load_pipeline(
+    options: ModelOptions, requests: Sequence[Request], adapters: Sequence[VariedAdapter | None]
+) -> tuple[Pipeline, AdapterSets]:
+    """As `Pipeline.load`, with memory for the requests under each of the adapters."""
+    follow_unless_rank_0(options.tensor_parallel or 1)
+    model = find_model(options)
+    sets = read_sets(model, adapters)
+    # Of all that an adapter adds to a request, only its lag affects the memory.
+    checkpoints = (sets[one].on(model.checkpoint) for one in adapters)
+    by_lag = {one.settings.defaults.get("lag"): one for one in checkpoints}
+    outlines = [outline for one in by_lag.values() for outline in outlines_of(requests, one)]
+    return Pipeline(size_for(model, outlines, [*sets.values()])), sets
 
 
 class BatchWorker:
-    def __init__(self, pipeline: Pipeline, folder: BatchFolder) -> None:
+    def __init__(self, pipeline: Pipeline, sets: AdapterSets, folder: BatchFolder) -> None:
         if header := folder.read_header():
             digests = [adapter.record["digest"] for adapter in pipeline.checkpoint.adapters]
             identity.check_loaded(header["model"], pipeline.options, digests)
-        self.pipeline, self._folder = pipeline, folder
+        self.pipeline, self._sets, self._folder = pipeline, sets, folder
+        self._adapter: VariedAdapter | None = None  # of the requests in the pipeline
         self._active: dict[str, _ActiveItem] = {}
         self._waiting: deque[tuple[str, int, Request]] = deque()
         self._outcomes: list[Outcome] = []
@@ -49,7 +70,12 @@ class BatchWorker:
                     break
                 self._active[item.name] = _ActiveItem(item)
                 self._waiting += [(item.name, *pair) for pair in enumerate(item.requests)]
-            name, part, request = self._waiting.popleft()
+            name, part, request = self._waiting[0]
+            adapter = self._active[name].item.row.adapter if name in self._active else self._adapter
+            if self.pipeline.active and adapter != self._adapter:
+                break  # Two adapters would take turns, each with passes that are half empty.
+            self._adapter = adapter
+            self._waiting.popleft()
             with self._failing(name):
                 if name in self._active:  # another part of its grid may have failed
                     self._submit(self._active[name], part, request)
@@ -95,7 +121,11 @@ class BatchWorker:
         request = item.row.with_contents(request)
         if not self._folder.metadata:
             request = replace(request, embed_references=None)
-        self.pipeline.submit(request, (item.name, part))
+        plan = self.pipeline.plan(request, adapters=self._sets[item.row.adapter])
+        self.pipeline.submit(plan, (item.name, part))
+        usual = resolve({"task": request.task}, plan.checkpoint)
+        if request.lag is None and lag_in(usual):
+            work.facts["default_lag"] = plan.request.lag or "off"
         thumbnails.write_references(self._folder, item.row, request)
         if request.task in INTERLEAVED:
             self._folder.begin(item)
@@ -119,7 +149,7 @@ class BatchWorker:
 
     def _save(self, work: _ActiveItem) -> None:
         item, results = work.item, [work.results[part] for part in range(work.item.parts)]
-        first, facts = results[0], _facts(results)
+        first, facts = results[0], _facts(results) | work.facts
         self._folder.check_present()
         if work.story:
             work.story.finish(first.ended)

@@ -3,6 +3,8 @@
 import argparse
 import logging
 from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from emu_gen.batch.cluster import connection
@@ -39,7 +41,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--vary",
         action="append",
         metavar="OPTION=VALUES",
-        help="make every row with each value, as in guidance=1,3,5 or seed=1..4; repeat for a grid",
+        help="make every row with each value, as in guidance=1,3,5, seed=1..4 or "
+        "lora=none,ink:0.5,ink; repeat for a grid",
     )
     parser.add_argument("--limit", metavar="N", help="make the first N rows only (default: all)")
     parser.add_argument("--layout", metavar="NAME", help="plain (default), geneval or dpg")
@@ -132,7 +135,7 @@ def _batch_options(given: Mapping[str, Any], args: argparse.Namespace) -> BatchO
         arguments.read(given, "layout", values.one_of(LAYOUTS), "plain"),
         arguments.read(given, "format", _format, "png"),
     )
-    rows = layout.row_options(row_options(given))
+    rows = layout.row_options(row_options(given, arguments.origin_of(args, "vary")))
     source = arguments.read(given, "file", values.named_path)
     output = arguments.read(given, "output", values.named_path)
     if source is None and not rows.has_prompt:
@@ -166,7 +169,7 @@ def _batch_options(given: Mapping[str, Any], args: argparse.Namespace) -> BatchO
     return options
 
 
-def row_options(given: Mapping[str, Any]) -> RowOptions:
+def row_options(given: Mapping[str, Any], adapters_folder: Path = Path()) -> RowOptions:
     defaults = {k: v for k, v in arguments.request_options(given).items() if k != "seed"}
     if "image" in defaults:  # a Ray worker has another working directory
         defaults["image"] = [path.absolute() for path in arguments.read(given, "image", _paths)]
@@ -181,7 +184,7 @@ def row_options(given: Mapping[str, Any]) -> RowOptions:
         defaults,
         arguments.read(given, "n", read_count),
         ColumnOptions(renamed, tuple(arguments.read(given, "keep", _columns, []))),
-        arguments.read(given, "vary", read_axes, ()),
+        arguments.read(given, "vary", partial(read_axes, folder=adapters_folder), ()),
         encoding=arguments.read(given, "encoding", values.encoding),
     )
 

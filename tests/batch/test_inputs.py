@@ -38,16 +38,15 @@ def test_an_adapter_that_changes_before_it_is_loaded_is_refused(
     save_adapter(tiny, "first")
     save_adapter(tiny, "second", seed=1)
     shutil.copytree("first", "style")
-    load = Pipeline.load
+    load = Pipeline.__init__
 
     def load_another(*arguments):
         shutil.copytree("second", "style", dirs_exist_ok=True)
-        pipeline = load(*arguments)
+        load(*arguments)
         if is_restored:
             shutil.copytree("first", "style", dirs_exist_ok=True)
-        return pipeline
 
-    monkeypatch.setattr(Pipeline, "load", load_another)
+    monkeypatch.setattr(Pipeline, "__init__", load_another)
     error = batch(write_prompts(1), "-o", "out", "--lora", "style", status=2).err
     assert "--lora have changed since this run began" in error
     assert not list(Path("out").glob("*.png"))

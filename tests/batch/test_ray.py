@@ -24,6 +24,7 @@ from emu_gen.batch.layouts import OutputLayout
 from emu_gen.errors import InputError
 from emu_gen.options import ModelOptions
 from tests.batch.folders import contents, write_picture, write_prompts, write_rows
+from tests.checkpoint.test_switching import noise_adapter, saved
 
 pytestmark = pytest.mark.slow
 
@@ -68,9 +69,9 @@ def watch(_cluster, monkeypatch, tmp_path):
                     os.kill(os.getpid(), signal.SIGKILL)
                 return reply
 
-            def load(self, requests):
+            def load(self, *arguments):
                 """Waits for the other, or the quicker one would do the whole of a small batch."""
-                room, deadline = super().load(requests), time.monotonic() + 120
+                room, deadline = super().load(*arguments), time.monotonic() + 120
                 self.log.with_suffix(".loaded").touch()
                 while len(list(folder.glob("*.loaded"))) < 2 and time.monotonic() < deadline:
                     time.sleep(0.05)
@@ -98,6 +99,15 @@ def test_two_workers_make_the_folder_of_one_process(batch, watch, monkeypatch):
     assert [bool(pictures(log)) for log in logs()] == [True, True]
     assert all("from-the-driver" in log for log in logs())
     batch(rows, "-o", "b/out", "--seed", 5, "--device", "cpu")
+    assert contents("a/out") == contents("b/out")
+
+
+def test_workers_switch_between_the_adapters_of_a_sweep(batch, watch, tiny):
+    watch()
+    saved(Path("ink"), *noise_adapter(tiny))
+    sweep = write_prompts(2), "--seed", 5, "--vary", "lora=none,ink:0.5,ink"
+    assert batch(*sweep, "-o", "a/out", *ON_RAY).report["made"] == 6
+    batch(*sweep, "-o", "b/out", "--device", "cpu")
     assert contents("a/out") == contents("b/out")
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from emu_gen.batch import checks
+from emu_gen.batch.adapters import VariedAdapter
 from emu_gen.batch.folder import BatchFolder
 from emu_gen.batch.layouts import BatchItem
 from emu_gen.batch.rows import PromptRow
@@ -77,13 +78,12 @@ class BatchActor:
             files.read_bytes(path)  # raises an error that names the cause
         return checks.check_rows(self.options, rows, self.folder.layout, RowErrors(self._source))
 
-    def load(self, requests: list[Request]) -> int:
+    def load(self, requests: list[Request], adapters: list[VariedAdapter | None]) -> int:
         """Returns the number of requests that share a pass."""
-        from emu_gen.batch.worker import BatchWorker
-        from emu_gen.pipeline import Pipeline
+        from emu_gen.batch.worker import BatchWorker, load_pipeline
 
-        pipeline = Pipeline.load(self.options, requests)
-        self._worker = BatchWorker(pipeline, self.folder)
+        pipeline, sets = load_pipeline(self.options, requests, adapters)
+        self._worker = BatchWorker(pipeline, sets, self.folder)
         return pipeline.batch_size
 
     def advance(self, items: list[BatchItem]) -> list[tuple[str, str | None]]:

@@ -67,14 +67,14 @@ def check(pool: WorkerPool, rows: list[PromptRow], count: int) -> list[Request]:
 
 def run(pool: WorkerPool, batch: Batch, requests: list[Request], progress: BatchProgress) -> None:
     """`requests` are those to load the model for."""
-    workers = pool.workers
+    workers, adapters = pool.workers, batch.adapters()
     queue = WorkQueue(batch.unfinished(), batch.folder, progress.add)
     # With few items, the first worker to load must not take them all.
     share = math.ceil(progress.total / len(workers)) * next(batch.items()).parts
     # Replacing stops after this many losses in a row, because each load takes minutes.
     losses, max_losses = 0, ATTEMPTS * (len(workers) + 1)
     for worker in workers:
-        pool.call(worker, "load", requests)
+        pool.call(worker, "load", requests, adapters)
     while queue.has_more or any(worker.assigned for worker in workers):
         if (answer := pool.next_reply(_START_SECONDS)) is None:
             if all(worker.running == "check" for worker in workers):  # none has been placed
@@ -94,7 +94,7 @@ def run(pool: WorkerPool, batch: Batch, requests: list[Request], progress: Batch
                 raise _combined_error([reply])
             log.warning("A worker on %s is lost: %s", reply.node, cause)
         elif reply.method == "check":  # a replacement
-            pool.call(worker, "load", requests)
+            pool.call(worker, "load", requests, adapters)
         elif reply.method == "load":
             worker.capacity = min(reply.value, share)
         else:
