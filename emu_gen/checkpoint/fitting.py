@@ -88,13 +88,9 @@ class Fitter:
         need = self._need(placement, demand, room)
         return MemoryVerdict(placement, demand, need, room, need != self._need(placement, demand))
 
-    def _need(
-        self, placement: Placement, demand: Demand, room: float = math.inf, strips: bool = False
-    ) -> Estimate:
+    def _need(self, placement: Placement, demand: Demand, room: float = math.inf) -> Estimate:
         adapters = (self.adapter_weights + demand.adapter_weights) * placement.dtype.itemsize
-        need = estimate(
-            self.config, self.vq_config, placement, demand, low_memory=strips, room=room - adapters
-        )
+        need = estimate(self.config, self.vq_config, placement, demand, room=room - adapters)
         return need._replace(weights=need.weights + adapters, total=need.total + adapters)
 
     def remedy(

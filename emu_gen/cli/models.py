@@ -62,11 +62,11 @@ def _report(options: ModelOptions) -> dict[str, Any]:
             }
         )
     best = choices.recommend(options, free)
+    chosen = best and {"model": best.fitter.name, **best.remedy.changes}
     return {
         "device": device_name(placement.device),
         "available": free,
-        "recommended": best
-        and saved.as_arguments({"model": best.fitter.name, **best.remedy.changes}),
+        "recommended": chosen and saved.as_arguments(chosen),
         "models": models,
         "demos": [_family_facts(name, family) for name, family in DEMOS.items()],
         "notes": list(notes(best, options)),

@@ -12,6 +12,7 @@ from emu_gen.io.terminal import shell_words
 from emu_gen.messages import Option, as_flag
 
 _COMMANDS = ("generate", "edit", "ask", "batch", "serve")
+_TIED_TO_A_MODEL = ("from", "adapter", "lag")  # Another model might refuse these.
 _USUAL_AREA = 1024 * 1024
 
 
@@ -27,6 +28,8 @@ def with_command(
     size = math.prod(arguments.read(given, "size", values.size, (1, 1)))
     area = max(size, arguments.read(given, "area", values.area, 1))
     if area > _USUAL_AREA or (isinstance(images, list) and len(images) > 1) or "api_key" in given:
+        return error
+    if "model" in error.remedy.changes and given.keys() & _TIED_TO_A_MODEL:
         return error
     command = shell_words("emu-gen", *_with_changes(argv, error.remedy.changes))
     saving = " `emu-gen use` saves such a choice for every command."

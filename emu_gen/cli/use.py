@@ -98,15 +98,13 @@ def _choose(options: ModelOptions, free: int, settled: Collection[str]) -> "Choi
     else:
         checkpoint = inspect(options)
         checkpoint.check_disk()
-        choice = choices.choose(
-            fitter := memory.fitter_for(checkpoint), options, free, fixed=settled
-        )
+        fitter = memory.fitter_for(checkpoint)
+        choice = choices.choose(fitter, options, free, fixed=settled)
         choice = choice and choice._replace(download=checkpoint.download_bytes())
     if choice is None:
         placement = place(options)
-        verdict = fitter.judge(
-            placement, fitter.usual("t2i", placement), free, options.offload is None
-        )
+        usual = fitter.usual("t2i", placement)
+        verdict = fitter.judge(placement, usual, free, options.offload is None)
         raise refusal(fitter, verdict, options, is_usual=True)
     return choice
 

@@ -40,7 +40,7 @@ RANKS = (2, 4, 8)
 LAGS = (16, 8, 4, 1)
 PICTURE = Grid(64, 64)
 CONTEXT = PICTURE.tokens // 2  # on average, over a picture
-_UNITS = (("hours", 3600), ("minutes", 60), ("s", 1))
+_UNITS = (("hours", 3600), ("minutes", 60))
 GUESSES_THAT_HOLD = (1.0, 0.5)  # of those assumed. These give the two ends of each range
 
 
@@ -165,7 +165,9 @@ def picture_time(config: ModelConfig, placement: Placement, grid: Grid) -> str:
     cost_of = exchange_cost if placement.ranks > 1 else pass_cost
     one_pass = cost_of(shard_config(config, placement.ranks), placement, rates)
     times = [_sampling(config, one_pass, 1, 0, share, grid)[1] for share in GUESSES_THAT_HOLD]
-    unit, length = next(one for one in _UNITS if times[0] >= 2 * one[1] or one[1] == 1)
+    if times[-1] < 1:
+        return f"under a second on {where}"
+    unit, length = next((one for one in _UNITS if times[0] >= 2 * one[1]), ("s", 1))
     return f"{_range((time / length for time in times), _rounded)} {unit} on {where}"
 
 

@@ -77,6 +77,7 @@ def test_a_refusal_offers_a_command_that_passes_the_same_check(capsys, free, mon
         ["generate", "a boat", "--task", "howto"],  # no small model can
         ["generate", "a boat", "--size", "2048x2048"],
         ["generate", "a boat", "--revision", "old"],
+        ["generate", "a boat", "--lag", "8"],
         ["serve", "--api-key", "secret"],
     ],
 )

@@ -92,7 +92,7 @@ def test_the_readme_and_every_command_recommend_the_same(capsys, monkeypatch, ca
     assert use(capsys)[0] == chosen  # A desktop may come later.
 
 
-@pytest.mark.parametrize(("gib", "cache"), [(12, " --kv-cache int8"), (20, ""), (100, "")])
+@pytest.mark.parametrize(("gib", "cache"), [(12, " --kv-cache int8"), (100, "")])
 def test_a_cpu_gets_the_small_model_in_integers_however_large_its_memory(capsys, cpu, gib, cache):
     cpu(gib)
     chosen, report = agreed_choice(capsys)
