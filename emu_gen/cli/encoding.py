@@ -16,9 +16,9 @@ from emu_gen.cli.token_folder import Encoding, Record, Source, TokenFolder, read
 from emu_gen.errors import InputError
 from emu_gen.io import files
 from emu_gen.io.progress import ProgressBar
-from emu_gen.io.terminal import json_line, printable
+from emu_gen.io.terminal import json_line, printable, shell_words
 from emu_gen.media.pictures import open_picture
-from emu_gen.messages import Message, Option, as_flag
+from emu_gen.messages import as_flag
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import Grid, check_sides, grid_for_ratio
 from emu_gen.stream.parser import ImageSegment
@@ -84,7 +84,8 @@ def encode_several(named: Sequence[Path], output: Path, encoder: Encoder, as_jso
         try:
             _encode(missing, len(pictures), folder, encoder, failures, print_paths=not as_json)
         except BaseException:
-            log.info(Message("To go on, run it again with ", Option("o", str(output)), "."))
+            if folder.records:
+                log.info("To go on, run it again with %s.", shell_words("-o", str(output)))
             raise
 
     done = {name: path for name, path in pictures.items() if path not in failures}
