@@ -83,6 +83,7 @@ def test_only_changed_new_and_deleted_ones_are_made_again(capsys, encode):
     assert len(made()) == 4
 
 
+@pytest.mark.slow
 def test_a_moved_data_set_is_known_and_another_replaces_nothing(capsys, encode, monkeypatch):
     succeeds(capsys, *encode, "photos")
     before = made()
@@ -96,6 +97,7 @@ def test_a_moved_data_set_is_known_and_another_replaces_nothing(capsys, encode, 
     assert made() == before
 
 
+@pytest.mark.slow
 def test_other_settings_are_refused_while_a_file_is_left(capsys, encode, tiny):
     succeeds(capsys, *encode, "photos")
     assert "with --area 1024. Give that" in refuses(capsys, *encode, "photos", "--area", 4096)
@@ -109,6 +111,7 @@ def test_other_settings_are_refused_while_a_file_is_left(capsys, encode, tiny):
     assert len(written(succeeds(capsys, *encode, "photos", "--vq", "vq"))) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stop", [KeyboardInterrupt(), EmuError("the disk is full")])
 def test_a_stop_loses_only_the_picture_in_flight(capsys, encode, monkeypatch, stop):
     succeeds(capsys, *encode, "photos")
@@ -145,6 +148,7 @@ def test_a_damaged_picture_fails_alone_and_on_every_run(capsys, encode, monkeypa
         forbid(monkeypatch, streams, "loaded_codec")
 
 
+@pytest.mark.slow
 def test_links_are_followed_but_not_in_circles(capsys, encode):
     draw("elsewhere/5.png")
     links = {"photos/cats/up": ".", "photos/far": "elsewhere", "elsewhere/back": "photos/cats/old"}
@@ -160,6 +164,7 @@ def test_links_are_followed_but_not_in_circles(capsys, encode):
     assert made().keys() == {"1.json", "cats/1.json", "cats/old/2.json", *linked}
 
 
+@pytest.mark.slow
 def test_pixels_are_not_kept(capsys, encode, monkeypatch):
     pictures, held, read = [], [], encoding.open_picture
 
