@@ -131,7 +131,7 @@ class ModelOptions:
     device: str | None = option(
         _device,
         "DEVICE",
-        "cpu, cuda or cuda:N (NVIDIA and AMD), or mps (Apple) (default: cuda if there is a card)",
+        "cpu, cuda or cuda:N for NVIDIA and AMD, or mps for Apple (default: cuda if it is there)",
         lookalikes="cpu gpu cuda mps",
     )
     dtype: str | None = option(

@@ -57,17 +57,22 @@ has_amd() {  # By its memory, since the driver also lists the small GPU inside m
     [ -e /dev/kfd ] && cat /sys/class/drm/card*/device/mem_info_vram_total 2>/dev/null |
         awk '$1 >= 5 * 2^30 { found = 1 } END { exit !found }'
 }
-torch_sees_card() { .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; }
+has_torch() { .venv/bin/python -m pip show --quiet torch 2>/dev/null; }
+torch_sees_card() {
+    .venv/bin/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())' 2>/dev/null
+}
 
-if [ -z "${TORCH:-}" ] && ! has_nvidia && has_amd && ! torch_sees_card 2>/dev/null; then
-    echo "Your AMD card needs torch's ROCm build, and you in the groups render and video. Choose" >&2
-    echo "ROCm at $builds, and run again with TORCH set to the" >&2
-    echo "pip arguments shown there. TORCH=torch goes on without the card." >&2
-    exit 1
+if [ -z "${TORCH:-}" ] && ! has_nvidia && has_amd && ! torch_sees_card; then
+    echo "Your AMD card needs torch's ROCm build: $builds" >&2
+    if ! has_torch; then
+        echo "Run again with TORCH set to the pip arguments that the page shows for ROCm." >&2
+        echo "TORCH=torch goes on without the card." >&2
+        exit 1
+    fi
 fi
 
 # Torch goes first, so that the package's open range does not choose the build.
-if [ -n "${TORCH:-}" ] || ! .venv/bin/python -m pip show --quiet torch 2>/dev/null; then
+if [ -n "${TORCH:-}" ] || ! has_torch; then
     echo "Installing torch. This can take a few minutes." >&2
     if [ -n "${TORCH:-}" ]; then
         $pip --force-reinstall $TORCH

@@ -86,7 +86,7 @@ def with_float64(device: torch.device) -> torch.device:
 
 
 def shared_memory(card: torch.device) -> int:
-    """Bytes a multiprocessor. AMD's driver is dependable only for a block, which may take all."""
+    """Bytes a multiprocessor. On AMD's cards a block may take them all, so its limit serves."""
     found = torch.cuda.get_device_properties(card)
     is_nvidia = KINDS[card.type].ptx
     return found.shared_memory_per_multiprocessor if is_nvidia else found.shared_memory_per_block

@@ -1,4 +1,5 @@
 import importlib.util
+import shutil
 import sys
 import sysconfig
 from types import SimpleNamespace
@@ -17,8 +18,10 @@ def tools(tmp_path, monkeypatch):
     (tmp_path / "gcc").touch(0o755)
     (tmp_path / "Python.h").touch()
     find = importlib.util.find_spec
-    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
+    system = SimpleNamespace(platform="linux", base_prefix=tmp_path, version_info=sys.version_info)
+    monkeypatch.setattr(toolchain, "sys", system)
+    monkeypatch.setattr(shutil, "which", lambda name: (tmp_path / name).exists())
     monkeypatch.setattr(sysconfig, "get_path", lambda *_: str(tmp_path))
     monkeypatch.setattr(importlib.util, "find_spec", lambda n, *a: n == "triton" or find(n, *a))
     return tmp_path
@@ -44,8 +47,7 @@ def test_each_missing_part_is_named_with_its_remedy(tools, monkeypatch):
 
 
 def test_windows_needs_its_own_triton_and_no_compiler(tools, monkeypatch):
-    windows = SimpleNamespace(platform="win32", base_prefix=tools, version_info=sys.version_info)
-    monkeypatch.setattr(toolchain, "sys", windows)
+    toolchain.sys.platform = "win32"
     (tools / "gcc").unlink()
     assert "need Python's folders include and libs, which" in toolchain_warning()
     for folder in ("include", "libs"):

@@ -128,7 +128,7 @@ def _settings(
     shape = {"KV_HEADS": kv_heads, "GROUP": heads // kv_heads, "SIZE": size, "INT8": int8}
     if dtype == torch.float32:
         return shape | {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 8, "num_stages": 1}
-    if not KINDS["cuda"].ptx:  # A larger block triples the registers that a Radeon spills.
+    if not KINDS["cuda"].ptx:  # With a larger block, a Radeon spills far more registers.
         return shape | {"ROWS": TILE_ROWS, "BLOCK": 32, "num_warps": 4, "num_stages": 2}
     # With two stages, each turn of the loop would wait for all its loads. Three prefetch them.
     return shape | {"ROWS": TILE_ROWS, "BLOCK": 64, "num_warps": 4, "num_stages": 3}

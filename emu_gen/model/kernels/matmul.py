@@ -67,7 +67,9 @@ def card_of(device: torch.device) -> Card:
 
 
 def default_tile(x: Tensor, card: Card) -> Tile:
-    tiles = (TILES if card.has_ptx else AMD_TILES) if card.has_tensor_cores else NARROW_TILES
+    tiles: tuple[Tile, ...] = TILES if card.has_ptx else AMD_TILES
+    if not card.has_tensor_cores:
+        tiles = NARROW_TILES
     if x.dtype == torch.float32:  # which has no exact tensor core
         tiles = tuple(tile for tile in tiles if tile.rows <= 16)
     return next((tile for tile in tiles if tile.rows >= len(x)), tiles[-1])

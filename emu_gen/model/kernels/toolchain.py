@@ -29,7 +29,7 @@ def toolchain_warning() -> str | None:
     if chosen := os.environ.get("CC"):
         if not shutil.which(chosen):
             missing[f"the C compiler that CC names ({chosen})"] = "correct or unset CC"
-    elif not (on_windows or shutil.which("gcc") or shutil.which("clang")):  # Windows' brings one.
+    elif not (on_windows or shutil.which("gcc") or shutil.which("clang")):  # triton-windows has one
         missing["a C compiler"] = "install gcc (Debian and Ubuntu: apt install build-essential)"
     version = "{}.{}".format(*sys.version_info)
     if on_windows:  # An embedded Python, such as that of ComfyUI's portable build, lacks these.
