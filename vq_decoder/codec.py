@@ -69,7 +69,10 @@ class Codec:
         low_memory: bool | None = None,
     ) -> "Codec":
         """Read a folder in either released layout."""
-        return cls(checkpoint.load(folder, device), compile, autotune, half, low_memory)
+        codec = cls(checkpoint.load(folder, device), compile, autotune, half, low_memory)
+        if codec.device.type == "mps":  # It is refused now if it differs from the CPU.
+            codec.self_check()
+        return codec
 
     @classmethod
     @torch.inference_mode(False)

@@ -90,16 +90,13 @@ def assign(
 def load_codec(checkpoint: Checkpoint, placement: Placement) -> Codec:
     """With offload it is left on the CPU, for the caller to move while it works."""
     with vq.as_our_errors():
-        codec = Codec.load(
+        return Codec.load(
             checkpoint.fetch_vq(),
             device="cpu" if placement.offload else placement.device,
             compile=placement.max_autotune or (placement.compile and placement.kind.triton),
             autotune=placement.max_autotune,
             half=decoding_precision(placement),
         )
-        if placement.kind.experimental:  # so that a wrong encoder is refused before any edit
-            codec.self_check()
-    return codec
 
 
 def decoding_precision(placement: Placement) -> Literal["bfloat16"] | None:
