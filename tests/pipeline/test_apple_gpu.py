@@ -166,6 +166,11 @@ def test_memory_is_the_hosts_within_metals_share(host, expected, monkeypatch):
         assert not place(ModelOptions(device="mps", offload=True)).offload
 
 
+def test_it_takes_one_rank():
+    with AppleGpu(), pytest.raises(EmuError, match="mps is one GPU"):
+        place(ModelOptions(device="mps", tensor_parallel=2))
+
+
 def test_it_is_used_only_when_asked_for(capsys, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with AppleGpu():
@@ -180,7 +185,6 @@ def test_it_is_used_only_when_asked_for(capsys, monkeypatch):
     ("arguments", "words"),
     [
         ("generate a --quantize fp8", "no fp8 on mps. It can run int8 and int4"),
-        ("generate a --tensor-parallel 2", "mps is one GPU"),
         ("generate a --compile", "only the plain path"),
         ("generate a --max-autotune", "only the plain path"),
         ("convert -o out --quantize int4 --calibrate", "For converting, use --device cpu"),
