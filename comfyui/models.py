@@ -125,11 +125,11 @@ class LocalModel:
 
 
 class RemoteModel:
-    def __init__(self, url: str) -> None:
-        self._url = values.read_value("url", url, server_url)
+    def __init__(self, url: str, adapter: str | None) -> None:
+        self._url, self._adapter = values.read_value("url", url, server_url), adapter
 
     def check(self) -> None:
-        """Raises if the server is down, or refuses the key."""
+        """Raises if the server is down, refuses the key, or lacks the adapter."""
         with self.opened(()):
             pass
 
@@ -148,6 +148,7 @@ class RemoteModel:
                 error.message, f" Also set {SERVER_VARIABLE} to this address."
             ) from None
         with closing(pipeline):
+            pipeline.check(ModelOptions(model=self._adapter))
             yield pipeline
 
 

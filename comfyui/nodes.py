@@ -149,12 +149,17 @@ class EmuConnect(io.ComfyNode):
 
     @classmethod
     def define_schema(cls) -> io.Schema:
-        inputs = [io.String.Input("url", default="http://127.0.0.1:8000")]
+        inputs = [
+            io.String.Input("url", default="http://127.0.0.1:8000"),
+            io.String.Input(
+                "adapter", default="", optional=True, tooltip="a name given to serve --adapter"
+            ),
+        ]
         return _schema(cls, "Connect to Server", inputs, [EmuModel.Output(display_name="model")])
 
     @classmethod
-    def execute(cls, url: str) -> io.NodeOutput:
-        model = RemoteModel(url)
+    def execute(cls, url: str, adapter: str = "") -> io.NodeOutput:
+        model = RemoteModel(url, adapter.strip() or None)
         model.check()
         return io.NodeOutput(model)
 

@@ -208,6 +208,19 @@ def test_bad_input_is_refused_before_the_model_is_used(comfy, node, inputs, mess
         comfy.run(node, model=None, prompt="a", **inputs)
 
 
+def test_an_adapter_of_the_server_is_chosen_by_name(comfy, tiny, tmp_path):
+    save_adapter(tiny, tmp_path / "ink")
+    pipeline = Pipeline.load(str(tiny), (), tmp_path / "ink")
+    expected, ink = pipeline.generate(Request(**SMALL_REQUEST, seed=0)).images, pipeline.adapters
+    pipeline.set_adapters(None)
+    with servers.running(pipeline, adapters={"ink": ink}) as server:
+        for name in ("ink", ""):
+            [model] = comfy.run("EmuConnect", url=server.url, adapter=name)
+            assert same(comfy.run("EmuGenerate", model=model, **SMALL)[0], expected) == bool(name)
+        with pytest.raises(InputError, match="the server's adapters: ink"):
+            comfy.run("EmuConnect", url=server.url, adapter="pen")
+
+
 def test_the_key_goes_only_to_the_users_own_server(comfy, library, monkeypatch):
     monkeypatch.setattr(servers, "AccessPolicy", lambda: AccessPolicy(servers.KEY))
     monkeypatch.setenv("EMU_GEN_API_KEY", servers.KEY)
