@@ -61,12 +61,13 @@ class LoraMethods:
         unused = (f"default_{n}" for n in itertools.count() if f"default_{n}" not in self._adapters)
         name, given = adapter_name or next(unused), pretrained_model_name_or_path
         if hotswap:
-            scale = self._scales.get(self._named(adapter_name or "default_0")[0], scale)
-            name = adapter_name or "default_0"
+            [name] = self._named(adapter_name or "default_0")
+            scale = self._scales.get(name, scale)
         elif name in self._adapters:
             raise OptionError("adapter_name", f"{name} is in use. Choose another, or give hotswap.")
-        is_path = not isinstance(given, tuple | Mapping)
-        adapter = read_one((given, 1) if is_path else given, self._options)
+        adapter = read_one(
+            given if isinstance(given, tuple | Mapping) else (given, 1), self._options
+        )
         scales = self._scales | {name: values.read_value("scale", scale, read_scale)}
         before = self._adapters, self._sources
         self._adapters = self._adapters | {name: adapter}

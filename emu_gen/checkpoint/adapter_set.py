@@ -100,9 +100,8 @@ def _is_one(given: list[Any] | tuple[Any, ...]) -> bool:
 
 def read_one(given: Any, options: ModelOptions) -> Adapter:
     if isinstance(given, list | tuple) and len(given) in (2, 3) and isinstance(given[1], Mapping):
-        config, tensors, scale = (*given, 1)[:3]
-        _, scale = values.read_value("adapters", (STATE_DICT, scale), read_lora)
-        return read_adapter(_in_memory(config, tensors), scale)
+        _, scale = values.read_value("adapters", (STATE_DICT, (*given, 1)[2]), read_lora)
+        return read_adapter(_in_memory(given[0], given[1]), scale)
     if isinstance(given, Mapping):
         raise InputError("a state dict does not say its alpha. Give (config, state_dict).")
     name, scale = values.read_value("adapters", given, read_lora)

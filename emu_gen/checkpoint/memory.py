@@ -4,6 +4,7 @@
 """
 
 import logging
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -116,23 +117,22 @@ def cache_limit(checkpoint: Checkpoint, placement: Placement, demand: Demand) ->
     return max(slots - slots % STEP, least)
 
 
-def slots_for_adapters(
-    checkpoint: Checkpoint, placement: Placement, demand: Demand, room: int, more: int
+def lowered_cache_limit(
+    checkpoint: Checkpoint, placement: Placement, demand: Demand, room: int, limit: int, more: int
 ) -> int:
-    """The slots that the cache of a loaded model gives up for `more` bytes of adapters.
+    """What is left of a loaded model's `limit` once adapters take `more` bytes.
 
     `demand` includes them, and `room` is what was free before loading. Raises unless they fit.
     """
+    least = min(limit, demand.cache_tokens + TEXT_TOKENS)  # Later prompts may be longer.
+    demand = demand._replace(cache_tokens=least - 1)
     if not fitter_for(checkpoint).judge(placement, demand, room, may_offload=False).fits:
         raise DoesNotFitError(
-            f"switching to these adapters needs {size_text(more)}, which is more than is spare. ",
-            *(
-                "Given as ",
-                Option("lora"),
-                " they are merged while the model loads, and need none.",
-            ),
+            f"switching to these adapters needs {size_text(more)}, and less is spare. Given as ",
+            *(Option("lora"), " they are merged while the model loads, and need none."),
         )
-    return -(-more // slot_bytes(shard_config(checkpoint.config, placement.ranks), placement))
+    slot = slot_bytes(shard_config(checkpoint.config, placement.ranks), placement)
+    return max(limit - math.ceil(more / slot), least)
 
 
 def advice(checkpoint: Checkpoint, placement: Placement) -> Message:

@@ -214,8 +214,9 @@ class Pipeline:
         if (demand, widest) == (sizing.demand, sizing.adapters):
             return
         more = (weights - sizing.demand.adapter_weights) * placement.dtype.itemsize
-        taken = memory.slots_for_adapters(self.checkpoint, placement, demand, self._room, more)
-        limit = max(engine.scheduler.max_slots - taken, demand.cache_tokens + 1)
+        limit = memory.lowered_cache_limit(
+            self.checkpoint, placement, demand, self._room, engine.scheduler.max_slots, more
+        )
         if engine.runner.slots > limit:
             engine.release_memory()
         engine.runner.use_adapters(widest)  # first, since a larger rank destroys the graphs

@@ -98,7 +98,7 @@ def test_the_ids_are_those_of_merging_and_then_the_bases(request, family, tmp_pa
 
 @pytest.mark.parametrize(
     "quantize",
-    [None, "int8", *(pytest.param(one, marks=pytest.mark.slow) for one in ("int4", "fp8"))],
+    ["int8", *(pytest.param(one, marks=pytest.mark.slow) for one in (None, "int4", "fp8"))],
 )
 def test_any_precision_takes_any_adapter_and_gives_the_base_back(tiny, tmp_path, quantize):
     placement = replace(CPU, quantize=quantize, kv_cache="int8")
