@@ -43,6 +43,7 @@ class Case(NamedTuple):
     lag: int | None = None
     switches: bool = False  # also switches adapters
     chosen: bool = False  # has a desktop on the card, and is what `emu-gen use` then chooses
+    edit_fills: bool = False  # an edit fits only by releasing its cache once the card is full
 
     @property
     def has_graphs(self):
@@ -54,7 +55,7 @@ class Case(NamedTuple):
 
 
 CASES = [
-    Case("u0-4b", 8, "--quantize int4", quick=True, commands=True, chosen=True),
+    Case("u0-4b", 8, "--quantize int4", quick=True, commands=True, chosen=True, edit_fills=True),
     Case("u0-4b", 8, "--quantize int4", quick=True, brief=True, lag=4, switches=True),
     Case("u0-4b", 15, quick=True, brief=True),
     Case("u0-4b", 15, "--quantize int4", brief=True),

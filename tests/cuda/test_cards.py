@@ -104,7 +104,11 @@ def test_check_estimates_the_peak(case, report):
     for name in ["picture", "edit"] if case.edits else ["picture"]:
         check, peak = report["check"][name], report["stages"][name]["peak"]
         assert check["ok"]
-        assert check["memory"]["total"] / 2**30 == pytest.approx(peak, rel=0.1), name
+        total, available = (check["memory"][key] / 2**30 for key in ("total", "available"))
+        if name == "edit" and case.edit_fills:  # The estimate is then the least that it needs.
+            assert total < peak == pytest.approx(available, rel=0.1)
+        else:
+            assert total == pytest.approx(peak, rel=0.1), name
 
 
 @for_cases()
