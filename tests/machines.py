@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from emu_gen.checkpoint import choices, memory
+from emu_gen.checkpoint import choices, fitting, memory
 from emu_gen.checkpoint.hub_cache import RepositoryCache
 
 GIB = 2**30
@@ -33,4 +33,5 @@ def pretend_card(monkeypatch, total, free, capability=(8, 9), count=1):
     for name, answer in answers.items():
         monkeypatch.setattr(torch.cuda, name, lambda *_, answer=answer: answer)
     monkeypatch.setattr(memory, "available", lambda _: int(free * GIB))
+    monkeypatch.setattr(fitting, "IS_WINDOWS", False)  # where more cards are never offered
     pretend_host(monkeypatch)

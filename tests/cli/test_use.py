@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from emu_gen.checkpoint import fitting, memory
+from emu_gen.checkpoint import memory
 from emu_gen.checkpoint.hub_cache import RepositoryCache
 from emu_gen.checkpoint.locate import DEMO_FOLDER
 from emu_gen.cli import arguments, saved
@@ -150,7 +150,6 @@ def test_what_is_downloaded_needs_no_disk(capsys, monkeypatch, tmp_path):
 )
 def test_what_the_user_gives_is_kept_and_the_rest_is_added(capsys, monkeypatch, words, chosen):
     pretend_card(monkeypatch, 23.5, 23.3, count=2)
-    monkeypatch.setattr(fitting, "IS_WINDOWS", False)
     assert use(capsys, *words.split())[0] == chosen
 
 
