@@ -67,7 +67,7 @@ class Trainer:
         if not all(map(math.isfinite, numbers)):
             self._processes.agreed_error = NotFiniteError(
                 f"the loss or its gradient is no longer finite after step {done:,}. Train again "
-                "with a lower --learning-rate."
+                "with a lower --learning-rate, in a new folder."
                 if done
                 else "the loss or its gradient is not finite before any training, so the weights "
                 "of the model or of --lora are at fault."

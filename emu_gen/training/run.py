@@ -157,9 +157,8 @@ def _train(
     training, held_out = (
         [encoded[index] for index in part] for part in (plan.split.training, plan.split.held_out)
     )
-    network = build_network(
-        spec, processes.together(lambda: _reader(plan.checkpoint)), h.seed, mesh
-    )
+    read = processes.together(lambda: _reader(plan.checkpoint))
+    network = build_network(spec, read, h.seed, mesh)
     kind = Divergence if spec.is_distilled else NextToken
     trainer = Trainer(network, kind(training, held_out, h, processes, order), processes)
     if state.history.step == 0:

@@ -84,6 +84,7 @@ class Sampler:
         `signals` holds one, it gives up. Any failure ends the sheet, and training goes on."""
         began, step, device = time.monotonic(), self._history.step, network.spec.device
         cause = self._try_to_add(network, signals)
+        how = ", drawn in int4 to fit" if self._is_rounded() else ""
         has_moved = network.lm_head.weight.device.type != device.type
         # Twice the estimate, since a step that runs out of memory would end the run.
         need = self._need.runtime + 2 * (self._need.optimiser + self._need.activations)
@@ -95,7 +96,7 @@ class Sampler:
             self._is_on = False
             log.warning(Message(f"The sheet of samples is left out from step {step:,} on: ", cause))
         elif not self._spent and not signals:
-            log.info("Watch it learn in %s.", samples.sheet_path(self._output))
+            log.info("Watch it learn in %s%s.", samples.sheet_path(self._output), how)
         self._spent += time.monotonic() - began
 
     def _try_to_add(self, network: Network, signals: Sequence[int]) -> str | None:
@@ -115,17 +116,19 @@ class Sampler:
         return None
 
     def _must_make_room(self, device: torch.device) -> bool:
-        """Where a card cannot hold both copies, the trainer's waits in host memory if it can."""
+        """Where a card is tight for both copies, the trainer's waits in host memory if it can."""
         return (
             self._pipeline is None
             and self._processes.size == 1
             and KINDS[device.type].own_memory
             and available(_HOST) > 1.5 * self._need.weights
-            and not samples.fits(self._base, self._requests)
+            and not samples.fits(self._base, self._requests, margin=0.25)
         )
 
     def make_samples(self) -> None:
         """Once the result is saved and the trainer is gone."""
+        if self._is_rounded():  # It may now fit as it is.
+            self.close()
         try:
             results = self._draw(*self._present(), self._requests)
             samples.mark(self._output)
@@ -134,6 +137,10 @@ class Sampler:
                 self._save_row(results)
         finally:
             self.close()
+
+    def _is_rounded(self) -> bool:
+        """Whether the engine had to quantise a base that the trainer does not."""
+        return self._pipeline is not None and self._pipeline.options.quantize != self._base.quantize
 
     def _save_row(self, results: Sequence[Result]) -> None:
         model = self._plan.checkpoint.name

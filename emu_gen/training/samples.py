@@ -77,8 +77,10 @@ def _request(example: Example, area: int | None, seed: int) -> Request:
     )
 
 
-def fits(model: ModelOptions, requests: Sequence[Request]) -> bool:
-    return size_up(model, requests, refuse=False).judge().fits
+def fits(model: ModelOptions, requests: Sequence[Request], margin: float = 0) -> bool:
+    """`margin` is the share of the need that must be free besides."""
+    verdict = size_up(model, requests, refuse=False).judge()
+    return (1 + margin) * verdict.need.total <= verdict.available
 
 
 def load_pipeline(model: ModelOptions, requests: Sequence[Request]) -> Pipeline:

@@ -19,7 +19,7 @@ CASES = [
     (Case("emu3.5", 48, "--quantize int4"), "distill"),
     (Case("u0-4b", 24), "sheet"),
     (Case("emu3.5", 48, "--quantize int4"), "sheet"),
-    (Case("emu3.5", 80, "--quantize int4"), "sheet"),
+    (Case("u0-4b", 48), "sheet"),  # where the engine stays loaded
 ]
 
 

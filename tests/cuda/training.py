@@ -53,6 +53,7 @@ if __name__ == "__main__":
         cudnn = null_gpu.replace_cudnn()
         torch.backends.cuda.enable_cudnn_sdp(False)  # transformers' attention would take it
         null_gpu.skip_reading_weights()
+        sampler.available = lambda host: 64 * probes.GIB  # copies to the host take none
         digests.of_files = lambda paths: [path.name for path in paths]
     probes.cap_memory(CARDS[int(gigabytes)])
     report = run(Path(scratch), flags, task)

@@ -6,6 +6,7 @@
 #include <cuda_runtime_api.h>
 #include <dlfcn.h>
 #include <elf.h>
+#include <sys/mman.h>
 
 #include <cstdio>
 #include <cstdlib>
@@ -266,8 +267,17 @@ API cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent
 
 // Results read as zeros. A single byte reads as true, so that checks such as `isfinite().all()` pass.
 API cudaError_t cudaMemcpyAsync(void* target, const void*, size_t bytes, cudaMemcpyKind kind, cudaStream_t) {
-  // A larger block is fresh from the system, so it holds zeros, and takes no memory until it is written.
-  if (kind == cudaMemcpyDeviceToHost && bytes <= 32 << 20) memset(target, bytes == 1, bytes);
+  if (kind == cudaMemcpyDeviceToHost) {
+    // Pages that are given back read as zeros, so a model that moves to the host takes no memory.
+    char *start = (char*)target, *first = start + (-(size_t)start & 4095);
+    size_t pages = bytes < 1 << 20 ? 0 : (start + bytes - first) & ~(size_t)4095;
+    if (pages && madvise(first, pages, MADV_DONTNEED) == 0) {
+      memset(start, 0, first - start);
+      memset(first + pages, 0, start + bytes - first - pages);
+    } else {
+      memset(target, bytes == 1, bytes);
+    }
+  }
   return (cudaError_t)launch("copy");
 }
 API cudaError_t cudaMemcpy(void* target, const void* source, size_t bytes, cudaMemcpyKind kind) {
