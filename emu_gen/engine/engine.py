@@ -82,6 +82,8 @@ class Engine:
 
     def capture_graphs(self, wave: int, adapters: AdapterSet) -> None:
         """Of the base model, and of every set that is no wider than `adapters`. Only while idle."""
+        if self.runner.forward.graphs is None:
+            return
         self.scheduler.forget_finished_jobs()  # These passes write over their prompts.
         cost = self.runner.cost
         passes = [*self._usual_method.warm_up_passes(cost), *Wavefront.warm_up_passes(cost, wave)]

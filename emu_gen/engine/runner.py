@@ -97,8 +97,7 @@ class Runner:
 
     def warm_up(self, passes: Iterable[tuple[Feed, tuple[int, ...]]]) -> None:
         """Captures the graphs for a method's `warm_up_passes`. Only while the cache is empty."""
-        if self.forward.graphs is None:
-            return
+        assert self.forward.graphs is not None
         codes = Allowed(range(self.config.first_code, self.config.vocab_size))
         for feed, reads in passes:
             self.reserve(2 * len(feed.tokens) + 1)
