@@ -8,8 +8,9 @@ export WINEPREFIX=$home/wine WINEDEBUG=-all WINEPATH="Z:$home/python;Z:$home/pyt
 # Microsoft's own C runtime comes with this Python. A crash must not wait for Wine's debugger.
 runtime=ucrtbase,msvcp140,vcruntime140,vcruntime140_1,concrt140,vcomp140
 export WINEDLLOVERRIDES="propsys,$runtime=n,b;winedbg.exe="
-export LC_ALL=C.UTF-8          # for file names on the host. Python's code page is still 1252
+export LC_ALL=C.UTF-8  # for file names on the host. Python's code page is still 1252
 export KMP_AFFINITY=disabled  # Intel's OpenMP cannot read Wine's list of processors
+unset PYTHONDONTWRITEBYTECODE  # pip compiles nothing here, so that only what is imported costs time
 
 # With that runtime, Python starts only if its standard streams are pipes or a terminal.
 windows_python() { wine "$home/python/python.exe" "$@" < <(:) 2>&1 | cat; }

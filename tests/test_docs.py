@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def samples(page):
     """(language, text) for each runnable block, in order."""
-    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+    blocks = re.findall(r"^```(\w*)\n(.*?)^```", page.read_text("utf-8"), re.MULTILINE | re.DOTALL)
     return [
         (language, text)
         for language, text in blocks
@@ -61,7 +61,7 @@ def test_samples_run(page, folder):
 
 @pytest.mark.slow
 def test_the_servers_samples_run(folder):
-    text = (ROOT / "docs" / "server.md").read_text()
+    text = (ROOT / "docs" / "server.md").read_text("utf-8")
     [sample] = re.findall(r"^```python\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
     [(route, body)] = re.findall(r"^curl -N http://[^/]+(\S+) -d '(.*)'$", text, re.MULTILINE)
     with ServerProcess("demo", folder / "log", "--no-page", defaults={}) as server:
@@ -74,12 +74,12 @@ def test_the_servers_samples_run(folder):
 
 @pytest.mark.parametrize("page", sorted({*PAGES, *ROOT.glob("*.md")}), ids=lambda page: page.name)
 def test_links_lead_somewhere_and_other_commands_parse(page):
-    text = page.read_text()
+    text = page.read_text("utf-8")
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         path = page.parent / target if target else page
         assert path.exists(), target
         if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", path.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
     for block in re.findall(r"^```console\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
         for words in commands(block):
@@ -87,7 +87,7 @@ def test_links_lead_somewhere_and_other_commands_parse(page):
 
 
 def test_the_readme_lists_every_page():
-    readme = PAGES[0].read_text()
+    readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
 
 

@@ -9,8 +9,10 @@ import pytest
 
 from emu_gen.errors import EmuError, InputError
 from emu_gen.io import files, terminal
+from tests.systems import needs_symlinks
 
 
+@pytest.mark.posix("permission bits")
 def test_a_new_file_has_ordinary_permissions_and_an_old_one_keeps_its_own(tmp_path):
     (ordinary := tmp_path / "ordinary").touch()
     files.write_whole(path := tmp_path / "new 猫" / "a.png", b"one")
@@ -21,11 +23,13 @@ def test_a_new_file_has_ordinary_permissions_and_an_old_one_keeps_its_own(tmp_pa
     assert list(path.parent.iterdir()) == [path]
 
 
+@pytest.mark.posix("paths of over 259 characters, by default")
 def test_the_longest_name_works(tmp_path):
     files.write_whole(path := tmp_path / ("a" * 255), b"data")
     assert path.read_bytes() == b"data"
 
 
+@needs_symlinks
 def test_a_symlink_stays_one(tmp_path):
     (link := tmp_path / "latest.png").symlink_to("real.png")
     files.write_whole(link, b"data")
@@ -33,6 +37,7 @@ def test_a_symlink_stays_one(tmp_path):
     assert (tmp_path / "real.png").read_bytes() == b"data"
 
 
+@pytest.mark.posix("named pipes in folders")
 def test_a_pipe_is_written_to_and_read_from(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     files.check_writable(pipe)
@@ -66,7 +71,7 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
         ("file/a.png", "is a file, not a folder"),
         ("file/deeper/a.png", "is a file, not a folder"),
         ("a" * 300, "too long"),
-        ("loop", "symbolic links"),
+        pytest.param("loop", "symbolic links", marks=needs_symlinks),
         ("a\0b", "NUL"),
     ],
     ids=lambda value: value[:20].replace("\0", ""),
@@ -74,7 +79,8 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path, monkeypat
 def test_the_check_finds_what_the_write_would(tmp_path, name, cause):
     (tmp_path / "folder").mkdir()
     (tmp_path / "file").touch()
-    (tmp_path / "loop").symlink_to("loop")
+    if name == "loop":
+        (tmp_path / name).symlink_to(name)
     with pytest.raises(InputError, match=f"cannot write .*{cause}"):
         files.check_writable(tmp_path / name)
     with pytest.raises(InputError, match=f"cannot write .*{cause}"):

@@ -10,6 +10,7 @@ from emu_gen.errors import InputError
 from emu_gen.io import values
 from emu_gen.io.option_names import option_name
 from emu_gen.request import Request
+from tests.systems import set_home
 
 WHOLE, REAL = values.whole(0, 10**20), values.real(0, 100)
 TOP_P, COLOUR = values.real(0, 1, above=True), values.one_of(["red", "blue"])
@@ -78,7 +79,7 @@ def test_a_reader_raises_only_value_errors_and_accepts_its_own_result(value):
 
 
 def test_paths(monkeypatch):
-    monkeypatch.setenv("HOME", "/home/ann")
+    set_home(monkeypatch, "/home/ann")
     assert values.path("~/a b/猫.png") == Path("/home/ann/a b/猫.png")
     assert values.path("~draft.png") == Path("~draft.png")
 

@@ -134,10 +134,12 @@ def test_a_reader_that_has_left_is_a_broken_pipe():
     assert isinstance(output.error, BrokenPipeError)
 
 
-def test_suggested_commands_have_double_quotes():
+def test_suggested_commands_have_each_shells_quotes(monkeypatch):
     assert shell_words(*WORDS) == (
         r'"C:\my models\\" "a ""red"" fox & 狐" "" "a,b" "x\\""y" D:\a\b.png --n=2'
     )
+    monkeypatch.setattr(windows, "IS_WINDOWS", False)
+    assert shell_words("Made by", "a,b", "$x") == "'Made by' a,b '$x'"
 
 
 @only_there

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import warnings
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ from emu_gen.messages import Message
 from emu_gen.options import ModelOptions
 
 log = logging.getLogger("emu_gen")
+# It warns of duplicate files, and `RepositoryCache.link_shared` avoids those.
+warnings.filterwarnings("ignore", "`huggingface_hub` cache-system uses symlinks")
 
 _LISTING_TIMEOUT = 15  # seconds, after which the cached copy is used
 _SHA256 = re.compile(r"[0-9a-f]{64}")
@@ -130,7 +133,10 @@ class HubSource(ModelSource):
         if (remote := self._listing.files[self._prefix + file]) is None:
             with _as_our_errors(self._cache):
                 found = huggingface_hub.get_hf_file_metadata(
-                    self._url(file), token=self._token, retry_on_errors=True
+                    self._url(file),
+                    token=self._token,
+                    timeout=constants.HF_HUB_ETAG_TIMEOUT,
+                    retry_on_errors=True,
                 )
             if found.size is None:
                 raise EmuError(f"{self.where(file)}: the hub gives no size. Check HF_ENDPOINT.")

@@ -209,13 +209,13 @@ def _columns(folder: Path, entry: StoredTensor, row: int, column: int, shape: to
     """Reads some columns through a memory map, which saves a system call for each row."""
     path, size = folder / entry.file, entry.dtype.itemsize
     try:
+        if path.stat().st_size < entry.offset + entry.nbytes:
+            raise CheckpointError(f"{path} is cut off. Download it again.")
         mapped = np.memmap(
             path, np.uint8, "r", entry.offset, (entry.shape[0], entry.shape[1] * size)
         )
     except OSError as error:
         raise CheckpointError(f"{path} cannot be read: {error.strerror}") from error
-    except ValueError:
-        raise CheckpointError(f"{path} is cut off. Download it again.") from None
     block = mapped[row : row + shape[0], column * size : (column + shape[1]) * size]
     return torch.from_numpy(np.array(block)).view(entry.dtype)
 

@@ -136,5 +136,5 @@ class ServerConnection:
 def _cause(error: Exception) -> str:
     if isinstance(error, httpx2.TimeoutException):
         return "no answer in time"
-    text = re.sub(r"^\[Errno -?\d+\] ", "", " ".join(str(error).split())).rstrip(".")
+    text = re.sub(r"^\[(Errno|WinError) -?\d+\] ", "", " ".join(str(error).split())).rstrip(".")
     return text[:1].lower() + text[1:] or type(error).__name__

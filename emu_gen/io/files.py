@@ -96,10 +96,7 @@ def is_device(path: Path) -> bool:
 def _partial_file(path: Path) -> Iterator[tuple[Path, Path]]:
     """Yields an empty temporary file, and the real path that it is to be renamed to."""
     target = Path(os.path.realpath(path))  # write through a symlink, and do not replace it
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-    except FileExistsError:
-        raise OSError(errno.ENOTDIR, os.strerror(errno.ENOTDIR)) from None
+    target.parent.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileNotFoundError):
         target.stat()  # fails on a name that is too long, and on a loop of links
         if target.is_dir():
@@ -131,7 +128,7 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def _cause(error: OSError) -> str:
-    if error.errno == errno.ENOTDIR:
+    if error.errno in (errno.ENOTDIR, errno.EEXIST):  # the second comes from making a folder
         return "a part of the path is a file, not a folder"
     cause = error.strerror or str(error)
     return cause[:1].lower() + cause[1:]

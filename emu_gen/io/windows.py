@@ -15,7 +15,7 @@ IS_WINDOWS = sys.platform == "win32"
 
 # With any extension, and in any folder, these open a device.
 _DEVICE = re.compile(r"(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[0-9¹²³])(?= *(\.|$))", re.I)
-_FORBIDDEN = re.compile(r'[:*?"<>|\0-\x1f]')
+_FORBIDDEN = re.compile(r'[:*?"<>|\x01-\x1f]')
 _MAX_PATH = 259
 _IN_USE_SECONDS = 2.0
 

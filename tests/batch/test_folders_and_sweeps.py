@@ -30,7 +30,7 @@ def test_each_picture_of_a_folder_is_edited_under_its_own_name(batch):
         "IMG 2.webp",
         "a.png",
         "a.jpg",
-        "what?\u202e.png",
+        "what\x7f\u202e.png",
         "._a.jpg",
         "x/b.png",
     ):

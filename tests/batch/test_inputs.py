@@ -10,6 +10,7 @@ from emu_gen.pipeline import Pipeline
 from tests.adapters import save_adapter
 from tests.batch.folders import contents, manifest, write, write_picture, write_prompts, write_rows
 from tests.batch.test_masks import write_mask, write_photo
+from tests.systems import link
 
 
 @pytest.mark.parametrize("name", ["a.png", "m.png"])
@@ -66,7 +67,7 @@ def test_an_earlier_result_that_is_an_input_is_never_changed(batch, forbid_loadi
     batch(write_rows("a", {"prompt": "b", "task": "story", "max_images": 1}), "-o", "out")
     forbid_loading()
     write_picture("a.png")
-    Path("link.png").symlink_to("out/00000.png")
+    link("link.png", "out/00000.png")
     before = contents("out")
     rows = write_rows({"prompt": "edit", "area": 1024} | row)
     assert "overwrite its own input" in batch(rows, "-o", "out", *options, status=2).err

@@ -15,9 +15,11 @@ from emu_gen.batch.prompt_files import prompt_schema
 from emu_gen.batch.row_parser import read_rows
 from emu_gen.batch.rows import RowOptions
 from emu_gen.errors import InputError
+from emu_gen.io.terminal import shell_words
 from emu_gen.tables.delimited import find_header, read_lines
 from emu_gen.tables.rows import RowErrors
 from tests.batch.folders import write, write_picture, write_rows
+from tests.systems import set_home
 
 ODD = 'a "fox", <|image end|> {x} ${x} [red] <b>; 一只猫 # 1: yes'
 CLEAN = [(ODD, 7), ("no", None)]
@@ -140,7 +142,7 @@ def test_a_fault_names_the_line_where_its_row_begins(name, content, lines):
         ("p.csv", "prompt,seed\n,3\n", "line 2: there is no prompt"),
         ("p.csv", "prompt,seed\na,1.23457E+18\n", "seed: must be a whole number"),
         ("p.csv", "prompt,guidence\na,3\n", "Did you mean guidance?"),
-        ("p.csv", "prompt,Made by\na,me\n", "add --keep 'Made by'"),
+        ("p.csv", "prompt,Made by\na,me\n", f"add --keep {shell_words('Made by')}"),
         ("p.csv", "prompt,width\na,64\n", "width and height together"),
         ("p.csv", "prompt,id\na,../up\n", "id: names the row's files"),
         ("p.csv", "prompt,n\na,0\n", "n: must be a whole number"),
@@ -158,7 +160,7 @@ def test_a_fault_names_the_line_where_its_row_begins(name, content, lines):
         ("p.xlsx", b"PK\3\4\0", "Export the table as CSV"),
         ("p.ods", b"PK\3\4\0", "Export the table as CSV"),
         ("p.csv", "prompt,a,b\nx,1,\ny,,2\n", "lines 2, 3: unknown columns 'a', 'b'"),
-        ("p.csv", "prompt,a,b\nx,1,2\n", "add --keep a,b."),
+        ("p.csv", "prompt,a,b\nx,1,2\n", f"add --keep {shell_words('a,b')}."),
         ("p.csv", "prompt,source\nx,a.JPG\n", "add --column image=source."),
         ("p.csv", "category,id,prompt_en\na,0,b\n", "add --column prompt=prompt_en."),
         ("p.jsonl", '{"caption": "a"}', "add --column prompt=caption."),
@@ -218,7 +220,7 @@ def test_a_row_wins_over_the_flags_and_takes_those_that_fit_its_task():
 
 
 def test_references_are_relative_to_the_file(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    set_home(monkeypatch, tmp_path)
     a, b = write_picture("set/my 图/a;1.png").absolute(), write_picture("b.png").absolute()
     content = (
         "prompt,Image 1,Image 2\nx,my 图/a;1.png,~/b.png\ny,my 图\\a;1.png\nz,../b.png|../b.png\n"

@@ -115,7 +115,7 @@ def test_a_new_seed_is_kept_and_every_earlier_picture_too(batch):
     for seed in (1, 2, 3):
         batch(rows, "-o", "out", "--seed", seed)
     assert batch(rows, "-o", "out", "-n", 2).report["made"] == 1
-    assert {str(path): seed_of(path) for path in Path("out").rglob("*.png")} == {
+    assert {path.as_posix(): seed_of(path) for path in Path("out").rglob("*.png")} == {
         "out/replaced/00000.png": 1,
         "out/replaced/00000~2.png": 2,
         "out/00000.png": 3,

@@ -16,6 +16,7 @@ from emu_gen.parallel import loading
 from emu_gen.pipeline import pipeline
 from tests.checkpoint.damage import SECOND, all_tensors, store
 from tests.checkpoints import DATA
+from tests.systems import needs_ranks, set_home
 from vq_decoder import Codec
 
 
@@ -92,6 +93,7 @@ def test_a_request_that_does_not_fit_gets_its_table_and_a_way_out(check, tiny, m
     assert remedy in err and check(*words, *remedy.split())[0] == 0
 
 
+@needs_ranks
 def test_one_rank_that_is_short_of_memory_fails_the_check(check, tiny, monkeypatch):
     def judge_ranks(*arguments):
         verdict = memory.judge(*arguments)
@@ -175,12 +177,12 @@ def test_a_crash_becomes_a_line_of_the_report_without_its_paths(check, monkeypat
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ("in '/home/ann lee/models/emu/config.json'", "in '.../config.json'"),
+        (f"in '{Path('/home/ann lee/models/emu/config.json')}'", "in '.../config.json'"),
         ("/scratch/ann/a.so: bad", ".../a.so: bad"),
         (r"C:\Users\ann\a.dll", ".../a.dll"),
         ("BAAI/Emu3.5/config.json at 3 tokens/s, https://a.org/b/c", None),
     ],
 )
 def test_paths_are_cut_to_their_last_name(monkeypatch, text, expected):
-    monkeypatch.setenv("HOME", "/home/ann lee")
+    set_home(monkeypatch, "/home/ann lee")
     assert without_paths(text) == (expected or text)

@@ -27,6 +27,7 @@ from emu_gen.request import Request
 from tests.adapters import save_adapter
 from tests.checkpoint.damage import edit_json
 from tests.checkpoints import DATA, read_data
+from tests.systems import needs_symlinks
 from vq_decoder import VQConfig
 from vq_decoder.checkpoint import save
 from vq_decoder.model import random_model
@@ -133,15 +134,16 @@ def test_folders_of_format_version_1_still_load(scheme, tiny, tmp_path):
         ("full", "is not empty (mine.txt)"),
         ("full/mine.txt", "is not a folder"),
         ("full/mine.txt/below", "is a file, not a folder"),
-        ("link/inner", "inside the source"),
-        ("link/vq/inner", "inside the source"),
+        pytest.param("link/inner", "inside the source", marks=needs_symlinks),
+        pytest.param("link/vq/inner", "inside the source", marks=needs_symlinks),
         ("x" * 300, "too long"),
     ],
 )
 def test_a_bad_target_is_refused_and_nothing_changes(target, cause, folder, tmp_path, capsys):
     (tmp_path / "full").mkdir()
     (tmp_path / "full/mine.txt").write_text("mine")
-    (tmp_path / "link").symlink_to(folder)
+    if target.startswith("link"):
+        (tmp_path / "link").symlink_to(folder)
     before = sorted(tmp_path.rglob("*"))
     assert run(folder, tmp_path / target, "--quantize", "int8") == 2
     assert cause in capsys.readouterr().err

@@ -383,7 +383,7 @@ def test_disk_space_is_checked_before_the_download(hub, released, monkeypatch):
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("mine/emu35", "Did you mean mine/emu3.5?"),
+        ("mine/emu35", f"Did you mean {Path('mine/emu3.5')}?"),
         ("models/emu", "does not exist"),
         ("./owner/name", "does not exist"),
         ("/owner/name", "does not exist"),

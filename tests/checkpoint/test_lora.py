@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from emu_gen import InputError, ModelOptions, Pipeline, Request
 from emu_gen.checkpoint import memory
@@ -23,6 +23,7 @@ from tests.adapters import PROJECTIONS, save_adapter
 from tests.checkpoint.damage import refusal
 from tests.cli.commands import refuses, succeeds
 from tests.engines import CPU, checkpoint_of, qwen3
+from tests.systems import read_tensors
 
 WEIGHTS = "adapter_model.safetensors"
 IDS = torch.randint(1023, (24,), generator=torch.Generator().manual_seed(0))
@@ -54,7 +55,7 @@ def style(tiny, tmp_path_factory):
     folder = tmp_path_factory.mktemp("adapters") / "style"
     targets, ranks = [*PROJECTIONS, "lm_head", "embed_tokens"], {"1.mlp.up_proj": 9}
     save_adapter(tiny, folder, target_modules=targets, rank_pattern=ranks)
-    tensors = load_file(path := folder / "adapter_model.safetensors")
+    tensors = read_tensors(path := folder / "adapter_model.safetensors")
     save_file({name: one for name, one in tensors.items() if "base_layer" not in name}, path)
     return folder
 
@@ -107,7 +108,7 @@ def test_the_patterns_of_a_compiled_model_still_apply(tiny, tmp_path):
     module = "model.layers.0.mlp.up_proj"
     theirs = save_adapter(tiny, tmp_path, alpha_pattern={module: 40})
     edit_config(tmp_path, alpha_pattern={f"_orig_mod.{module}": 40})
-    tensors = load_file(tmp_path / WEIGHTS).items()
+    tensors = read_tensors(tmp_path / WEIGHTS).items()
     renamed = {key.replace("model.model.", "model._orig_mod.model."): one for key, one in tensors}
     save_file(renamed, tmp_path / WEIGHTS)
     assert_same(logits(tiny, [tmp_path]), theirs)
@@ -339,7 +340,7 @@ def test_other_configs_are_refused_by_name(tiny, style, tmp_path, capsys, change
 )
 def test_other_tensors_are_refused_by_name(tiny, style, tmp_path, capsys, name, shape, words):
     path = shutil.copytree(style, tmp_path / "a") / "adapter_model.safetensors"
-    save_file(load_file(path) | {name: torch.zeros(shape)}, path)
+    save_file(read_tensors(path) | {name: torch.zeros(shape)}, path)
     assert words in refuses(capsys, "generate", "a fox", "--model", tiny, "--lora", path.parent)
 
 

@@ -19,6 +19,7 @@ from emu_gen.model.placement import Placement
 from emu_gen.options import ModelOptions
 from emu_gen.sizes import Grid
 from tests.machines import pretend_card
+from tests.systems import needs_ranks
 
 GIB = 2**30
 CPU = Placement(torch.device("cpu"), torch.float32)
@@ -121,6 +122,7 @@ def test_no_other_model_is_offered_where_this_one_is_needed(full, card, needs_it
     assert remedy_for(full, usual_demand("story", wide=True)) is None
 
 
+@needs_ranks
 def test_ranks_share_the_weights_and_the_cache(full, card):
     whole, first, second = (
         estimate(EMU35, vq_decoder.EMU35, replace(GPU, **changes), EDIT)

@@ -23,6 +23,7 @@ from tests.checkpoint.damage import (
     store,
 )
 from tests.checkpoints import tiny_manifest, write_stand_in_vocabulary, write_vq
+from tests.systems import needs_symlinks, set_home
 
 
 def test_a_whole_checkpoint_is_described(folder):
@@ -36,7 +37,7 @@ def test_a_whole_checkpoint_is_described(folder):
 
 def test_the_name_is_never_a_path(folder, monkeypatch):
     monkeypatch.chdir(folder)
-    monkeypatch.setenv("HOME", str(folder.parent))
+    set_home(monkeypatch, folder.parent)
     for spelling in (".", f"~/{folder.name}/", "vq/.."):
         assert inspect(ModelOptions(model=spelling)).name == folder.name
     assert inspect(ModelOptions(model="demo")).name == "demo"
@@ -54,7 +55,11 @@ def test_the_name_is_never_a_path(folder, monkeypatch):
         (lambda path: path.write_text(POINTER), "is a Git LFS pointer"),
         (lambda path: path.write_text("<!DOCTYPE html><html>"), "is a web page"),
         (lambda path: path.write_bytes(b"GGUF" + bytes(99)), "is a GGUF file"),
-        (lambda path: (path.unlink(), path.symlink_to("gone")), "is missing"),
+        pytest.param(
+            lambda path: (path.unlink(), path.symlink_to("gone")),
+            "is missing",
+            marks=needs_symlinks,
+        ),
     ],
 )
 def test_a_bad_shard_is_named_and_its_tensors_are_not_listed_again(folder, spoil, verdict):

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from emu_gen import InputError, ModelOptions, Pipeline, Request, save_picture
 from emu_gen.checkpoint import merging, reader
@@ -26,6 +26,7 @@ from emu_gen.stream.rules import Rules
 from tests.adapters import noise_adapter
 from tests.cli.commands import refuses, succeeds
 from tests.engines import CPU, checkpoint_of, make_runner, make_spec, tokens_of
+from tests.systems import read_tensors
 
 REQUEST = Request("a fox", size="64x48", seed=1, max_text_tokens=2, window=4)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -238,7 +239,7 @@ def test_a_failed_switch_leaves_the_old_adapters(tiny, pipeline, monkeypatch):
 def test_a_file_that_is_saved_over_is_read_as_one_version(tiny, tmp_path):
     folder = saved(tmp_path / "a", *noise_adapter(tiny))
     held, unread = (inspect(ModelOptions(model=tiny, lora=folder)).adapters[0] for _ in "ab")
-    record, first = held.record, load_file(folder / WEIGHTS)
+    record, first = held.record, read_tensors(folder / WEIGHTS)
     first = first["base_model.model.model.layers.0.mlp.up_proj.lora_A.weight"].clone()
     saved(folder, *noise_adapter(tiny, rank=5))
     assert torch.equal(held.tensor(held.updates["model.layers.0.mlp.up_proj.weight"].a), first)

@@ -70,7 +70,9 @@ def test_several_pictures_are_encoded_with_one_load(capsys, model, monkeypatch):
     options, loads, real = (*model, "--area", 1024), [], streams.loaded_codec
     monkeypatch.setattr(streams, "loaded_codec", lambda given: loads.append(given) or real(given))
     items = reports(capsys, "encode", "photos", WIDE, *options, "-o", "out")["items"]
-    assert [item["path"] for item in items] == ["out/2.json", "out/10.json", "out/wide.json"]
+    assert [Path(item["path"]) for item in items] == [
+        Path(f"out/{n}.json") for n in (2, 10, "wide")
+    ]
     assert len(loads) == 1
     succeeds(capsys, "encode", items[1]["picture"], *options, "-o", "alone.json")
     assert load("alone.json") == load("out/10.json") != load("out/2.json")
@@ -110,7 +112,7 @@ def test_default_names_are_fresh(capsys, model):
 def test_several_pictures_make_a_folder(capsys, model):
     assert reports(capsys, "decode", "story.json", *model, "-o", "out") == {
         "output": "out",
-        "images": [{"path": f"out/image-00{n}.png", "grid": [3, 2]} for n in (1, 2)],
+        "images": [{"path": str(Path(f"out/image-00{n}.png")), "grid": [3, 2]} for n in (1, 2)],
         "text": ["a"],
     }
     kinds = [one["type"] for one in load("out/segments.json")["segments"]]
@@ -184,7 +186,7 @@ def test_a_stream_goes_into_a_story_file_and_out_again(capsys, model):
         (["decode", "text.json"], "text.json has no image"),
         (["decode", "story.json", "-o", "a.png"], "holds 2 pictures. Give a folder"),
         (["decode", "one.json", "-o", "a.gif"], "a.gif: a picture's name must end in"),
-        (["decode", "one.json", "-o", "one.json/a.png"], "cannot write one.json/a.png"),
+        (["decode", "one.json", "-o", "one.json/a.png"], f"cannot write {Path('one.json/a.png')}"),
         (["decode", "one.json", "-o", ""], "--output: must be a path"),
         (["decode", WIDE], "is a picture, not a token stream"),
         (["decode", DATA / "story.pb", "-o", "a.pb"], "is a story file already"),

@@ -1,4 +1,5 @@
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
@@ -63,7 +64,7 @@ def test_flags_win_and_one_shape_replaces_another(gather):
 def test_what_it_reads_is_relative_to_the_file(gather, tmp_path):
     (tmp_path / "models").mkdir()
     given = gather("image: [a.png, /b.png]\nmodel: models\nvq: BAAI/other")
-    assert [str(path) for path in given["image"]] == [str(tmp_path / "a.png"), "/b.png"]
+    assert list(map(Path, given["image"])) == [tmp_path / "a.png", Path(tmp_path.anchor, "b.png")]
     assert (given["model"], given["vq"]) == (str(tmp_path / "models"), "BAAI/other")
 
 

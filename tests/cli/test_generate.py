@@ -20,6 +20,7 @@ from emu_gen.media.metadata import read_settings
 from emu_gen.media.story_file import read_story
 from emu_gen.pipeline import Pipeline
 from tests.cli.commands import refuses, reports, succeeds
+from tests.systems import set_home
 from vq_decoder import Codec
 
 ODD = '<|image end|> {x} ${x} [red] <b> "quoted" it\'s\n第二行 %s'
@@ -50,7 +51,7 @@ def test_the_json_report(capsys, quick, tmp_path):
     assert report["images"] == [{"path": "fox.png", "grid": [2, 3], "seed": 7}]
     assert (report["text"], report["tokens"], report["passes"]) == ([], 13, 6)
     assert list(report["seconds"]) == ["load", "prefill", "sample", "decode"]
-    assert len(json.loads((tmp_path / "ids.json").read_text())) == 13
+    assert len(json.loads((tmp_path / "ids.json").read_text("utf-8"))) == 13
     succeeds(capsys, "decode", "ids.json", "-o", "again.png", *quick[:4])
     assert pixels("again.png") == pixels("fox.png")
 
@@ -91,7 +92,7 @@ def test_the_extension_chooses_the_format(capsys, quick, name, kind):
 
 
 def test_a_tilde_is_home(capsys, quick, tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    set_home(monkeypatch, tmp_path / "home")
     succeeds(capsys, "generate", "a fox", *quick, "-o", "~/a.png")
     succeeds(capsys, "edit", "redder", "--image", "~/a.png", *quick, "-o", "~/b.png")
     assert (tmp_path / "home" / "b.png").exists()
@@ -154,11 +155,13 @@ def story(quick):
 
 def test_a_story_is_a_folder_or_a_story_file(capsys, quick, tmp_path):
     report = reports(capsys, *story(quick), "-o", "tale")
-    record = json.loads((tmp_path / "tale" / "segments.json").read_text())
+    record = json.loads((tmp_path / "tale" / "segments.json").read_text("utf-8"))
     assert [one["type"] for one in record["segments"]] == ["text", "image", "text", "image"]
     assert [one["text"] for one in record["segments"][::2]] == report["text"]
     assert record["ended"] == report["ended"] == "max_images"
-    assert record["seed"] == 3 and "Seed: 3" in (tmp_path / "tale" / "index.html").read_text()
+    assert record["seed"] == 3 and "Seed: 3" in (tmp_path / "tale" / "index.html").read_text(
+        "utf-8"
+    )
     assert [image["path"] for image in report["images"]] == [
         f"tale/image-00{n}.png" for n in (1, 2)
     ]
@@ -176,9 +179,9 @@ def test_an_interrupted_story_keeps_what_it_made(capsys, quick, tmp_path, monkey
 
     monkeypatch.setattr(Pipeline, "step", until_a_picture)
     assert main([*map(str, story(quick)), "-o", "tale", "--save-tokens", "t.json"]) == 130
-    record = json.loads((tmp_path / "tale" / "segments.json").read_text())
+    record = json.loads((tmp_path / "tale" / "segments.json").read_text("utf-8"))
     assert (record["ended"], len(record["segments"])) == ("interrupted", 2)
-    assert len(json.loads((tmp_path / "t.json").read_text())) >= 15
+    assert len(json.loads((tmp_path / "t.json").read_text("utf-8"))) >= 15
 
 
 def test_ask_prints_text_and_writes_no_picture(capsys, tiny, tmp_path):
@@ -219,14 +222,14 @@ def fill_disk(monkeypatch):
 def test_the_tokens_survive_a_full_disk(capsys, quick, tmp_path, fill_disk, monkeypatch):
     command = ["generate", "a", *map(str, quick), "--seed", "1", "-n", "2", "-o", "out/a.png"]
     succeeds(capsys, *command[:-1], "a.png", "--save-tokens", "expected.json")
-    expected = [(tmp_path / f"expected-{n}.json").read_text() for n in (1, 2)]
+    expected = [(tmp_path / f"expected-{n}.json").read_text("utf-8") for n in (1, 2)]
     fill_disk("out/*")
     assert main([*command, "--window", "1", "--save-tokens", "t.json"]) == 1
-    assert [(tmp_path / f"t-{n}.json").read_text() for n in (1, 2)] == expected
+    assert [(tmp_path / f"t-{n}.json").read_text("utf-8") for n in (1, 2)] == expected
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "temporary"))
     assert main([*command, "--window", "1"]) == 1
     rescued, printed = list((tmp_path / "temporary").iterdir()), capsys.readouterr().err
-    assert sorted(path.read_text() for path in rescued) == sorted(expected)
+    assert sorted(path.read_text("utf-8") for path in rescued) == sorted(expected)
     assert str(rescued[0]) in printed and printed.endswith("the disk is full. Free some space.\n")
 
 
@@ -240,8 +243,8 @@ def test_the_picture_survives_tokens_that_cannot_be_saved(quick, tmp_path, fill_
 def test_a_story_that_cannot_be_saved_ends_as_failed(quick, tmp_path, fill_disk, picture):
     fill_disk(f"image-00{picture}.png")
     assert main([*map(str, story(quick)), "-o", "tale", "--save-tokens", "t.json"]) == 1
-    assert json.loads((tmp_path / "tale" / "segments.json").read_text())["ended"] == "failed"
-    assert len(json.loads((tmp_path / "t.json").read_text())) >= 15 * picture
+    assert json.loads((tmp_path / "tale" / "segments.json").read_text("utf-8"))["ended"] == "failed"
+    assert len(json.loads((tmp_path / "t.json").read_text("utf-8"))) >= 15 * picture
 
 
 def test_sigterm_while_decoding_still_saves_the_picture(quick, tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from PIL import Image
 from tests.checkpoints import DATA
 from tests.cli.commands import refuses, succeeds
 from tests.photos import photo
+from tests.systems import link
 
 EDIT = "edit a --image a-1.png"
 
@@ -20,13 +21,13 @@ def inputs(tmp_path, monkeypatch):
     for name in ("a-1.png", "mask-2.png", "story/image-001.png", "story/reference-1.png"):
         photo(32, 32).save(name)
     photo(32, 32).save("picture.txt", "PNG")
-    Path("link.png").symlink_to("a-1.png")
+    link("link.png", "a-1.png")
     Path("config.txt").write_text("json: false")
     Path("edit.yaml").write_text("image: a-1.png")
     shutil.copy(DATA / "settings-v1.png", "ours-1.png")
     shutil.copy(DATA / "story.pb", "story.pb")
     Path("link").mkdir()
-    Path("link/image-001.png").symlink_to("../story.pb")
+    link("link/image-001.png", "../story.pb")
 
 
 def contents():

@@ -209,7 +209,10 @@ def test_a_server_that_is_down_or_is_something_else(capsys, server):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         [line] = refuses(capsys, "generate", "a", "--server", address).splitlines()
-    assert f"cannot reach the server at http://{address} (connection refused)" in line
+        with pytest.raises(ConnectionRefusedError) as refused:  # each system has its own words
+            socket.create_connection(unused.getsockname())
+    words = refused.value.strerror.rstrip(".")
+    assert f"cannot reach the server at http://{address} ({words[0].lower()}{words[1:]})" in line
     assert "not an emu-gen server" in refuses(capsys, "ask", "a", "--server", f"{server.url}/other")
 
 

@@ -2,6 +2,9 @@
 
 import gc
 import json
+import os
+import shutil
+import sys
 import tomllib
 from dataclasses import replace
 from pathlib import Path
@@ -30,7 +33,8 @@ PHOTOS = torch.randint(256, (2, 50, 70, 3), generator=torch.Generator().manual_s
 @pytest.fixture
 def comfy(tmp_path, monkeypatch):
     monkeypatch.setattr(servers, "DEFAULTS", {})
-    (tmp_path / "emu-gen").symlink_to(FOLDER)
+    place = shutil.copytree if sys.platform == "win32" else os.symlink
+    place(FOLDER, tmp_path / "emu-gen")
     with installed(tmp_path / "emu-gen") as comfy:
         yield comfy
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from emu_gen.checkpoint.convert import convert
 from emu_gen.checkpoint.load import load_model
@@ -30,8 +30,9 @@ from emu_gen.sizes import Grid
 from emu_gen.stream.rules import Rules
 from tests.adapters import save_adapter
 from tests.engines import CPU, checkpoint_of, finish, make_engine, make_runner, make_spec
+from tests.systems import read_tensors
 
-needs_integer_kernel = pytest.mark.skipif(not instruction_set(), reason="needs x86 Linux with AVX2")
+needs_integer_kernel = pytest.mark.skipif(not instruction_set(), reason="needs x86 with AVX2")
 
 
 def test_each_paired_row_finds_its_token_in_the_next_feed():
@@ -163,7 +164,7 @@ def cache_error(model, lora=None):
 
 def with_an_outlier(path):
     """One pair of key channels becomes 32 times as large, and the function stays the same."""
-    tensors = load_file(path)
+    tensors = read_tensors(path)
     for name, gains in tensors.items():
         if "k_norm" in name or "q_norm" in name:
             gains.view(2, -1)[:, 3] *= 32 if "k_norm" in name else 1 / 32

@@ -311,7 +311,7 @@ CPU_FAULTS = {
     "top-k off by one": ("top_k", "top_k", "gather(1, ids), ids", "gather(1, ids), ids ^ 1"),
     "top-k blind to the end": ("top_k", "_select", "loop(0, width,", "loop(0, width - _CHUNK,"),
 }
-needs_cpu_kernels = pytest.mark.skipif(not instruction_set(), reason="needs x86 Linux with AVX2")
+needs_cpu_kernels = pytest.mark.skipif(not instruction_set(), reason="needs x86 with AVX2")
 
 
 @needs_cpu_kernels

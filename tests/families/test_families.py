@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from emu_gen import ModelOptions, Pipeline, Request
 from emu_gen.checkpoint import hub, locate
@@ -18,6 +18,7 @@ from emu_gen.pipeline.drafts import UNDRAWN
 from emu_gen.pipeline.plan import make_plan
 from emu_gen.sizes import Grid
 from tests.checkpoints import tiny_manifest, write_checkpoint
+from tests.systems import read_tensors
 
 
 def plan(folder, **options):
@@ -99,7 +100,7 @@ def test_a_diagonal_model_is_known_by_its_tensors_and_may_keep_an_old_head(tmp_p
     folder = family_folder("u0-flashar", tmp_path)
     edit_config(folder, model_type="anything", architectures=["Other"])
     shard = next(folder.glob("*.safetensors"))
-    save_file(load_file(shard) | {"lm_head.weight": torch.zeros(2, 2)}, shard)
+    save_file(read_tensors(shard) | {"lm_head.weight": torch.zeros(2, 2)}, shard)
     config = inspect(ModelOptions(model=folder)).config
     assert (config.layers, config.vertical_layers, config.vertical_start) == (6, 4, 2)
 
@@ -107,7 +108,7 @@ def test_a_diagonal_model_is_known_by_its_tensors_and_may_keep_an_old_head(tmp_p
 def test_a_diagonal_model_is_checked_before_loading(tmp_path):
     folder = family_folder("u0-flashar", tmp_path)
     for shard in folder.glob("*.safetensors"):
-        save_file({k: v for k, v in load_file(shard).items() if "corner" not in k}, shard)
+        save_file({k: v for k, v in read_tensors(shard).items() if "corner" not in k}, shard)
     with pytest.raises(CheckpointError, match=r"2 missing tensors: hv_gate_corner\.weight"):
         inspect(ModelOptions(model=folder))
     edit_config(folder, vertical_start_layer=99)

@@ -23,6 +23,7 @@ from emu_gen.media.settings import NewerFormatError, Settings, StoredMask, Store
 from emu_gen.sizes import Grid
 from emu_gen.stream.parser import ImageSegment
 from tests.checkpoints import DATA
+from tests.systems import set_home
 
 PROMPT = '<|image end|> {x} ${x} [red] <b> "q", a: b\n一只猫 🦊'
 OWN = ImageSegment(Grid(2, 3), (0, 1, 255, 256, 65_536, 131_071))
@@ -253,7 +254,7 @@ def test_settings_behind_the_pixels_are_found():
 
 
 def test_save_picture_is_public_and_takes_a_path_as_text(tmp_path, monkeypatch):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    set_home(monkeypatch, tmp_path)
     emu_gen.save_picture(PICTURE, "~/a.png", SETTINGS)
     assert read_settings(tmp_path / "a.png") == SETTINGS
 

@@ -19,7 +19,7 @@ from emu_gen.model.transformer import EAGER, Layer, RMSNorm
 from tests.engines import CPU, finish, make_engine, make_runner, make_spec, tokens_of
 
 if not processor.supported():
-    pytest.skip("needs Linux on an x86 processor with AVX2", allow_module_level=True)
+    pytest.skip("needs an x86 processor with AVX2", allow_module_level=True)
 
 from emu_gen.model.cpu import attention as cpu_attention
 from emu_gen.model.cpu import integer_matmul, jit, layer

@@ -12,7 +12,7 @@ from tests.faults import broken, plant
 from tests.model.test_matmul_kernel import H100, interpreted_with_assembly, kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, under the interpreter
-needs_integer_kernel = pytest.mark.skipif(not instruction_set(), reason="needs x86 Linux with AVX2")
+needs_integer_kernel = pytest.mark.skipif(not instruction_set(), reason="needs x86 with AVX2")
 DTYPES = torch.float32, torch.bfloat16, torch.float16
 TRITON = products.TRITON._replace(multiply=lambda *arguments: kernel.matmul(*arguments, H100))
 

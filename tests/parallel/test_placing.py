@@ -16,6 +16,7 @@ from emu_gen.model.placement import Placement, place
 from emu_gen.parallel import projection
 from emu_gen.parallel.traffic import exchange_cost
 from tests.cli.commands import refuses
+from tests.systems import needs_ranks
 
 
 @pytest.fixture
@@ -56,6 +57,7 @@ def test_the_real_model_splits_over_2_4_or_8(scheme):
         ("BAAI/Emu3.5", "3 does not divide the model's 8 key/value heads. Use 1, 2, 4 or 8."),
     ],
 )
+@needs_ranks
 def test_a_number_that_does_not_divide_starts_nothing(
     capsys, monkeypatch, tmp_path, model, message
 ):
@@ -74,6 +76,7 @@ def test_the_values_offered_suit_the_scheme_and_the_cards():
         check_ranks(narrow, 8, "int8")
 
 
+@needs_ranks
 def test_ranks_take_the_cards_from_the_named_one_on(cards):
     cards(4)
     assert place(ModelOptions(device="cuda:2", tensor_parallel=2)).device.index == 2
@@ -83,6 +86,7 @@ def test_ranks_take_the_cards_from_the_named_one_on(cards):
         place(ModelOptions(tensor_parallel=8))
 
 
+@needs_ranks
 def test_under_torchrun_each_process_takes_its_own_card(cards, torchrun):
     cards(4)
     torchrun(6, 8, 2, 4)

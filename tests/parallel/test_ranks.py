@@ -27,6 +27,9 @@ from emu_gen.stream.grammar import Allowed
 from emu_gen.stream.rules import Rules
 from tests.engines import CPU, checkpoint_of, finish, make_engine, make_spec
 from tests.parallel import steps
+from tests.systems import needs_ranks
+
+pytestmark = needs_ranks
 
 
 @pytest.fixture(scope="module")

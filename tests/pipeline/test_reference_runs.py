@@ -13,6 +13,7 @@ from emu_gen.engine.work import Feed, Work
 from tests.checkpoints import read_data
 from tests.kernels import interpreted
 from tests.runs import assert_matches, assert_wavefronts_match, plan_for
+from tests.systems import needs_compiler
 
 RUNS = read_data("runs.json")
 each_run = pytest.mark.parametrize("run", RUNS, ids=[run["name"] for run in RUNS])
@@ -77,6 +78,7 @@ def test_lags_on_two_processes(small):
         assert_wavefronts_match(pipeline)
 
 
+@needs_compiler
 def test_compiling_changes_no_sampled_id_and_copies_no_cache(small):
     request = Request("a fox", size="48x32", seed=5, max_text_tokens=3, window=4)
     compiled = load(small, device="cpu", compile=True)

@@ -10,7 +10,7 @@ from bitsandbytes import functional as nf4
 from filelock import FileLock
 from peft import PeftModel
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 
 from emu_gen import ModelOptions
 from emu_gen.checkpoint.preflight import inspect
@@ -22,6 +22,7 @@ from emu_gen.training.loop import Trainer
 from emu_gen.training.network import NetworkSpec
 from tests.cli.commands import refuses, reports, succeeds
 from tests.engines import qwen3
+from tests.systems import read_tensors
 from tests.training.runs import assert_same_weights, command, step_in, weights
 from tests.training.test_data import encoded, found, with_another_encoder
 
@@ -184,7 +185,7 @@ def test_a_run_is_finished_only_with_its_base_and_its_result(pictures, tiny, tmp
     assert "finished result" in succeeds(capsys, *again).err
 
     made = (adapter := out / "adapter_model.safetensors").read_bytes()
-    save_file({name: 2 * one for name, one in load_file(adapter).items()}, adapter)
+    save_file({name: 2 * one for name, one in read_tensors(adapter).items()}, adapter)
     assert "has changed since its run ended (adapter_model" in refuses(capsys, *again)
     adapter.unlink()
     assert "trained again" in succeeds(capsys, *again).err and adapter.read_bytes() == made
