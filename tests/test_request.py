@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import os
 import pickle
 from pathlib import Path
 
@@ -114,7 +115,7 @@ def test_a_request_is_frozen_and_a_copy_is_checked():
             {"dtype": "fp32", "device": "cpu"},
         ),
         ({"dtype": "auto", "device": "auto", "quantize": "none"}, {}),
-        ({"model": Path("a/b"), "compile": "no"}, {"model": "a/b", "compile": False}),
+        ({"model": Path("a/b"), "compile": "no"}, {"model": f"a{os.sep}b", "compile": False}),
     ],
 )
 def test_model_options_are_normalised(given, expected):

@@ -88,6 +88,7 @@ def test_huge_pictures_are_shrunk_and_let_small_ones_go_first(server, monkeypatc
 def test_slow_uploads_hold_no_place_and_do_not_delay_a_stop(server, monkeypatch):
     monkeypatch.setattr(uploads, "SHUTDOWN_GRACE", 0)
     slow = [server.send(GENERATE, b"{", Content_Length="60000000") for _ in range(8)]
+    wait_until(lambda: server.metric("emu_gen_upload_bytes") == 8)
     assert server.call(GENERATE, SMALL | {"n": 3}).status == 200
     server.engine_loop.stop()
     assert {call.finish().error["code"] for call in slow} == {"shutting_down"}
