@@ -103,7 +103,7 @@ class Scheduler:
         self._choose_adapters()
 
     def _choose_adapters(self) -> None:
-        wanted = [job.spec.adapters for job in self.running]
+        wanted: list[Hashable] = [job.spec.adapters for job in self.running]
         sets = [one for one in dict.fromkeys([*self._sets, *wanted]) if one in wanted]
         if sets[:1] == self._sets[:1] and self._passes >= ADAPTER_TURN:
             sets = sets[1:] + sets[:1]

@@ -107,6 +107,8 @@ def size_up(
     options: ModelOptions, requests: Sequence[Request], refuse: bool = True, adapters: Any = ()
 ) -> Sizing:
     """With no requests, it sizes for one usual picture. `adapters` are switchable ones."""
+    for request in requests:
+        check_runs_on(options.tensor_parallel or 1, request)
     model = find_model(options, requests[0] if requests else None, refuse)
     switched = read_adapter_set(adapters, model.checkpoint, options)
     checkpoint = switched.on(model.checkpoint)

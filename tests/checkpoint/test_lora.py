@@ -225,6 +225,7 @@ def test_the_memory_estimate_counts_what_runs_beside(int8, style):
     assert estimated[1] - estimated[0] == held[1] - held[0] > 0
 
 
+@pytest.mark.slow
 def test_a_config_file_names_an_adapter_beside_it(tiny, style, tmp_path, capsys):
     shutil.copytree(style, tmp_path / "mine")
     (tmp_path / "a.yaml").write_text(f"model: {tiny}\nlora: mine:0.25\nsize: 32x32\n")

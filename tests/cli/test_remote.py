@@ -280,6 +280,7 @@ def adapted(tiny, tmp_path_factory):
     return Pipeline.load(ModelOptions(model=str(tiny), device="cpu", lora=f"{folder}:0.5"))
 
 
+@pytest.mark.slow
 def test_a_replay_needs_the_pictures_adapters(capsys, server, adapted, tiny, tmp_path):
     succeeds(capsys, "generate", "a", *QUICK, "-o", "plain.png")
     with running(adapted) as inked:

@@ -113,6 +113,7 @@ def test_a_masked_edit_of_format_version_1_replays_alone(capsys, model):
         assert same("again.png", "out.png") and "differ" not in printed.err
 
 
+@pytest.mark.slow
 def test_an_edit_of_our_own_picture_replays_on_its_codes(capsys, model):
     succeeds(capsys, "generate", "a", "--size", "48x32", *QUICK[2:], *model, "-o", "first.png")
     succeeds(capsys, "edit", "b", "--image", "first.png", *QUICK[2:], *model, "-o", "second.png")
@@ -120,6 +121,7 @@ def test_an_edit_of_our_own_picture_replays_on_its_codes(capsys, model):
     assert Image.open("a.png").size == (48, 32) and same("a.png", "second.png")
 
 
+@pytest.mark.slow
 def test_references_that_were_shrunk_to_fit_replay_on_the_same_grids(capsys, model, tiny):
     shutil.copytree(tiny, "short")
     config = json.loads(Path("short/config.json").read_text())
@@ -136,6 +138,7 @@ def test_references_that_were_shrunk_to_fit_replay_on_the_same_grids(capsys, mod
     assert same("out.png", "again.png")
 
 
+@pytest.mark.slow
 def test_a_story_folder_holds_its_references_only_on_request(capsys, model):
     def record():
         return json.loads(Path("story/segments.json").read_text())

@@ -44,7 +44,7 @@ def library(tiny):
     return Pipeline.load(str(tiny))
 
 
-@pytest.fixture(params=["local", "server"])
+@pytest.fixture(params=["local", pytest.param("server", marks=pytest.mark.slow)])
 def model(request, comfy, tiny, library):
     if request.param == "local":
         yield comfy.run("EmuLoadModel", name=str(tiny))[0]
@@ -172,6 +172,7 @@ def test_weights_load_on_use_and_are_given_back(comfy, tiny, loads):
     assert loads[1]._closed
 
 
+@pytest.mark.slow
 def test_quantisation_and_adapters(comfy, tiny, tmp_path, loads, monkeypatch):
     def draw(adapters, **more):
         gc.collect()  # ComfyUI has dropped the loader's last output by now.

@@ -47,6 +47,7 @@ def test_it_recolours_a_small_shape_in_twelve_megapixels(demo):
     assert score.evaluate_small_masks(demo) >= 0.9
 
 
+@pytest.mark.slow
 def test_such_a_shape_is_lost_if_the_model_sees_the_whole_picture(demo):
     [trial] = score.small_mask_trials(1)
     assert trial.is_right(demo.generate(trial.request).images[0])

@@ -45,6 +45,7 @@ def test_the_ids_are_the_same_alone_and_in_any_batch(tiny_flash, engine, max_slo
     assert [job.usage.passes for job in jobs] == [sum(job.spec.rules.grid) - 1 for job in jobs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after", [2, 6, 20])
 def test_an_evicted_picture_goes_on_with_the_same_ids(tiny_flash, engine, after):
     spec, evicting = spec_for(tiny_flash, (12, 13)), make_engine(tiny_flash)

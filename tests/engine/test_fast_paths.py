@@ -58,6 +58,7 @@ def test_padded_passes_through_static_buffers_give_the_same_ids(tiny, plain_kern
     assert len(engine.runner.forward.graphs) > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [1, 2])
 def test_warm_up_captures_every_graph_of_a_wavefront(tiny, plain_kernel, lag):
     engine, grid = make_engine(tiny, (KERNEL, GRAPHS)), Grid(20, 36)

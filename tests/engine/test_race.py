@@ -174,6 +174,7 @@ STORED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "is_read"),
     [

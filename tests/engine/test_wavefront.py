@@ -90,6 +90,7 @@ def mixed(tiny):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("paths", [(), (CPU_KERNELS,)], ids=["float32", "the CPU's kernels"])
 def test_the_same_ids_alone_in_a_batch_and_after_pauses(tiny, paths):
     engine = make_engine(tiny, paths, **({"quantize": "int8", "kv_cache": "int8"} if paths else {}))

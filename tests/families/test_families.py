@@ -34,6 +34,7 @@ def edit_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "guidance", "noted"),
     [("Emu3.5", 2, False), ("emu3.5", 2, False), ("Emu3.5-Image", 5, False), ("mine", 5, True)],

@@ -213,7 +213,9 @@ def compile_and_read(architecture, scheme, rows, dtype, tmp_path):
 
 
 # The narrowest tile, which serial decoding uses, and the one that needs the most shared memory.
-@pytest.mark.parametrize(("scheme", "rows"), [("int4", 2), ("int8", 128)])
+@pytest.mark.parametrize(
+    ("scheme", "rows"), [("int4", 2), pytest.param("int8", 128, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_compiles_to_tensor_cores_and_wide_loads(architecture, scheme, rows, tmp_path):
     ptx = compile_and_read(architecture, scheme, rows, torch.bfloat16, tmp_path)
@@ -224,6 +226,7 @@ def test_compiles_to_tensor_cores_and_wide_loads(architecture, scheme, rows, tmp
     assert not re.search(r"cvt\.rn\.\w*f\d+\.[su]\d|\batom\.|\bred\.", ptx)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_hopper_waits_for_all_its_products_only_after_the_loop(scheme, tmp_path):
     ptx = compile_and_read(90, scheme, 128, torch.bfloat16, tmp_path)
@@ -231,6 +234,7 @@ def test_hopper_waits_for_all_its_products_only_after_the_loop(scheme, tmp_path)
     assert pending.index("0") == len(pending) - 1 > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
 def test_compiles_in_float16(scheme, tmp_path):
     assert "f32.f16.f16" in compile_and_read(89, scheme, 16, torch.float16, tmp_path)

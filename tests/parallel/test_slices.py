@@ -48,6 +48,7 @@ def joined(name, shares):
     return torch.cat([share.chunk(pieces)[piece] for piece in range(pieces) for share in shares])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["released", None, "int8", "fp8", "int4"])
 def test_the_slices_make_up_the_whole(folder, tmp_path, stored):
     source = folder

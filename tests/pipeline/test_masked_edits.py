@@ -53,13 +53,16 @@ def test_long_runs_of_forced_codes_are_fed_in_prefill_chunks(pipeline, monkeypat
     assert max(rows) <= LONGEST_FORCED_RUN + 8 < 80 < sum(rows)  # 8 is the longest diagonal
 
 
+@pytest.mark.slow
 def test_any_window_gives_the_same_picture(pipeline):
     results = pipeline.generate_all(replace(REQUEST, window=w) for w in (1, 5, 64, "auto"))
     results.append(pipeline.generate(results[0].request))
     assert len({(tuple(one.tokens), one.images[0].tobytes()) for one in results}) == 1
 
 
-@pytest.mark.parametrize("size", [(4000, 3000), (33, 17), (1, 1), (1501, 97)])
+@pytest.mark.parametrize(
+    "size", [pytest.param((4000, 3000), marks=pytest.mark.slow), (33, 17), (1, 1), (1501, 97)]
+)
 def test_no_pixel_changes_outside_the_mask(pipeline, size):
     source, (width, height) = photo(*size), size
     mask = box_mask(size, (width // 3, height // 3, width // 2 + 1, height // 2 + 1))

@@ -37,6 +37,7 @@ def trainers_scores(network, sequences, lag):
         return network.hidden(ids, rows[code_rows], mask) @ network.lm_head.weight[first_code:].T
 
 
+@pytest.mark.slow
 def test_one_masked_pass_gives_the_scores_that_the_engine_sampled_from(tiny, pictures):
     shared = {"guidance": 3, "seed": 1, "logprobs": True, "max_text_tokens": 2}
     drawing = Request("a fox", size=(80, 64), **shared)
