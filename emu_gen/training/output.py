@@ -17,7 +17,7 @@ from emu_gen.checkpoint.headers import INDEX
 from emu_gen.checkpoint.identify import CONFIG_FILE
 from emu_gen.checkpoint.preflight import Checkpoint
 from emu_gen.errors import EmuError
-from emu_gen.io.files import rename, write_whole, writing
+from emu_gen.io.files import check_writable, rename, write_whole, writing
 from emu_gen.tasks import SINGLE_IMAGE
 from emu_gen.training.network import Network, lora_config
 from emu_gen.training.origin import ORIGIN_FILE, Origin
@@ -59,10 +59,12 @@ def _move(staging: Path, folder: Path) -> None:
         if not folder.exists():
             rename(staging, folder)
             return
+        files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
+        for name in files:  # On Windows a shard that is open would stop the renaming halfway.
+            check_writable(folder / name)
         if (staging / CONFIG_FILE).exists():
             (folder / CONFIG_FILE).unlink(missing_ok=True)
         last = {CONFIG_FILE: 1, adapter_config.CONFIG_FILE: 1, ORIGIN_FILE: 2}
-        files = [path.relative_to(staging) for path in staging.rglob("*") if path.is_file()]
         for name in sorted(files, key=lambda name: last.get(str(name), 0)):
             (folder / name).parent.mkdir(exist_ok=True)
             rename(staging / name, folder / name)

@@ -18,6 +18,7 @@ from emu_gen.model.placement import place
 from tests.apple_gpu import MPS, AppleGpu, Refused, aten
 from tests.cli.commands import refuses, reports
 from tests.faults import broken
+from tests.systems import needs_ranks
 
 CONFIG = ModelConfig(1024, 512, 128, 256, 2, 4, 2, 32)
 GIB = 2**30
@@ -166,6 +167,7 @@ def test_memory_is_the_hosts_within_metals_share(host, expected, monkeypatch):
         assert not place(ModelOptions(device="mps", offload=True)).offload
 
 
+@needs_ranks
 def test_it_takes_one_rank():
     with AppleGpu(), pytest.raises(EmuError, match="mps is one GPU"):
         place(ModelOptions(device="mps", tensor_parallel=2))

@@ -2,7 +2,7 @@
 
 import json
 
-from safetensors.torch import load_file
+from tests.systems import read_tensors
 
 
 def command(data, model, output, *flags):
@@ -23,7 +23,7 @@ def step_in(folder):
 
 
 def weights(folder):
-    return {k: v for path in folder.glob("*.safetensors") for k, v in load_file(path).items()}
+    return {k: v for path in folder.glob("*.safetensors") for k, v in read_tensors(path).items()}
 
 
 def assert_same_weights(one, other):

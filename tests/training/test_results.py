@@ -6,6 +6,7 @@ import math
 import re
 import shutil
 import signal
+import sys
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from emu_gen import ModelOptions, Pipeline
 from emu_gen.checkpoint.preflight import inspect
 from emu_gen.checkpoint.reader import TensorReader
 from emu_gen.cli.main import main
-from emu_gen.errors import CheckpointError
+from emu_gen.errors import CheckpointError, InputError
 from emu_gen.io.terminal import shell_words
 from emu_gen.training import batches, output, sampler
 from emu_gen.training.loop import Trainer
@@ -106,6 +107,18 @@ def test_a_model_is_replaced_whole_or_not_at_all(tiny, tmp_path):
         shutil.copytree(tiny, staging, copy_function=shutil.copyfile)
     with pytest.raises(CheckpointError, match="replaced while it was being read"):
         reader.read("embedding")
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+def test_a_model_with_an_open_shard_stays_whole(tiny, tmp_path):
+    folder, staging = shutil.copytree(tiny, tmp_path / "model"), tmp_path / "staging"
+    with (
+        max(folder.glob("*.safetensors")).open("rb"),
+        pytest.raises(InputError, match="open in another program"),
+        output.staged(staging, folder, Processes()),
+    ):
+        shutil.copytree(tiny, staging)
+    inspect(ModelOptions(model=folder))
 
 
 @pytest.mark.slow
