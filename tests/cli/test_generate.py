@@ -162,8 +162,8 @@ def test_a_story_is_a_folder_or_a_story_file(capsys, quick, tmp_path):
     assert record["seed"] == 3 and "Seed: 3" in (tmp_path / "tale" / "index.html").read_text(
         "utf-8"
     )
-    assert [image["path"] for image in report["images"]] == [
-        f"tale/image-00{n}.png" for n in (1, 2)
+    assert [Path(image["path"]) for image in report["images"]] == [
+        Path(f"tale/image-00{n}.png") for n in (1, 2)
     ]
     succeeds(capsys, *story(quick), "-o", "tale.pb")
     assert read_story((tmp_path / "tale.pb").read_bytes(), "tale.pb").prompt == "tell"

@@ -17,6 +17,9 @@ from emu_gen.model.cpu.processor import instruction_set
 from tests.engines import make_runner
 from tests.faults import broken, plant
 from tests.kernels import interpreted
+
+pytest.importorskip("triton")
+
 from tests.model.test_matmul_kernel import interpreted_with_assembly
 
 kernel = pytest.importorskip("emu_gen.model.kernels.attention")

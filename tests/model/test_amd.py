@@ -16,6 +16,9 @@ from emu_gen.model.linear import check_scheme
 from emu_gen.model.placement import place
 from emu_gen.parallel import traffic
 from tests.kernels import AMD, compiled_for
+
+pytest.importorskip("triton")
+
 from tests.model.test_attention_kernel import kernel as attention
 from tests.model.test_attention_kernel import real_shapes
 from tests.model.test_matmul_kernel import RADEON, candidates, on_meta

@@ -9,12 +9,23 @@ from emu_gen.model.cpu.processor import instruction_set
 from emu_gen.model.linear import quantize
 from emu_gen.model.lowbit import products, trial
 from tests.faults import broken, plant
-from tests.model.test_matmul_kernel import H100, interpreted_with_assembly, kernel
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, under the interpreter
 needs_integer_kernel = pytest.mark.skipif(not instruction_set(), reason="needs x86 with AVX2")
 DTYPES = torch.float32, torch.bfloat16, torch.float16
-TRITON = products.TRITON._replace(multiply=lambda *arguments: kernel.matmul(*arguments, H100))
+
+
+@pytest.fixture
+def triton_product():
+    """Under the interpreter. The other tests here run without Triton."""
+    pytest.importorskip("triton")
+    from tests.model.test_matmul_kernel import H100, interpreted_with_assembly, kernel
+
+    def multiply(*arguments):
+        with interpreted_with_assembly():
+            return kernel.matmul(*arguments, H100)
+
+    return products.TRITON._replace(multiply=multiply)
 
 
 def passes(product, scheme, dtype=torch.float16, shape=(96, 1024)):
@@ -38,18 +49,18 @@ TRITON_FAULTS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", TRITON_FAULTS.values(), ids=TRITON_FAULTS)
-def test_a_broken_triton_product_is_refused(monkeypatch, fault):
-    plant(monkeypatch, kernel, *fault[1:])
-    with interpreted_with_assembly():
-        assert not passes(TRITON, fault[0])
+def test_a_broken_triton_product_is_refused(monkeypatch, triton_product, fault):
+    from emu_gen.model.kernels import matmul
+
+    plant(monkeypatch, matmul, *fault[1:])
+    assert not passes(triton_product, fault[0])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("scheme", ["int8", "int4"])
-def test_the_sound_triton_product_passes(scheme, dtype):
-    with interpreted_with_assembly():
-        assert passes(TRITON, scheme, dtype)
+def test_the_sound_triton_product_passes(triton_product, scheme, dtype):
+    assert passes(triton_product, scheme, dtype)
 
 
 @pytest.mark.parametrize("lost", [slice(16, 32), slice(-1, None)], ids=["a tile", "the last"])
