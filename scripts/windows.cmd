@@ -16,7 +16,8 @@ if exist %bin%\pip.exe goto install
 
 rem The `python` that comes with Windows only opens the Store, so the launcher is tried first.
 set "recent=import sys; sys.exit(sys.version_info < (3, 11))"
-if not defined PYTHON py -c "%recent%" >nul 2>&1 && set "PYTHON=py"
+py -c "%recent%" >nul 2>&1
+if not errorlevel 1 if not defined PYTHON set "PYTHON=py"
 if not defined PYTHON set "PYTHON=python"
 "%PYTHON%" -c "%recent%"
 if errorlevel 1 (
