@@ -11,7 +11,8 @@ if importlib.util.find_spec("emu_gen") is None:
         "These nodes need emu-gen in ComfyUI's own Python. It upgrades huggingface_hub, which "
         "transformers 4 cannot use, so this command upgrades transformers too: "
         f'"{sys.executable}" -m pip install "{Path(__file__).resolve().parents[1]}" '
-        '"transformers>=5"'
+        '"transformers>=5"\n'
+        "In the portable build, install hatchling first, and add --no-build-isolation."
     )
 
 from .nodes import NODES
