@@ -16,11 +16,13 @@ from emu_gen.model.config import ModelConfig
 from emu_gen.model.lowbit import products, trial
 from emu_gen.model.placement import place
 from tests.apple_gpu import MPS, AppleGpu, Refused, aten
+from tests.checkpoints import DATA
 from tests.cli.commands import refuses, reports
 from tests.faults import broken
 from tests.systems import needs_ranks
 
 CONFIG = ModelConfig(1024, 512, 128, 256, 2, 4, 2, 32)
+ADAPTER = DATA / "adapter-v1"
 GIB = 2**30
 slow = pytest.mark.slow
 
@@ -199,3 +201,21 @@ def test_what_cannot_work_there_is_refused(arguments, words, capsys, tmp_path, m
     with AppleGpu():
         assert words in refuses(capsys, *arguments.split(), "--model", "demo", "--device", "mps")
     assert not list(tmp_path.iterdir())
+
+
+@slow
+def test_adapters_and_a_logits_processor():
+    def guide(conditional, unconditional, places):
+        assert conditional.device == places.device == MPS
+        return unconditional + 1.5 * (conditional - unconditional)
+
+    request = Request("a red circle", seed=1, logits_processor=guide, logprobs=True)
+    options = ModelOptions(model="demo", device="mps", quantize="int8", lora=(ADAPTER, 0.1))
+    with AppleGpu(), Pipeline.load(options) as pipeline:
+        results = []
+        for adapters in ([], [(ADAPTER, 1)], []):
+            pipeline.set_adapters(adapters)
+            results.append(pipeline.generate(request))
+    merged, switched, back = results
+    assert things(merged.images[0]) == [("red", "circle")]
+    assert merged.logprobs == back.logprobs != switched.logprobs
