@@ -13,7 +13,6 @@ import torch
 import vq_decoder
 from emu_gen.checkpoint.fitting import Fitter
 from emu_gen.checkpoint.footprint import Demand
-from emu_gen.checkpoint.hub_cache import RepositoryCache
 from emu_gen.checkpoint.layout import count_parameters
 from emu_gen.checkpoint.remedies import Remedy
 from emu_gen.checkpoint.source import nearest_existing, size_text
@@ -88,6 +87,9 @@ def choose(
         return None
     download = disk_short = host_short = 0
     if (known := known_model(fitter.name)) and known.hub_id == fitter.name:
+        # A local model loads without the hub's library.
+        from emu_gen.checkpoint.hub_cache import RepositoryCache
+
         for repository, size in repositories(known).items():
             cache = RepositoryCache(repository, None, options.cache_dir)
             download += max(0, size - cache.weight_bytes())

@@ -12,8 +12,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import platformdirs
-
 from emu_gen.checkpoint.source import check_version
 from emu_gen.defaults import overlay
 from emu_gen.errors import InputError, OptionError
@@ -40,7 +38,10 @@ PLAIN_COMMANDS = (*_TRAINING_COMMANDS, "serve", "score", "check", "convert", *_S
 
 
 def path() -> Path:
-    folder = os.environ.get(FOLDER_VARIABLE) or platformdirs.user_config_dir("emu-gen", False)
+    if not (folder := os.environ.get(FOLDER_VARIABLE)):
+        from platformdirs import user_config_dir  # Commands that name their model run without it.
+
+        folder = user_config_dir("emu-gen", False)
     return values.path(folder) / "choice.json"
 
 

@@ -5,7 +5,7 @@ import sys
 from importlib.machinery import PathFinder
 
 HIDDEN = {
-    *("chardet", "omegaconf", "openpyxl", "pillow_heif"),
+    *("chardet", "omegaconf", "openpyxl", "pillow_heif", "platformdirs"),
     *("accelerate", "bitsandbytes", "diffusers", "matplotlib", "peft", "ray"),
     *("fastapi", "prometheus_client", "pydantic", "python_multipart", "starlette", "uvicorn"),
     *("hypothesis", "jsonschema", "openai", "playwright", "scipy"),
