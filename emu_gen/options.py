@@ -3,7 +3,7 @@
 import numbers
 import os
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -185,3 +185,12 @@ HUB_ARGUMENTS: dict[str, values.Reader] = {
     "token": _token,
     "local_files_only": values.switch,
 }
+
+
+def with_absolute_paths(options: ModelOptions) -> ModelOptions:
+    """For use in another working directory. `~` stays, so that it means each machine's home."""
+    for name in ("model", "vq", "tokenizer"):
+        value = getattr(options, name)
+        if value not in (None, "demo") and os.path.lexists(value):
+            options = replace(options, **{name: values.path(value).absolute()})  # type: ignore[arg-type]
+    return replace(options, lora=tuple(one.located(Path()) for one in options.lora or ()))

@@ -22,7 +22,7 @@ from emu_gen.batch.rows import RowOptions
 from emu_gen.batch.shards import ALL_ROWS, BatchShard
 from emu_gen.errors import InputError
 from emu_gen.families.catalog import default_model, rarest_task
-from emu_gen.options import ModelOptions
+from emu_gen.options import ModelOptions, with_absolute_paths
 from emu_gen.tables.rows import RowErrors
 
 log = logging.getLogger("emu_gen")
@@ -137,7 +137,7 @@ def _run_locally(
 def _run_on_ray(
     batch: Batch, options: BatchOptions, address: str, source: Path | str
 ) -> tuple[Batch, BatchProgress]:
-    model = connection.with_absolute_paths(options.model)
+    model = with_absolute_paths(options.model)
     # Ray reports lost workers on standard output, which is reserved for the result.
     with redirect_stdout(sys.stderr), connection.connected(address, model, options.workers):
         from emu_gen.batch.cluster import driver

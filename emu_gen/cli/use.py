@@ -11,7 +11,7 @@ from emu_gen.errors import InputError, OptionError
 from emu_gen.families.catalog import known_model, recommended_models
 from emu_gen.io import files, values
 from emu_gen.io.terminal import json_line, printable
-from emu_gen.options import OPTIONS, ModelOptions
+from emu_gen.options import OPTIONS, ModelOptions, with_absolute_paths
 
 if TYPE_CHECKING:
     from emu_gen.checkpoint.choices import Choice
@@ -60,7 +60,6 @@ def _choose_and_save(options: ModelOptions, settled: Collection[str]) -> dict[st
         raise OptionError(parts[0], "belongs to one model. Name it, as in: emu-gen use u0-4b")
     files.check_writable(saved.path())
 
-    from emu_gen.batch.cluster.connection import with_absolute_paths
     from emu_gen.checkpoint import memory
     from emu_gen.model.devices import device_name
     from emu_gen.model.placement import place

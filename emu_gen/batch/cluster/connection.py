@@ -9,14 +9,11 @@ import signal
 import socket
 import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 from emu_gen.errors import EmuError, OptionError
-from emu_gen.io import values
 from emu_gen.options import ModelOptions
 
 _CONNECT_SECONDS = 10
@@ -44,15 +41,6 @@ def check_options(address: str, options: ModelOptions) -> None:
         raise OptionError("ray", "a ray:// address needs Ray's client: pip install 'emu-gen[ray]'")
     if options.device not in (None, "cpu", "cuda"):
         raise OptionError("device", "Ray gives each worker its GPUs. Use cpu or cuda.")
-
-
-def with_absolute_paths(options: ModelOptions) -> ModelOptions:
-    """A worker has its own working directory. `~` stays, so that it means each node's home."""
-    for name in ("model", "vq", "tokenizer"):
-        value = getattr(options, name)
-        if value not in (None, "demo") and os.path.lexists(value):
-            options = replace(options, **{name: values.path(value).absolute()})  # type: ignore[arg-type]
-    return replace(options, lora=tuple(one.located(Path()) for one in options.lora or ()))
 
 
 def hub_environment() -> dict[str, str]:
