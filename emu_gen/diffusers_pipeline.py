@@ -16,15 +16,25 @@ from PIL.Image import Image
 from emu_gen.checkpoint.adapter import Adapter
 from emu_gen.checkpoint.adapter_set import read_adapter_set
 from emu_gen.checkpoint.preflight import inspect
+from emu_gen.diffusers_arguments import (
+    IGNORED_WHEN_LOADING,
+    as_output_type,
+    masks_of,
+    one_for_each,
+    references_of,
+    request_options,
+    seeded,
+    without_ignored,
+)
 from emu_gen.diffusers_lora import LoraMethods
-from emu_gen.errors import EmuError, InputError, OptionError
+from emu_gen.errors import EmuError, OptionError
 from emu_gen.io import values
 from emu_gen.io.offline_import import import_bitsandbytes
 from emu_gen.io.option_names import option_name
-from emu_gen.media import arrays
 from emu_gen.model.placement import choose_device
 from emu_gen.options import HUB_ARGUMENTS, OPTIONS, ModelOptions
-from emu_gen.pipeline import Done, Event, Failed, Pipeline, Progress, Result
+from emu_gen.pipeline import Event, Pipeline, Progress, Result
+from emu_gen.pipeline.events import collect_results
 from emu_gen.request import LogitsProcessor, Request
 from emu_gen.stream.parser import Segment
 
@@ -39,51 +49,7 @@ Callback = Callable[["EmuPipeline", int, int, dict[str, Any]], Any]
 
 log = logging.getLogger("emu_gen")
 
-_NO_DIFFUSION = "Emu3.5 is not a diffusion model"
-_NO_ENCODER = "Emu3.5 has no separate text encoder"
-_SET_SCALE = "set the scales of adapters with set_adapters"
 _SMALLER = 'To use less GPU memory, load with offload=True, quantize="int4" or kv_cache="int8"'
-# Arguments that diffusers scripts commonly pass, and why each has no effect here.
-_IGNORED_WHEN_LOADING = {
-    "use_safetensors": "the model's weights are always read from safetensors",
-    "low_cpu_mem_usage": "weights are always read one tensor at a time",
-    "trust_remote_code": "no code from the model's folder is run",
-    "variant": "a model has one set of weights. Choose the precision with torch_dtype or quantize",
-    "safety_checker": "there is no safety checker",
-    "requires_safety_checker": "there is no safety checker",
-    "add_watermarker": "pictures get no watermark",
-    "force_download": "a file is downloaded only if the hub's cache does not have it",
-    "resume_download": "downloads always resume",
-}
-_IGNORED_WHEN_CALLED = {
-    "num_inference_steps": f"{_NO_DIFFUSION}, and a picture's size sets its number of steps",
-    "timesteps": _NO_DIFFUSION,
-    "sigmas": _NO_DIFFUSION,
-    "eta": _NO_DIFFUSION,
-    "strength": f"{_NO_DIFFUSION}. Say in the prompt how much is to change",
-    "max_sequence_length": "the prompt is always read in full",
-    "guidance_rescale": _NO_DIFFUSION,
-    "clip_skip": _NO_ENCODER,
-    "prompt_2": _NO_ENCODER,
-    "negative_prompt_2": _NO_ENCODER,
-    "callback_on_step_end_tensor_inputs": f"{_NO_DIFFUSION}, and a callback gets only the event",
-}
-# These would decide the picture, so ignoring them would give the wrong one.
-_REFUSED_WHEN_CALLED = {
-    "latents": f"{_NO_DIFFUSION}. Give a generator, or a picture as image",
-    "prompt_embeds": f"{_NO_ENCODER}. Give the prompt as text",
-    "negative_prompt_embeds": f"{_NO_ENCODER}. Give negative_prompt as text",
-    "attention_kwargs": _SET_SCALE,
-    "cross_attention_kwargs": _SET_SCALE,
-    "joint_attention_kwargs": _SET_SCALE,
-}
-
-
-def _without(ignored: dict[str, str], given: dict[str, Any]) -> dict[str, Any]:
-    for name in ignored.keys() & given.keys():
-        if given[name] is not None:
-            log.warning("%s has no effect: %s.", name, ignored[name])
-    return {name: value for name, value in given.items() if name not in ignored}
 
 
 def _no_effect(name: str, reason: str) -> Callable[..., None]:
@@ -147,7 +113,7 @@ class EmuPipeline(LoraMethods, DiffusionPipeline):
             log.warning("device_map: one device is used. For several, give tensor_parallel.")
             del options["device_map"]
         known = (*OPTIONS, *HUB_ARGUMENTS)
-        options = _without(_IGNORED_WHEN_LOADING, options)
+        options = without_ignored(IGNORED_WHEN_LOADING, options)
         named = {option_name(aliases.get(k, k), known, ModelOptions): v for k, v in options.items()}
         model: Any = pretrained_model_name_or_path
         return cls(ModelOptions(**{"model": model} | named))
@@ -247,20 +213,19 @@ class EmuPipeline(LoraMethods, DiffusionPipeline):
         The callback gets the pipeline, the step, the rows left in that image, and `{"event": ...}`.
         """
         values.read_value("output_type", output_type, values.one_of(("pil", "np", "pt")))
-        results: dict[Any, Result] = {}
         steps = itertools.count()
+
+        def report(event: Event) -> Event:
+            if isinstance(event, Progress) and event.done and callback_on_step_end:
+                callback_on_step_end(self, next(steps), event.total - event.done, {"event": event})
+            return event
+
         with closing(self.stream(prompt, image, **arguments)) as events:
-            for event in events:
-                if isinstance(event, Failed):
-                    raise event.error
-                if isinstance(event, Done):
-                    results[event.key] = event.result
-                if isinstance(event, Progress) and event.done and callback_on_step_end:
-                    left = event.total - event.done
-                    callback_on_step_end(self, next(steps), left, {"event": event})
-        ordered = [results[key] for key in sorted(results)]
+            ordered = collect_results(report(event) for event in events)
         output = EmuPipelineOutput(
-            _convert([picture for result in ordered for picture in result.images], output_type),
+            as_output_type(
+                [picture for result in ordered for picture in result.images], output_type
+            ),
             [result.segments for result in ordered],
             [result.tokens for result in ordered],
             ordered,
@@ -291,13 +256,13 @@ class EmuPipeline(LoraMethods, DiffusionPipeline):
         count = values.read_value("num_images_per_prompt", num_images_per_prompt, values.whole(1))
         if generator is not None and options.get("seed") is not None:
             raise OptionError("seed", "give a seed or a generator, not both")
-        options = _request_options(options, height, width, guidance_scale)
-        references = _references(image, len(prompts))
-        negatives = _each("negative_prompt", negative_prompt, len(prompts))
+        options = request_options(options, height, width, guidance_scale)
+        references = references_of(image, len(prompts))
+        negatives = one_for_each("negative_prompt", negative_prompt, len(prompts))
         if mask_image is not None and options.get("mask") is not None:
             raise OptionError("mask", "is another name for mask_image. Give one of the two.")
-        masks = _masks(options.pop("mask", None) if mask_image is None else mask_image)
-        masks = _each("mask_image", masks[0] if len(masks) == 1 else masks, len(prompts))
+        masks = masks_of(options.pop("mask", None) if mask_image is None else mask_image)
+        masks = one_for_each("mask_image", masks[0] if len(masks) == 1 else masks, len(prompts))
         names = ("prompt", "image", "mask", "negative_prompt")
         requests = [
             Request.from_options(options | dict(zip(names, own, strict=True)))
@@ -305,7 +270,7 @@ class EmuPipeline(LoraMethods, DiffusionPipeline):
             for _ in range(count)
         ]
         requests = [replace(one, logits_processor=logits_processor) for one in requests]
-        return self._run(_seeded(requests, generator))
+        return self._run(seeded(requests, generator))
 
     def _run(self, requests: list[Request]) -> Generator[Event, None, None]:
         with self._exclusive(), closing(self.pipeline.stream(requests)) as events:
@@ -314,105 +279,3 @@ class EmuPipeline(LoraMethods, DiffusionPipeline):
                 yield event
                 if self._interrupt:
                     return
-
-
-def _request_options(
-    given: dict[str, Any], height: int | None, width: int | None, scale: float | None
-) -> dict[str, Any]:
-    """A call's arguments under the names of `Request`."""
-    options = _without(_IGNORED_WHEN_CALLED, given)
-    for name, reason in _REFUSED_WHEN_CALLED.items():
-        if options.pop(name, None) is not None:
-            raise OptionError(name, reason)
-    if (height is None) != (width is None):
-        raise OptionError("size", "give both height and width, or neither")
-    # Where a pipeline takes both, as Flux's and Qwen-Image's do, this one is the guidance.
-    if (true_scale := options.pop("true_cfg_scale", None)) is not None:
-        if scale is not None:
-            log.warning("guidance_scale has no effect: true_cfg_scale sets the guidance.")
-        scale = true_scale
-    if scale is not None:  # in diffusers, 1 or less turns guidance off
-        scale = max(values.read_value("guidance_scale", scale, values.real(-100, 100)), 1.0)
-    size = None if height is None else (width, height)
-    for name, other, value in (("size", "height", size), ("guidance", "guidance_scale", scale)):
-        if value is not None:
-            if options.get(name) is not None:
-                raise OptionError(name, f"{other} sets this already. Give one of the two.")
-            options[name] = value
-    return options
-
-
-def _references(image: Any, prompts: int) -> list[list[Any]]:
-    """The references of each prompt."""
-    if isinstance(image, list | tuple) and any(isinstance(one, list | tuple) for one in image):
-        return [_pictures(own) for own in _each("image", image, prompts)]
-    shared = _pictures(image)
-    if len(shared) == prompts > 1:
-        log.warning(
-            "Each of the %d prompts gets all %d pictures as references. To pair them, give a list "
-            "for each prompt, as in image=[[a], [b]].",
-            *(prompts, prompts),
-        )
-    return [shared] * prompts
-
-
-def _pictures(given: Any) -> list[Any]:
-    """As in diffusers, a tensor has its channels first, and an array has them last."""
-    if isinstance(given, list | tuple):
-        return [picture for one in given for picture in _pictures(one)]
-    if not arrays.is_array(given):
-        return [] if given is None else [given]
-    first = isinstance(given, torch.Tensor)
-    return list(values.read_value("image", given, lambda one: arrays.to_pictures(one, first)))
-
-
-def _masks(given: Any) -> list[Any]:
-    if isinstance(given, list | tuple):
-        return [mask for one in given for mask in _masks(one)]
-    if not arrays.is_array(given):
-        return [given]
-    first = isinstance(given, torch.Tensor)
-    if given.ndim == 3 and (first or given.shape[2] > 4):  # [N, H, W], as diffusers reads it
-        given = given[:, None] if first else given[..., None]
-    return list(values.read_value("mask_image", given, lambda one: arrays.to_pictures(one, first)))
-
-
-def _each(name: str, given: Any, count: int) -> list[Any]:
-    if not isinstance(given, list | tuple):
-        return [given] * count
-    if len(given) != count:
-        raise InputError(f"{name} has {len(given)} items, and {count} are needed")
-    return list(given)
-
-
-def _seeded(requests: list[Request], generator: Any) -> list[Request]:
-    if isinstance(generator, list | tuple):
-        pairs = zip(requests, _each("generator", generator, len(requests)), strict=True)
-        return [replace(request, seed=_seed_from(one)) for request, one in pairs]
-    if not requests:
-        return []
-    seed = requests[0].seed if generator is None else _seed_from(generator)
-    if seed is None:  # from torch's global generator, so that `torch.manual_seed` fixes it
-        seed = int(torch.randint(2**32, (), device="cpu"))
-    return [replace(request, seed=seed).variant(index) for index, request in enumerate(requests)]
-
-
-def _seed_from(generator: torch.Generator) -> int:
-    """A generator just given `manual_seed(7)` means seed 7. Each use advances it."""
-    if not isinstance(generator, torch.Generator):
-        raise OptionError("generator", "must be a torch.Generator. Give a number as seed.")
-    fresh = torch.Generator(generator.device).manual_seed(generator.initial_seed())
-    unused = torch.equal(generator.get_state(), fresh.get_state())
-    drawn = int(torch.randint(2**32, (), generator=generator, device=generator.device))
-    return generator.initial_seed() if unused else drawn
-
-
-def _convert(images: list[Image], kind: str) -> Any:
-    """As diffusers does: floats from 0 to 1, [N, H, W, 3] for numpy and [N, 3, H, W] for torch."""
-    if kind == "pil":
-        return images
-    floats = [arrays.to_floats(image) for image in images]
-    if len({one.shape for one in floats}) != 1:  # they cannot be stacked
-        return floats if kind == "np" else [torch.from_numpy(a).permute(2, 0, 1) for a in floats]
-    stacked = np.stack(floats)
-    return stacked if kind == "np" else torch.from_numpy(stacked).permute(0, 3, 1, 2)

@@ -1,8 +1,8 @@
 """What a running request reports. `key` says which request; `Done` or `Failed` comes last."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from PIL.Image import Image
 
@@ -110,3 +110,14 @@ class Failed:
 
 
 Event: TypeAlias = Text | Passage | Rows | Diagonals | Picture | Done | Failed
+
+
+def collect_results(events: Iterable[Event]) -> list[Result]:
+    """Those of a stream's finished requests, in the requests' order. Raises the first failure."""
+    results: dict[Any, Result] = {}
+    for event in events:
+        if isinstance(event, Failed):
+            raise event.error
+        if isinstance(event, Done):
+            results[event.key] = event.result
+    return [results[key] for key in sorted(results)]

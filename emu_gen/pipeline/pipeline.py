@@ -28,7 +28,7 @@ from emu_gen.parallel.group import Group
 from emu_gen.parallel.launch import follow_unless_rank_0
 from emu_gen.pipeline import scoring
 from emu_gen.pipeline.codec import ImageCodec
-from emu_gen.pipeline.events import Done, Event, Failed, Result
+from emu_gen.pipeline.events import Event, Result, collect_results
 from emu_gen.pipeline.plan import Plan, make_plan
 from emu_gen.pipeline.references import Unencoded
 from emu_gen.pipeline.run import Run
@@ -350,14 +350,8 @@ class Pipeline:
 
     def generate_all(self, requests: Iterable[Request | Plan]) -> list[Result]:
         """In the order of the requests. Raises the first failure."""
-        results = {}
         with closing(self.stream(requests)) as events:
-            for event in events:
-                if isinstance(event, Failed):
-                    raise event.error
-                if isinstance(event, Done):
-                    results[event.key] = event.result
-        return [results[index] for index in range(len(results))]
+            return collect_results(events)
 
     def score(
         self,

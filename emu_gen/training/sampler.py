@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,7 +23,7 @@ from emu_gen.messages import Message
 from emu_gen.model.devices import KINDS
 from emu_gen.options import Lora, ModelOptions
 from emu_gen.pipeline import Pipeline
-from emu_gen.pipeline.events import Done, Failed, Result
+from emu_gen.pipeline.events import Result, collect_results
 from emu_gen.request import Request
 from emu_gen.training import memory, samples
 from emu_gen.training.history import History
@@ -168,16 +169,11 @@ class Sampler:
     ) -> list[Result]:
         self._pipeline = self._pipeline or samples.load_pipeline(model, requests)
         self._pipeline.set_adapters(adapters)
-        results = {}
         with closing(self._pipeline.stream(requests)) as events:
-            for event in events:
-                if signals:
-                    raise _Stopped
-                if isinstance(event, Failed):
-                    raise event.error
-                if isinstance(event, Done):
-                    results[event.key] = event.result
-        return [results[index] for index in range(len(requests))]
+            results = collect_results(takewhile(lambda _: not signals, events))
+        if len(results) < len(requests):
+            raise _Stopped
+        return results
 
     def close(self) -> None:
         if self._pipeline is not None:
